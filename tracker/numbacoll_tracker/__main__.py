@@ -1,0 +1,5 @@
+"""`python -m numbacoll_tracker`."""
+
+from .cli import main
+
+main()

@@ -1,0 +1,125 @@
+"""A blocking connection to a tracker."""
+
+import contextlib
+import socket
+import threading
+import time
+from typing import Any, NamedTuple
+
+from . import protocol, sockets
+from .handshake import Responder
+from .membership import Member
+from .protocol import Message, ProtocolError, Refused, accepted, field
+from .store import check_entry
+
+REPLY_SECONDS = 30.0  # for an answer that depends on the tracker alone
+
+
+class Place(NamedTuple):
+    """What the tracker hands to a worker."""
+
+    rank: int
+    world_size: int
+    world: bytes
+    neighbours: dict[int, Member]
+
+
+class Client:
+    """Raises `OSError`, `ProtocolError` or `Refused`."""
+
+    def __init__(self, address: str, token: str, patience: float | None) -> None:
+        """Keep dialling for `patience` seconds, since a tracker may start after its workers."""
+        target = sockets.parse_address(address)
+        deadline = time.monotonic() + (float("inf") if patience is None else patience)
+        self._lock = threading.Lock()
+        pause = 0.01
+        while True:
+            try:
+                self._greet(target, token, max(1.0, min(REPLY_SECONDS, deadline - time.monotonic())))
+                return
+            except OSError as error:
+                unknown = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
+                if unknown or time.monotonic() + pause > deadline:
+                    raise
+                time.sleep(pause)
+                pause = min(2 * pause, 0.5)
+
+    def _greet(self, target: tuple[str, int], token: str, timeout: float) -> None:
+        self._sock = sockets.own(socket.create_connection(target, timeout))
+        try:
+            if self._sock.getsockname() == self._sock.getpeername():
+                raise ConnectionRefusedError("nothing listens there")  # TCP met its own SYN
+            sockets.watch_liveness(self._sock)
+            self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._reader = protocol.FrameReader(protocol.MAX_GREETING)
+            challenge = self._receive(timeout)
+            if challenge.get("busy"):
+                raise ConnectionRefusedError(protocol.plain(str(challenge.get("error"))))
+            responder = Responder(token.encode(), "tracker", challenge)
+            self.send(responder.response)
+            welcome = self._receive(timeout)
+            responder.verify(welcome)
+            self._reader.limit = protocol.MAX_FRAME
+            self.wildcard: str | None = field(welcome, "wildcard", str, None)
+            self.local_host = sockets.unmapped(self._sock.getsockname()[0])
+            self.tracker_host = sockets.unmapped(self._sock.getpeername()[0])
+        except BaseException:
+            self._sock.close()
+            raise
+
+    def send(self, message: Message) -> None:
+        self._sock.sendall(protocol.encode(message))
+
+    def _receive(self, timeout: float | None) -> Message:
+        self._sock.settimeout(timeout)
+        while (message := self._reader.next()) is None:
+            data = self._sock.recv(1 << 16)
+            if not data:
+                raise ConnectionResetError("the tracker closed the connection")
+            self._reader.feed(data)
+        return message
+
+    def _ask(self, request: Message, timeout: float = REPLY_SECONDS) -> Message:
+        with self._lock:
+            self.send(request)
+            return accepted(self._receive(timeout))
+
+    def join(self, member: Member, timeout: float | None, **terms: Any) -> Place:
+        self.send({"op": "join", "member": member, **terms})
+        try:
+            reply = self._receive(timeout)
+        except TimeoutError:
+            self.send({"op": "give_up"})
+            reply = self._receive(2.0)
+        accepted(reply)
+        try:
+            near = {int(rank): Member.parse(fields) for rank, fields in field(reply, "neighbours", list)}
+        except (TypeError, ValueError) as error:
+            raise ProtocolError("malformed neighbours") from error
+        return Place(
+            field(reply, "rank", int), field(reply, "world_size", int), field(reply, "world", bytes), near
+        )
+
+    def moved(self, rank: int, world_size: int, world: bytes, member: Member) -> None:
+        """Only `status` needs this news, so a tracker that is gone does not matter."""
+        with contextlib.suppress(OSError):
+            self.send({"op": "moved", "rank": rank, "world_size": world_size, "world": world, "member": member})
+
+    def status(self) -> list[Message]:
+        return field(self._ask({"op": "status"}), "jobs", list)
+
+    def store(self, action: str, key: str, **arguments: Any) -> Any:
+        check_entry(key, max(arguments.get("value", b""), arguments.get("expected", b""), key=len))
+        return self._ask({"op": "store", "action": action, "key": key, **arguments})["result"]
+
+    def get(self, key: str, timeout: float) -> bytes:
+        """The key's value, as soon as some worker has set it."""
+        check_entry(key, b"")
+        request = {"op": "get", "key": key, "milliseconds": int(timeout * 1000)}
+        value = self._ask(request, timeout + REPLY_SECONDS)["result"]
+        if value is None:
+            raise Refused(f"no worker set key {key!r} within {timeout:g} s")
+        return value
+
+    def close(self) -> None:
+        self._sock.close()

@@ -1,0 +1,119 @@
+"""Who is waiting for which job, and who gets which rank. No I/O and no clock."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .protocol import MAX_NAME, MAX_WORLD, ProtocolError, Refused, name_ranks, plain
+
+DEFAULT_JOB = "default"
+
+
+class Member(NamedTuple):
+    """A worker, as the others need to know it."""
+
+    hostname: str
+    pid: int
+    machine: str  # equal for workers that can share memory
+    address: str  # empty for "wherever you reach the tracker"
+    port: int
+
+    @classmethod
+    def parse(cls, fields: Any) -> "Member":
+        if not isinstance(fields, list) or [type(f) for f in fields] != [str, int, str, str, int]:
+            raise ProtocolError("malformed member")
+        if any(isinstance(f, str) and len(f) > MAX_NAME for f in fields) or not 0 <= fields[4] < 65536:
+            raise ProtocolError("a member's name or port is out of range")
+        return cls(*fields)
+
+    def __str__(self) -> str:
+        return f"{plain(self.hostname)}, pid {self.pid}"
+
+
+class Terms(NamedTuple):
+    """What all workers of a job must agree on."""
+
+    world_size: int
+    backend: str
+    exact: bool
+    ranks_given: bool
+
+
+class Conflict(Refused):
+    """The workers of a job disagree, so none of them can go on."""
+
+
+def neighbours(rank: int, size: int) -> list[int]:
+    """The control graph: a binary tree for short paths, and a double ring to survive deaths."""
+    tree = {(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2}
+    ring = {(rank + step) % size for step in (-2, -1, 1, 2)}
+    return sorted(peer for peer in tree | ring if 0 <= peer < size and peer != rank)
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+
+
+@dataclass
+class Gathering:
+    """A world that is still forming. Workers are known by any hashable ticket."""
+
+    job: str
+    terms: Terms
+    members: dict[Any, Member] = field(default_factory=dict)
+    ranks: dict[Any, int] = field(default_factory=dict)
+    _holders: dict[int, Member] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len(self.job) > MAX_NAME or len(self.terms.backend) > MAX_NAME:
+            raise Refused(f"a job or back end name is past the limit of {MAX_NAME} characters")
+        if not 1 <= self.terms.world_size <= MAX_WORLD:
+            raise Refused(f"world_size must be from 1 to {MAX_WORLD}, not {self.terms.world_size}")
+
+    def add(self, ticket: Any, member: Member, terms: Terms, rank: int | None) -> None:
+        if rank is not None and not 0 <= rank < terms.world_size:
+            raise Refused(f"rank {rank} is out of range for a world of {terms.world_size}")
+        for name, ours, theirs in zip(Terms._fields, self.terms, terms):
+            if ours != theirs:
+                first = next(iter(self.members.values()))
+                if name == "ranks_given":
+                    raise Conflict(
+                        f"workers of job {self.job!r} mix given and omitted ranks ({first}; {member})"
+                    )
+                raise Conflict(
+                    f"workers of job {self.job!r} differ in {name}: "
+                    f"{ours!r} ({first}) and {theirs!r} ({member})"
+                )
+        if rank is not None:
+            if rank in self._holders:
+                raise Refused(f"rank {rank} of job {self.job!r} is taken ({self._holders[rank]})")
+            self._holders[rank] = member
+            self.ranks[ticket] = rank
+        self.members[ticket] = member
+
+    def remove(self, ticket: Any) -> None:
+        del self.members[ticket]
+        if ticket in self.ranks:
+            del self._holders[self.ranks.pop(ticket)]
+
+    @property
+    def full(self) -> bool:
+        return len(self.members) == self.terms.world_size
+
+    def order(self) -> list[Any]:
+        """Tickets in rank order: as given, or else host by host in natural order."""
+        if self.terms.ranks_given:
+            return sorted(self.members, key=self.ranks.__getitem__)
+
+        def place(ticket: Any) -> tuple[Any, ...]:
+            member = self.members[ticket]
+            return _natural(member.hostname), member.machine, member.pid
+
+        return sorted(self.members, key=place)
+
+    def progress(self) -> str:
+        text = f"{len(self.members)} of {self.terms.world_size} workers of job {self.job!r} arrived"
+        if self.terms.ranks_given:
+            absent = set(range(self.terms.world_size)) - self._holders.keys()
+            text += f"; {name_ranks(absent)} did not"
+        return text

@@ -1,0 +1,269 @@
+"""The tracker's asyncio server: one `Session` per connection, over the jobs in a `Registry`."""
+
+import asyncio
+import logging
+import os
+import resource
+import socket
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import protocol, sockets
+from .handshake import Challenger
+from .membership import DEFAULT_JOB, Conflict, Gathering, Member, Terms, neighbours
+from .protocol import Message, ProtocolError, Refused
+from .protocol import field as get
+from .store import Store
+
+log = logging.getLogger("numbacoll_tracker")
+
+MAX_STRANGERS = 16_384  # connections that have not proved the token yet
+GREETING_SECONDS = 10.0
+
+
+@dataclass(eq=False)
+class World:
+    """A job that has formed. It is forgotten when its last worker disconnects."""
+
+    job: str
+    size: int
+    store: Store = field(default_factory=Store)
+    workers: dict["Session", Message] = field(default_factory=dict)
+
+
+class Registry:
+    def __init__(self, listener: socket.socket, token: str, world_size: int | None) -> None:
+        host = listener.getsockname()[0]
+        self.key = token.encode()
+        self.world_size = world_size
+        self.wildcard = host if sockets.is_wildcard(host) else None
+        self.forming: dict[str, Gathering] = {}
+        self.worlds: set[World] = set()
+        self.sessions: set[Session] = set()
+        self.strangers = 0
+        # Strangers never get the last quarter of the descriptors.
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.max_strangers = min(MAX_STRANGERS, descriptors * 3 // 4) if descriptors > 0 else MAX_STRANGERS
+        self.finished = threading.Event()  # a world has ended and none is running
+
+    def launch(self, gathering: Gathering) -> None:
+        del self.forming[gathering.job]
+        order = gathering.order()
+        world, identity = World(gathering.job, len(order)), os.urandom(16)
+        self.worlds.add(world)
+        self.finished.clear()
+        for rank, session in enumerate(order):
+            session.gathering, session.world = None, world
+            world.workers[session] = {"rank": rank, "world": identity, "member": gathering.members[session]}
+            near = [[peer, gathering.members[order[peer]]] for peer in neighbours(rank, world.size)]
+            session.send({"rank": rank, "world_size": world.size, "world": identity, "neighbours": near})
+        log.info("job %r started with %d ranks", world.job, world.size)
+
+    def describe(self) -> list[Message]:
+        forming = [
+            {
+                "job": g.job,
+                "world_size": g.terms.world_size,
+                "state": "forming",
+                "workers": [{"rank": g.ranks.get(s), "member": m} for s, m in g.members.items()],
+            }
+            for g in self.forming.values()
+        ]
+        return forming + [
+            {"job": w.job, "world_size": w.size, "state": "running", "workers": list(w.workers.values())}
+            for w in self.worlds
+        ]
+
+
+class Session(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self.gathering: Gathering | None = None
+        self.world: World | None = None
+        self._reader = protocol.FrameReader(protocol.MAX_GREETING)
+        self._challenger: Challenger | None = None  # set while the peer is a stranger
+        self._timer: asyncio.TimerHandle | None = None
+        self._awaited: str | None = None
+        self._paused = False
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self.registry.sessions.add(self)
+        if self.registry.strangers >= self.registry.max_strangers:
+            limit = self.registry.max_strangers
+            self.send({"error": f"past the limit of {limit} unauthenticated connections", "busy": True})
+            transport.close()
+            return
+        self.registry.strangers += 1
+        self._challenger = Challenger()
+        self._timer = asyncio.get_running_loop().call_later(GREETING_SECONDS, transport.abort)
+        sockets.watch_liveness(transport.get_extra_info("socket"))
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.send(self._challenger.challenge())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.registry.sessions.discard(self)
+        self._end_greeting()
+        self._end_wait()
+        self._withdraw()
+        if world := self.world:
+            del world.workers[self]
+            if not world.workers:
+                self.registry.worlds.remove(world)
+                log.info("job %r ended", world.job)
+                if not self.registry.worlds:
+                    self.registry.finished.set()
+
+    # A peer that asks without reading the answers is not served, so its backlog stays bounded.
+    def pause_writing(self) -> None:
+        self._paused = True
+        self.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._paused = False
+        self.transport.resume_reading()
+        self.data_received(b"")
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        try:
+            while not self._paused and (message := self._reader.next()) is not None:
+                if self._challenger:
+                    proof = self._challenger.verify(self.registry.key, "tracker", message)
+                    self._end_greeting()
+                    self._reader.limit = protocol.MAX_REQUEST
+                    self.send(proof | {"wildcard": self.registry.wildcard})
+                else:
+                    self._serve(message)
+        except (ProtocolError, Refused) as error:
+            log.warning("dropped %s: %s", self.transport.get_extra_info("peername"), error)
+            self.send({"error": str(error)})
+            self.transport.close()
+
+    def send(self, message: Message) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(protocol.encode(message))
+
+    def _serve(self, request: Message) -> None:
+        handler = getattr(self, "_on_" + get(request, "op", str), None)
+        if handler is None or self._awaited is not None:
+            raise ProtocolError("unexpected request")
+        try:
+            handler(request)
+        except Refused as error:
+            log.warning("refused a request: %s", error)
+            self.send({"error": str(error)})
+
+    def _end_greeting(self) -> None:
+        if self._challenger and self._timer:
+            self._timer.cancel()
+            self._challenger = self._timer = None
+            self.registry.strangers -= 1
+
+    def _withdraw(self) -> None:
+        if gathering := self.gathering:
+            self.gathering = None
+            gathering.remove(self)
+            if not gathering.members:
+                del self.registry.forming[gathering.job]
+
+    def _on_join(self, request: Message) -> None:
+        if self.gathering or self.world:
+            raise ProtocolError("a connection joins once")
+        job, rank = get(request, "job", str), get(request, "rank", int, None)
+        size, default = get(request, "world_size", int, None), self.registry.world_size
+        if size is None and (size := default) is None:
+            raise Refused("world_size is needed: neither this worker nor the tracker was given one")
+        if job == DEFAULT_JOB and default not in (None, size):
+            raise Refused(f"world_size is {size} here, but the tracker was started for {default}")
+        terms = Terms(size, get(request, "backend", str), get(request, "exact", bool), rank is not None)
+        gathering = self.registry.forming.get(job) or Gathering(job, terms)
+        try:
+            gathering.add(self, Member.parse(request.get("member")), terms, rank)
+        except Conflict as conflict:
+            for session in list(gathering.members):
+                session._withdraw()
+                session.send({"error": str(conflict)})
+            raise
+        self.gathering = self.registry.forming[job] = gathering
+        if gathering.full:
+            self.registry.launch(gathering)
+
+    def _on_give_up(self, request: Message) -> None:
+        """If the world formed meanwhile, the worker reads its place instead."""
+        if self.gathering:
+            self.send({"error": f"timed out: {self.gathering.progress()}"})
+            self._withdraw()
+
+    def _on_moved(self, request: Message) -> None:
+        """The worker has a new place after `shrink`; `status` should look for it there."""
+        world = self._joined()
+        world.size = get(request, "world_size", int)
+        world.workers[self] = {
+            "rank": get(request, "rank", int),
+            "world": get(request, "world", bytes)[:16],
+            "member": Member.parse(request.get("member")),
+        }
+
+    def _on_status(self, request: Message) -> None:
+        self.send({"jobs": self.registry.describe()})
+
+    def _joined(self) -> World:
+        if self.world is None:
+            raise Refused("join a job first")
+        return self.world
+
+    def _on_store(self, request: Message) -> None:
+        store, key = self._joined().store, get(request, "key", str)
+        result: Any = None
+        match get(request, "action", str):
+            case "set":
+                store.set(key, get(request, "value", bytes))
+            case "append":
+                store.set(key, store.values.get(key, b"") + get(request, "value", bytes))
+            case "add":
+                result = store.add(key, get(request, "amount", int))
+            case "compare_set":
+                result = store.compare_set(key, get(request, "expected", bytes), get(request, "value", bytes))
+            case "delete":
+                result = store.delete(key)
+            case "has":
+                result = key in store.values
+            case "count":
+                result = len(store.values)
+            case _:
+                raise ProtocolError("unknown store action")
+        self.send({"result": result})
+
+    def _on_get(self, request: Message) -> None:
+        store, key = self._joined().store, get(request, "key", str)
+        milliseconds = get(request, "milliseconds", int)
+        store.watch(key, self._answer)
+        if key not in store.values:
+            self._awaited = key
+            self._timer = asyncio.get_running_loop().call_later(milliseconds / 1000, self._answer, None)
+
+    def _answer(self, value: bytes | None) -> None:
+        self._end_wait()
+        self.send({"result": value})
+
+    def _end_wait(self) -> None:
+        if self._awaited is not None and self._timer:
+            self._timer.cancel()
+            self._joined().store.unwatch(self._awaited, self._answer)
+            self._awaited = self._timer = None
+
+
+async def serve(listener: socket.socket, registry: Registry, stop: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(lambda: Session(registry), sock=listener, backlog=4096)
+    await stop.wait()
+    server.close()
+    await asyncio.sleep(0)  # connections accepted just now become sessions
+    await asyncio.sleep(0)
+    for session in list(registry.sessions):
+        session.transport.abort()
+    await asyncio.sleep(0)
