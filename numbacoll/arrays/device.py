@@ -1,0 +1,57 @@
+"""`DeviceArray`: an array in memory that the host cannot read, described in NumPy's terms."""
+
+import math
+from typing import Any, Self
+
+from ..numerics.dtypes import DType
+
+CPU, CUDA = "cpu", "cuda"
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class DeviceArray:
+    """`owner` keeps the memory alive. `device` is a kind, such as "cuda", and an index."""
+
+    __slots__ = ("device", "dtype", "owner", "pointer", "shape", "strides", "writeable")
+
+    def __init__(
+        self,
+        owner: Any,
+        pointer: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+        dtype: DType,
+        device: tuple[str, int],
+        writeable: bool = True,
+    ) -> None:
+        self.owner, self.pointer, self.shape, self.dtype = owner, pointer, shape, dtype
+        self.strides = c_strides(shape, dtype.itemsize) if strides is None else strides
+        self.device, self.writeable = device, writeable
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def flags(self) -> Self:
+        return self
+
+    @property
+    def c_contiguous(self) -> bool:
+        expected = c_strides(self.shape, self.itemsize)
+        return self.size == 0 or all(n == 1 or s == e for n, s, e in zip(self.shape, self.strides, expected))

@@ -1,0 +1,39 @@
+"""The exceptions that numbacoll raises."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every numbacoll error."""
+
+
+class RendezvousError(Error):
+    """A world could not be joined."""
+
+
+class RankError(Error):
+    """An error that has ranks at fault: `ranks`, in order."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class MismatchError(RankError):
+    """Ranks made different calls. No buffer has changed, and the communicator still works."""
+
+
+class RankFailedError(RankError):
+    """A rank died, cannot be reached, or left while it was still needed."""
+
+
+class CollectiveTimeoutError(RankError):
+    """A live rank did not arrive in time."""
+
+
+class AbortedError(RankError):
+    """A rank called `abort`, or was interrupted."""
+
+
+def missing_extra(what: str, extra: str) -> Error:
+    return Error(f'{what}; install it with: pip install "numbacoll[{extra}]"')

@@ -1,0 +1,1 @@
+"""Number formats and scalar math: one source for the CPU and the GPU."""

@@ -1,0 +1,61 @@
+"""`Formula`: what one kernel computes for one element. Describing one needs no compiler."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import dtypes
+from .dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
+
+
+class Formula(NamedTuple):
+    function: str | Callable[..., Any]  # a name in `scalar`, or a user's prepared function
+    inputs: tuple[DType | None, ...]  # as stored; None is the element's C-order index
+    values: tuple[DType, ...]  # as the function receives them
+    output: DType
+    via: DType | None = None  # the result is rounded to this before it is cast to `output`
+
+
+def identity(dtype: DType) -> Formula:
+    """A copy, bit for bit."""
+    bits = dtype if dtype.itemsize > 8 else dtypes.named(f"uint{8 * dtype.itemsize}")
+    return Formula("identity", (bits,), (bits,), bits)
+
+
+def cast(source: DType, target: DType) -> Formula:
+    return (
+        identity(source)
+        if source == target
+        else Formula("identity", (source,), (dtypes.widened(source),), target)
+    )
+
+
+def scale_dtype(x: DType, y: DType) -> DType:
+    """The dtype that a scaled form computes in."""
+    if "c" in (x.kind, y.kind) or x.kind == "b":
+        raise TypeError(f"the scaled forms take integers and real floats, not {x} with {y}")
+    if x.kind in "iu":
+        if dtypes.kind(y) == "f":
+            raise TypeError(f"x is {x} and y is {y}: the result keeps x's dtype, so y must be an integer too")
+        return INT64
+    return FLOAT64 if FLOAT64 in (x, y) else FLOAT32
+
+
+def scaled(form: str, x: DType, y: DType, a: DType, b: DType, out: DType) -> Formula:
+    work = scale_dtype(x, y)
+    return Formula(form, (x, y, a, b), (work,) * 4, out)
+
+
+def stochastic(formula: Formula, seed: DType) -> Formula:
+    """A scaled form that also takes a seed and the index, and rounds to its half output by chance."""
+    return Formula(
+        f"{formula.function}:{formula.output.name}",
+        (*formula.inputs, seed, None),
+        (*formula.values, UINT64, UINT64),
+        formula.output,
+    )
+
+
+def floor_divide(x: DType, y: DType, result: DType, out: DType) -> Formula:
+    work = dtypes.widened(result)
+    name = "floor_divide_" + ("short" if work.itemsize < 4 else work.name)
+    return Formula(name, (x, y), (work, work), out, None if out == result else result)
