@@ -1,0 +1,77 @@
+"""The compile cache: machine code on disk, under a hash of everything that it depends on."""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+_SOURCES = ("numerics", "kernels", "transport/native")
+_LOCK_SECONDS = 10.0  # whoever holds an entry for longer may be stopped, so compile it too
+
+
+def directory() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("NUMBACOLL_CACHE_DIR") or Path(home, "numbacoll"))
+
+
+@functools.cache
+def _generation() -> str:
+    digest = hashlib.sha256(sys.version.encode())
+    for folder in _SOURCES:
+        for source in sorted((_PACKAGE / folder).rglob("*.py")):
+            digest.update(source.read_bytes())
+    for library in ("numba", "llvmlite"):  # importing Numba to ask would double a warm start
+        spec = importlib.util.find_spec(library)
+        assert spec and spec.origin
+        digest.update(Path(spec.origin).with_name("_version.py").read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        data = path.read_bytes()
+        if hashlib.sha256(data[32:]).digest() == data[:32]:
+            return data[32:]
+    return None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError):
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+        os.replace(file.name, path)
+
+
+@contextlib.contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """Of the many ranks that start cold at once, one compiles and the others wait for it."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a cache that cannot be written is no cache
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            lock = stack.enter_context(path.with_suffix(".lock").open("w"))
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
+        yield
+
+
+def fetch(key: str, build: Callable[[], bytes]) -> bytes:
+    """The code stored under `key`, which must name the target too; built now if there is none."""
+    path = directory() / _generation() / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if (code := _read(path)) is None:
+        with _turn(path):
+            if (code := _read(path)) is None:
+                code = build()
+                _write(path, code)
+    return code

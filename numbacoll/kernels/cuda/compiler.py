@@ -1,0 +1,73 @@
+"""From a kernel's body to PTX and a cubin. All contact with numba-cuda is here. Needs no GPU."""
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from ... import errors
+from .loops import body_of
+from .plans import ENTRY, Variant
+
+
+@functools.cache
+def _numba_cuda() -> Any:
+    if not hasattr(np, "row_stack"):  # numba-cuda 0.30 names it on import, and NumPy 2.5 has dropped it
+        np.row_stack = np.vstack  # type: ignore[attr-defined]
+    try:
+        import numba_cuda  # noqa: F401
+        from numba import cuda
+    except ImportError as error:
+        raise errors.missing_extra("GPU kernels need numba-cuda (for CUDA 12, use cu12)", "cu13") from error
+    return cuda
+
+
+def _kernel(variant: Variant) -> Any:
+    cuda, body = _numba_cuda(), body_of(variant)
+
+    @cuda.jit
+    def kernel(words: Any) -> None:
+        body(cuda.grid(1), cuda.gridsize(1), words)
+
+    return kernel
+
+
+def ptx(variant: Variant, capability: tuple[int, int]) -> str:
+    import numba
+
+    kernel = _kernel(variant)
+    from numba.cuda.compiler import _compile_pyfunc_with_fixup
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    signature = (numba.types.UniTuple(numba.int64, variant.words),)
+    with global_compiler_lock:
+        library, _ = _compile_pyfunc_with_fixup(
+            kernel.py_func, signature, device=False, cc=capability, abi="numba"
+        )
+        # `compile_ptx` has no switch for this. Fusing `a*b + c` on its own would change the CPU's bits.
+        library._nvvm_options["fma"] = False
+        text = library.get_asm_str(capability)
+    (name,) = re.findall(r"\.entry\s+(\w+)", text)
+    return text.replace(name, ENTRY)
+
+
+def assemble(text: str, capability: tuple[int, int]) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report. The driver's own assembler may be older than the PTX."""
+    from cuda.bindings import nvjitlink as link
+
+    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    handle = link.create(len(options), options)
+    try:
+        data = text.encode()
+        link.add_data(handle, link.InputType.PTX, data, len(data), "kernel.ptx")
+        link.complete(handle)
+        cubin, report = (
+            bytearray(link.get_linked_cubin_size(handle)),
+            bytearray(link.get_info_log_size(handle)),
+        )
+        link.get_linked_cubin(handle, cubin)
+        link.get_info_log(handle, report)
+    finally:
+        link.destroy(handle)
+    return bytes(cubin), report.decode(errors="replace")
