@@ -1,0 +1,1 @@
+"""The collectives, each written once as steps for a schedule builder."""

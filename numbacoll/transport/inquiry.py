@@ -1,0 +1,74 @@
+"""Asking ranks what they are doing, and working out from the answers who holds a call up."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from numbacoll_tracker.protocol import Message, field
+
+from . import wire
+from .wire import PEER_ERRORS
+
+ANSWER_SECONDS = 1.0
+_AT_ONCE = 256
+
+
+class Activity(NamedTuple):
+    entered: int  # collectives begun
+    call: str | None = None  # the one that it has been waiting in for a while
+    peer: int | None = None  # whom a send or receive is waiting for
+    failure: str | None = None
+
+    @classmethod
+    def parse(cls, reply: Message) -> "Activity":
+        return cls(
+            field(reply, "entered", int),
+            field(reply, "call", str, None),
+            field(reply, "peer", int, None),
+            field(reply, "failure", str, None),
+        )
+
+
+async def survey(
+    addresses: Mapping[int, tuple[str, int]], key: bytes, **fields: bool
+) -> dict[int, Activity | None]:
+    """Each rank's activity; None if it is silent, as when stopped or holding the GIL. Gone ranks are left out."""
+    answers: dict[int, Activity | None] = {}
+    room = asyncio.Semaphore(_AT_ONCE)
+
+    async def ask(rank: int) -> None:
+        async with room:
+            with contextlib.suppress(*PEER_ERRORS):
+                try:
+                    async with asyncio.timeout(ANSWER_SECONDS):
+                        answers[rank] = Activity.parse(
+                            await wire.ask(addresses[rank], key, {"op": "status", **fields})
+                        )
+                except TimeoutError:
+                    answers[rank] = None
+
+    await asyncio.gather(*map(ask, addresses))
+    return answers
+
+
+def culprits(answers: Mapping[int, Activity | None], waiter: int) -> list[int]:
+    """Whom `waiter` is held up by. A rank that is itself only waiting for another is passed over."""
+
+    def awaited(rank: int) -> set[int]:
+        doing = answers.get(rank)
+        if doing is None or doing.call is None:
+            return set()
+        if doing.peer is not None:
+            return {doing.peer}
+        return {r for r, other in answers.items() if other is None or other.entered < doing.entered}
+
+    reached, frontier, ends = {waiter}, [waiter], set()
+    while frontier:
+        rank = frontier.pop()
+        peers = awaited(rank)
+        if not peers:
+            ends.add(rank)
+        frontier += peers - reached
+        reached |= peers
+    return sorted(ends - {waiter} or awaited(waiter))  # a cycle has no end

@@ -1,0 +1,178 @@
+"""`Node`: a communicator's background thread and listeners, which serve only its own world."""
+
+import asyncio
+import concurrent.futures
+import hashlib
+import os
+import selectors
+import socket
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NamedTuple, TypeVar
+
+from numbacoll_tracker import protocol, sockets
+from numbacoll_tracker.handshake import Challenger, world_key
+from numbacoll_tracker.membership import Member
+from numbacoll_tracker.protocol import Message, ProtocolError, Refused
+
+from .. import machine
+from . import wire
+from .wire import PEER_ERRORS, Wire
+
+T = TypeVar("T")
+
+MAX_STRANGERS = 512  # connections that have not proved the world's key yet
+GREETING_SECONDS = 30.0
+
+# Given the connection and its request. It returns True to keep the socket open.
+Handler = Callable[[Wire, Message], Awaitable[bool | None]]
+
+
+class Endpoint(NamedTuple):
+    """Where a worker listens. Communicators made from this one inherit it."""
+
+    bind: str
+    ports: range
+    tracker_host: str
+    token: str
+
+
+class Node:
+    def __init__(self, endpoint: Endpoint | None) -> None:
+        """With no endpoint, for a world of one, nothing listens."""
+        self.endpoint = endpoint
+        self.handlers: dict[str, Handler] = {}
+        self.members: dict[int, Member] = {}
+        self.rank, self.size, self.world, self.key = 0, 1, b"", b""
+        self._listeners: list[socket.socket] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._strangers = 0
+        address, port = "", 0
+        if endpoint:
+            self._listeners.append(sockets.listen(endpoint.bind, endpoint.ports))
+            bound, port = self._listeners[0].getsockname()[:2]
+            address = "" if sockets.is_wildcard(bound) else bound
+        self.member = Member(socket.gethostname(), os.getpid(), machine.identity(), address, port)
+        # Not epoll: a forked child would share its kernel state with this process.
+        self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self._thread = threading.Thread(target=self.loop.run_forever, name="numbacoll-control", daemon=True)
+        self._thread.start()
+        if endpoint and sys.platform == "linux":
+            try:
+                local = sockets.own(socket.socket(socket.AF_UNIX))
+                self._listeners.append(local)
+                local.bind(local_address(self.member))
+                local.listen(4096)
+                local.setblocking(False)
+            except OSError:
+                self.close()
+                raise
+
+    def place(self, rank: int, size: int, world: bytes, members: dict[int, Member]) -> None:
+        self.rank, self.size, self.world = rank, size, world
+        self.members = members | {rank: self.member}
+        self.key = world_key(self.endpoint.token if self.endpoint else "", world)
+
+    def open(self) -> None:
+        """Start serving, once the handlers are in place. Callers have waited in the backlog till now."""
+        for listener in self._listeners:
+            self.post(self._accept(listener))
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} ({self.members[rank]})" if rank in self.members else f"rank {rank}"
+
+    def address(self, rank: int) -> tuple[str, int]:
+        assert self.endpoint
+        return self.members[rank].address or self.endpoint.tracker_host, self.members[rank].port
+
+    async def dial(self, rank: int, op: str, *, watched: bool = True, **fields: Any) -> Wire:
+        return await wire.dial(
+            self.address(rank), self.key, {"op": op, "rank": self.rank, **fields}, watched=watched
+        )
+
+    async def ask(self, rank: int, op: str, *, patience: float = 0, **fields: Any) -> Message:
+        return await wire.ask(self.address(rank), self.key, {"op": op, "rank": self.rank, **fields}, patience)
+
+    def caller(self, request: Message) -> int:
+        rank = protocol.field(request, "rank", int)
+        if not 0 <= rank < self.size:
+            raise ProtocolError("no such rank")
+        return rank
+
+    # Running things on the thread
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """From the thread itself."""
+        task = self.loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def post(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """From any other thread."""
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def close(self) -> None:
+        async def cancel_all() -> None:
+            while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+
+        self.post(cancel_all()).result()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+        for listener in self._listeners:
+            listener.close()
+
+    # Serving
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                peer = Wire((await self.loop.sock_accept(listener))[0])
+            except OSError:  # out of descriptors, or reset already
+                await asyncio.sleep(0.01)
+                continue
+            if self._strangers >= MAX_STRANGERS:
+                peer.close()
+                await asyncio.sleep(0)
+            else:
+                self._strangers += 1
+                self.spawn(self._serve(peer))
+
+    async def _greet(self, peer: Wire) -> Message:
+        try:
+            if peer.sock.family == socket.AF_UNIX:
+                wire.check_same_user(peer.sock)
+            challenger = Challenger()
+            async with asyncio.timeout(GREETING_SECONDS):
+                await peer.send(challenger.challenge())
+                try:
+                    proof = challenger.verify(self.key, "worker", await peer.receive(protocol.MAX_GREETING))
+                except (ProtocolError, Refused) as error:
+                    await peer.send({"error": str(error)})
+                    raise
+            await peer.send(proof)
+        finally:
+            self._strangers -= 1
+        return await peer.receive()
+
+    async def _serve(self, peer: Wire) -> None:
+        keep = None
+        try:
+            request = await self._greet(peer)
+            if handler := self.handlers.get(protocol.field(request, "op", str)):
+                keep = await handler(peer, request)
+        except PEER_ERRORS:
+            pass  # whoever needs this peer learns of its loss from a control connection
+        finally:
+            if not keep:
+                peer.close()
+
+
+def local_address(member: Member) -> str:
+    """A worker's abstract Unix socket."""
+    return "\0numbacoll-" + hashlib.sha256(repr(tuple(member)).encode()).hexdigest()[:32]
