@@ -103,7 +103,9 @@ class Client:
     def moved(self, rank: int, world_size: int, world: bytes, member: Member) -> None:
         """Only `status` needs this news, so a tracker that is gone does not matter."""
         with contextlib.suppress(OSError):
-            self.send({"op": "moved", "rank": rank, "world_size": world_size, "world": world, "member": member})
+            self.send(
+                {"op": "moved", "rank": rank, "world_size": world_size, "world": world, "member": member}
+            )
 
     def status(self) -> list[Message]:
         return field(self._ask({"op": "status"}), "jobs", list)

@@ -1,6 +1,6 @@
 """Both sides of the mutual proof that opens every connection. No I/O; the key never travels.
 
-    listener: {nonce}        dialler: {nonce, role, proof}        listener: {proof}
+listener: {nonce}        dialler: {nonce, role, proof}        listener: {proof}
 """
 
 import hmac

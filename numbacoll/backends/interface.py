@@ -1,0 +1,69 @@
+"""`Backend`: what a communication library must supply. Checking, failures and most algorithms stay ours."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+
+class Setup(NamedTuple):
+    rank: int
+    world_size: int
+    device: int  # the index of this rank's device
+    address: str  # an IP address at which the other ranks can reach this one
+    allgather: Callable[[bytes], list[bytes]]  # collective; for use in `__init__` only
+
+
+class Backend(abc.ABC):
+    """One rank's end of a library's communicator.
+
+    Buffers are contiguous and one-dimensional: NumPy arrays for "cpu", and `DeviceArray`s otherwise.
+    Calls are made only once all ranks have agreed on them, and one at a time. They may block, since
+    numbacoll watches for failures meanwhile. A "cuda" back end enqueues on `stream`; others finish
+    before they return, and get stream 0.
+    """
+
+    device_kind: ClassVar[str] = "cpu"
+    """One of "cpu", "cuda", or "dlpack:N" for DLPack's device type N."""
+
+    def __init__(self, setup: Setup) -> None:
+        """Exchange addresses or ids with `setup.allgather`. Wait for nothing else."""
+        self.rank, self.world_size = setup.rank, setup.world_size
+
+    def connect(self) -> None:  # noqa: B027
+        """Join the other ranks."""
+
+    @abc.abstractmethod
+    def exchange(
+        self, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]], stream: int
+    ) -> None:
+        """Send and receive these `(peer, bytes)` all at once. No peer is this rank, or listed twice in one list."""
+
+    @classmethod
+    def reduces(cls, dtype: np.dtype[Any], op: str) -> bool:
+        """Whether `allreduce` takes these. What it does not take is combined by numbacoll's kernels."""
+        return False
+
+    def allreduce(self, source: Any, target: Any, op: str, stream: int) -> None:
+        """`target` may be the same memory as `source`."""
+        raise NotImplementedError
+
+    def broadcast(self, buffer: Any, root: int, stream: int) -> None:
+        if self.rank == root:
+            self.exchange([(peer, buffer) for peer in range(self.world_size) if peer != root], [], stream)
+        else:
+            self.exchange([], [(root, buffer)], stream)
+
+    def copy(self, target: Any, source: Any) -> None:
+        """Needed only on a device that numbacoll has no kernels for."""
+        raise NotImplementedError
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if enqueued work has failed."""
+
+    def abort(self) -> None:  # noqa: B027
+        """Called from another thread after a failure: make the present call and enqueued work end."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, after `abort` if there was a failure."""

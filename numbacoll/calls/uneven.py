@@ -1,0 +1,169 @@
+"""The calls whose sizes are discovered: scatter, and the forms that take or give lists of arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..algorithms.tasks import Move, Run
+from ..arrays import intake
+from ..arrays.intake import Array, Family
+from ..numerics import dtypes
+from ..numerics.dtypes import DType
+from .request import Request, Uneven, World, first_axis
+
+Shape = tuple[int, ...]
+
+
+def _pattern(array: Array) -> str:
+    return intake.describe(array, ("*", *array.shape[1:]))
+
+
+def _parts(world: World, parts: Any) -> list[Array]:
+    if len(parts) == 1 and isinstance(parts[0], type):
+        raise TypeError(f"parts must be a list of arrays, not {parts[0].__name__}")
+    if len(parts) != world.size:
+        raise ValueError(f"parts must have one array for each of the {world.size} ranks, not {len(parts)}")
+    arrays = [intake.view(part, f"parts[{i}]") for i, part in enumerate(parts)]
+    intake.common_device((f"parts[{i}]", array) for i, array in enumerate(arrays))
+    for i, array in enumerate(arrays):
+        first_axis(array, f"parts[{i}]")
+        if _pattern(array) != _pattern(arrays[0]):
+            raise (TypeError if array.dtype != arrays[0].dtype else ValueError)(
+                f"parts[{i}] is {_pattern(array)} but parts[0] is {_pattern(arrays[0])}; only first axes may differ"
+            )
+    return arrays
+
+
+def _request(
+    text: str,
+    given: Sequence[Any],
+    family: Family,
+    shapes: Sequence[Shape],
+    dtype: DType,
+    move: Callable[[list[Array]], Move],
+    shaped: Callable[[list[Any]], Any],
+) -> Request:
+    """Allocate the results, which `move` fills and `shaped` turns into what the call returns."""
+    results = [family.empty(shape, dtype) for shape in shapes]
+    targets = [intake.view(result, "the result") for result in results]
+    task = move(targets)
+    request = Request(text, lambda: shaped(results), [task])
+    empty, count = np.empty, len(task.sources)
+
+    def rebind(*given: Any) -> tuple[Sequence[Any], Callable[[], Any]]:
+        results = [empty(shape, dtype) for shape in shapes]
+        return (*given[:count], *results), lambda: shaped(results)
+
+    return request.repeatable([*given, *results], [*task.sources, *targets], rebind)
+
+
+def allgatherv(world: World, op: None, root: None, x: Any) -> Uneven:
+    return _gatherv(world, "allgatherv", None, x)
+
+
+def gatherv(world: World, op: None, root: Any, x: Any) -> Uneven:
+    root = world.peer(root, "root")
+    return _gatherv(world, f"gatherv(root={root})", root, x)
+
+
+def _gatherv(world: World, name: str, root: int | None, x: Any) -> Uneven:
+    source = intake.view(x, "x")
+    claim, text = first_axis(source, "x"), f"{name} {_pattern(source)}"
+    receives = root in (None, world.rank)
+
+    def resolve(lengths: list[int]) -> Request:
+        shapes = [(length, *source.shape[1:]) for length in lengths]
+        sizes = [math.prod(shape) * source.itemsize for shape in shapes]
+        sends = [
+            Run(rank, source, 0, source.nbytes) for rank in (range(world.size) if root is None else [root])
+        ]
+
+        def move(targets: list[Array]) -> Move:
+            return Move(
+                "gatherv", [source], sizes, sends, [Run(r, t, 0, t.nbytes) for r, t in enumerate(targets)]
+            )
+
+        family = Family.of(x, source)
+        return _request(
+            text, [x], family, shapes * receives, source.dtype, move, lambda results: results or None
+        )
+
+    return Uneven(text, claim, resolve)
+
+
+def alltoallv(world: World, op: None, root: None, *parts: Any) -> Uneven:
+    sources = _parts(world, parts)
+    model, text = sources[0], f"alltoallv {_pattern(sources[0])}"
+    row = math.prod(model.shape[1:]) * model.itemsize
+
+    def resolve(table: list[list[int]]) -> Request:
+        def move(targets: list[Array]) -> Move:
+            sends = [Run(rank, source, 0, source.nbytes) for rank, source in enumerate(sources)]
+            receives = [
+                Run(r, t, 0, t.nbytes, row * sum(table[r][: world.rank])) for r, t in enumerate(targets)
+            ]
+            return Move("alltoallv", sources, [row * sum(lengths) for lengths in table], sends, receives)
+
+        shapes = [(lengths[world.rank], *model.shape[1:]) for lengths in table]
+        return _request(
+            text, parts, Family.of(parts[0], model), shapes, model.dtype, move, lambda results: results
+        )
+
+    return Uneven(text, [source.shape[0] for source in sources], resolve)
+
+
+def spread(parts: Any) -> Any:
+    """A list's arrays as a call's arguments. Anything else becomes its type, for `_parts` to refuse."""
+    return parts if isinstance(parts, (list, tuple)) else (type(parts),)
+
+
+def scatter(world: World, op: None, root: Any, x: Any) -> Uneven:
+    root = world.peer(root, "root")
+    if world.rank != root:
+        return _scatter(world, "scatter", root, [], [], [])
+    source = intake.view(np.array(x) if isinstance(x, list | tuple) and all(map(np.isscalar, x)) else x, "x")
+    first_axis(source, "x", world.size)
+    return _scatter(world, "scatter", root, [x], [source], [source.shape[1:]] * world.size)
+
+
+def scatterv(world: World, op: None, root: Any, *parts: Any) -> Uneven:
+    root = world.peer(root, "root")
+    sources = _parts(world, parts) if world.rank == root else []
+    return _scatter(world, "scatterv", root, parts if sources else [], sources, [s.shape for s in sources])
+
+
+def _scatter(
+    world: World, name: str, root: int, given: Sequence[Any], sources: list[Array], shapes: list[Shape]
+) -> Uneven:
+    """Only the root claims anything: the dtype, each rank's shape, and the kind of array."""
+    text, claim, own = f"{name}(root={root})", None, None
+    if sources:
+        own = Family.of(given[0], sources[0])
+        claim = [dtypes.name(sources[0].dtype), list(map(list, shapes)), own.torch, own.kind]
+
+    def resolve(claims: list[Any]) -> Request:
+        dtype_name, shapes, torch, kind = claims[root]
+        dtype = dtypes.named(dtype_name)
+        sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
+        if name == "scatter":
+            sends = [
+                Run(rank, source, rank * size, size) for source in sources for rank, size in enumerate(sizes)
+            ]
+        else:
+            sends = [Run(rank, source, 0, source.nbytes) for rank, source in enumerate(sources)]
+
+        def move(targets: list[Array]) -> Move:
+            receives = [Run(root, targets[0], 0, sizes[world.rank], sum(sizes[: world.rank]))]
+            return Move(
+                name, sources, [sum(sizes) * (rank == root) for rank in range(world.size)], sends, receives
+            )
+
+        def shaped(results: list[Any]) -> Any:
+            return results[0] if results[0].ndim or type(results[0]) is not np.ndarray else results[0][()]
+
+        family = own or Family(torch, kind, 0 if kind == "cpu" else world.device())
+        return _request(text, given, family, [tuple(shapes[world.rank])], dtype, move, shaped)
+
+    return Uneven(text, claim, resolve)

@@ -1,0 +1,76 @@
+"""`@elementwise`: a user's scalar function, run over arrays in one pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..kernels.jobs import Operand
+from ..numerics import dtypes
+from ..numerics.dtypes import DType
+from ..numerics.formulas import Formula
+from ..numerics.users import UserFunction
+from .operation import Operation, Typed, operand, weak_type
+
+MAX_OPERANDS = 8
+
+
+def _number(x: Any, label: str, promoted: DType) -> np.generic:
+    """A Python number, in a type that leaves the arrays' precision as it is."""
+    work = dtypes.widened(promoted)
+    single = work in (dtypes.FLOAT32, dtypes.COMPLEX64)
+    with np.errstate(over="ignore"):
+        if isinstance(x, bool):
+            return np.bool_(x)
+        if isinstance(x, complex):
+            return work.type(x)
+        if isinstance(x, int) and single and -(2**15) <= x < 2**15:
+            return np.int16(x)
+        if isinstance(x, float) or single or (work.kind in "fc" and not -(2**63) <= x < 2**63):
+            return np.float32(x) if single else np.float64(x)
+    try:
+        return np.uint64(x) if work == dtypes.UINT64 else np.int64(x)
+    except OverflowError:
+        raise ValueError(
+            f"{label}={x} is out of range for {'uint64' if work == dtypes.UINT64 else 'int64'}"
+        ) from None
+
+
+def _result_dtype(promoted: DType, returned: DType) -> DType:
+    if returned.kind == "b":
+        return returned
+    if returned.kind == "c":
+        return dtypes.promote([promoted], [complex])
+    if returned.kind == "f" and promoted.kind == "c":
+        return np.finfo(promoted).dtype
+    return dtypes.FLOAT64 if returned.kind == "f" and promoted.kind in "biu" else promoted
+
+
+class Elementwise(UserFunction):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, range(1, MAX_OPERANDS + 1))
+        self._labels = self.function.__code__.co_varnames[: self.arity]
+        self._call = Operation(self._labels, self._typed_call).call
+
+    # Calling an instance reaches `Operation.call` with no Python frame in between.
+    __call__: Callable[..., Any] = property(lambda self: self._call)  # type: ignore[assignment]
+
+    def _typed_call(self, *operands: Any) -> Typed:
+        weak = list(map(weak_type, operands))
+        strong = {i: operand(x, self._labels[i]) for i, x in enumerate(operands) if weak[i] is None}
+        promoted = dtypes.promote((x.dtype for x in strong.values()), filter(None, weak))
+        inputs: list[Operand] = [
+            strong[i] if i in strong else _number(x, self._labels[i], promoted)
+            for i, x in enumerate(operands)
+        ]
+        values = tuple(self.value_dtype(x.dtype) if i in strong else x.dtype for i, x in enumerate(inputs))
+        function, returned = self.specialise(values, promoted)
+        formula = functools.partial(Formula, function, tuple(x.dtype for x in inputs), values)
+        by_type = not (promoted == dtypes.UINT64 and int in weak)
+        return Typed(inputs, len(inputs), _result_dtype(promoted, returned), formula, by_type)
+
+
+def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function of one to eight scalars into `f(*operands, out=None)` over broadcast arrays."""
+    return Elementwise(function)
