@@ -9,6 +9,7 @@ import os
 import socket
 import struct
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from numbacoll_tracker import sockets
@@ -98,11 +99,11 @@ def locate(
 
 
 @contextlib.contextmanager
-def tracker_errors(address: str | None) -> Any:
+def tracker_errors(address: str | None, verb: str = "join through") -> Iterator[None]:
     try:
         yield
     except (Refused, ProtocolError) as error:
-        raise RendezvousError(f"cannot join through the tracker at {address}: {error}") from error
+        raise RendezvousError(f"cannot {verb} the tracker at {address}: {error}") from error
     except OSError as error:
         raise RendezvousError(f"cannot reach the tracker at {address}: {error}") from error
 

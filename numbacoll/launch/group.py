@@ -104,13 +104,16 @@ class Group:
                 ):
                     self.exits[rank] = end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Until all ranks have ended, or shortly after one has failed. False if time ran out first."""
-        self._run_until(lambda: any(self.exits.values()), float("inf") if timeout is None else timeout)
-        if any(self.exits.values()):
+    def wait(self, timeout: float | None = None, tolerated: int = 0) -> bool:
+        """Until all ranks have ended, or shortly after too many have failed. False if time ran out first."""
+
+        def failed() -> bool:
+            return sum(map(bool, self.exits.values())) > tolerated
+
+        self._run_until(failed, float("inf") if timeout is None else timeout)
+        if failed():
             self._run_until(lambda: False, GRACE_SECONDS)
-            return True
-        return len(self.exits) == len(self.processes)
+        return failed() or len(self.exits) == len(self.processes)
 
     def _signal(self, number: int) -> None:
         for rank, process in self.processes.items():

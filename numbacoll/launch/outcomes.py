@@ -18,6 +18,7 @@ class Outcome(NamedTuple):
     trace: str = ""
     echo: bool = False  # the error only reports what another rank did
     when: float = 0.0
+    summary: str = ""
 
 
 def run_rank(fn: Callable[..., Any], args: Sequence[Any], init_kwargs: Mapping[str, Any]) -> Outcome:
@@ -37,7 +38,14 @@ def failed(error: BaseException, when: float = 0.0) -> Outcome:
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)
     echo = isinstance(error, RankError | RendezvousError)
-    return Outcome(None, pickled, "".join(traceback.format_exception(error)), echo, when or time.time())
+    return Outcome(
+        None,
+        pickled,
+        "".join(traceback.format_exception(error)),
+        echo,
+        when or time.time(),
+        f"{type(error).__name__}: {error}",
+    )
 
 
 def results(outcomes: Mapping[int, Outcome], lost: Mapping[int, str]) -> list[Any]:
@@ -53,6 +61,11 @@ def results(outcomes: Mapping[int, Outcome], lost: Mapping[int, str]) -> list[An
         restored = cloudpickle.loads(outcomes[rank].error)
         error = restored if isinstance(restored, Exception) else error
     error.add_note(f"\nRaised on rank {rank}:\n{outcomes[rank].trace}")
-    for *_, other in failures[1:]:
-        error.add_note(f"Then rank {other}: {outcomes[other].trace.splitlines()[-1]}")
+    for echo, _, other in failures[1:]:
+        trace = outcomes[other].trace
+        error.add_note(
+            f"Then on rank {other}: {outcomes[other].summary}"
+            if echo
+            else f"Raised on rank {other}:\n{trace}"
+        )
     raise error

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from numbacoll_tracker import Tracker
@@ -20,6 +21,14 @@ def spawn(fn: Callable[..., Any], world_size: int, args: Sequence[Any] = (), **i
     raised, with the rank and its traceback in a note.
     """
     return run_processes(fn, world_size, args, init_kwargs, None)
+
+
+def send_by_value(module: ModuleType | None) -> None:
+    """For a module that the ranks may be unable to import."""
+    import cloudpickle
+
+    if module and module.__name__ in sys.modules and not module.__name__.startswith("numbacoll."):
+        cloudpickle.register_pickle_by_value(module)
 
 
 def _show(rank: int, is_error: bool, line: bytes) -> None:

@@ -1,0 +1,5 @@
+"""`python -m numbacoll`."""
+
+from .cli import main
+
+main(prog_name="numbacoll")

@@ -1,0 +1,1 @@
+"""Benchmarks that check the results that they time."""

@@ -1,0 +1,14 @@
+"""The `numbacoll` command."""
+
+import click
+
+from .bench import bench
+from .doctor import doctor
+from .run import run
+from .status import status
+
+
+@click.group(commands=[run, status, doctor, bench])
+@click.version_option(package_name="numbacoll")
+def main() -> None:
+    """Collectives and fused elementwise math for NumPy and CuPy arrays."""

@@ -1,0 +1,98 @@
+"""`numbacoll doctor`."""
+
+import ctypes
+import importlib.metadata
+import platform
+import tempfile
+from collections.abc import Callable
+
+import click
+
+from .. import machine
+from ..arrays import gpu
+from ..kernels import cache
+from ..kernels.cpu import loader
+
+_FEATURES = ("avx2", "avx512f", "fma", "f16c", "neon", "sve")
+
+
+def _versions(*names: str) -> str:
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+
+
+def _cpu() -> str:
+    name, features = loader.target()
+    present = [feature for feature in _FEATURES if f"+{feature}" in features.split(",")]
+    return f"{name}, {machine.cores()} cores, {machine.threads()} threads for math; {' '.join(present) or 'no vector extensions'}"
+
+
+def _cache() -> str:
+    folder = cache.directory()
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return (
+            f"{folder} cannot be written ({error.strerror}), so every start compiles; set NUMBACOLL_CACHE_DIR"
+        )
+    files = [path for path in folder.glob("*/*") if not path.suffix]
+    return f"{folder}, {len(files)} kernels in {sum(path.stat().st_size for path in files) >> 10} KiB"
+
+
+def _driver_version() -> int:
+    """0 without a driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return 0
+    return version.value
+
+
+def _devices() -> str:
+    runtime = gpu.cupy().cuda.runtime
+    found = map(runtime.getDeviceProperties, range(gpu.device_count()))
+    return "; ".join(
+        f"{i}: {d['name'].decode()}, sm_{d['major']}{d['minor']}, {d['totalGlobalMem'] >> 30} GiB"
+        for i, d in enumerate(found)
+    )
+
+
+def _nccl() -> str:
+    from ..backends import nccl
+
+    version = nccl.library().get_version()
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+@click.command()
+def doctor() -> None:
+    """Report what numbacoll finds on this machine, and what to install."""
+
+    def report(label: str, probe: Callable[[], str]) -> bool:
+        try:
+            text, found = probe(), True
+        except Exception as error:
+            text, found = f"not available: {str(error).partition(';')[0]}", False
+        click.echo(f"{label:<11}{text}")
+        return found
+
+    report("Python", lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    report("Packages", lambda: _versions("numbacoll", "numba", "numpy", "ml_dtypes"))
+    report("CPU", _cpu)
+    report("Cache", _cache)
+    driver = _driver_version()
+    report(
+        "Driver", lambda: f"for CUDA {driver // 1000}.{driver % 1000 // 10}" if driver else "no NVIDIA driver"
+    )
+    libraries = [
+        report("CuPy", lambda: gpu.cupy().__version__),
+        report("numba-cuda", lambda: importlib.metadata.version("numba-cuda")),
+        report("NCCL", _nccl),
+    ]
+    devices = report("Devices", _devices)
+    if driver < 12000:
+        click.echo("\nNumPy arrays work. For GPU arrays, install an NVIDIA driver for CUDA 12 or later.")
+    if not all(libraries) or (driver and not devices):
+        extra = "cu12" if 12000 <= driver < 13000 else "cu13"
+        click.echo(f'\nFor GPU arrays: pip install "numbacoll[{extra}]"')

@@ -1,0 +1,53 @@
+"""The tracker as the rendezvous of `torch.distributed`."""
+
+import datetime
+import os
+import socket
+
+from numbacoll_tracker import Tracker
+from numbacoll_tracker.membership import Member
+
+from .. import joining, machine
+from ..backends.store import Store
+
+_open: set["TrackerStore"] = set()  # PyTorch does not keep a Python store alive
+
+
+class TrackerStore(Store):
+    """Joins a job as `init` does. Then: `init_process_group(store=s, rank=s.rank, world_size=s.world_size)`."""
+
+    def __init__(
+        self,
+        tracker: str | None = None,
+        *,
+        world_size: int | None = None,
+        rank: int | None = None,
+        job: str | None = None,
+        token: str | None = None,
+        timeout: float | None = 600.0,
+    ) -> None:
+        meeting = joining.locate(tracker, world_size, rank, job, token, timeout)
+        self._own = None if meeting.tracker else Tracker(world_size=1)
+        if self._own:
+            meeting = meeting._replace(**self._own.worker_args())
+        client = joining.connect(meeting, timeout)
+        super().__init__(client)
+        member = Member(socket.gethostname(), os.getpid(), machine.identity(), client.local_host, 0)
+        terms = {"job": meeting.job, "world_size": meeting.world_size, "rank": meeting.rank}
+        try:
+            with joining.tracker_errors(meeting.tracker):
+                self.rank, self.world_size, *_ = client.join(
+                    member, timeout, backend="store", exact=False, **terms
+                )
+        except BaseException:
+            self.close()
+            raise
+        self.set_timeout(datetime.timedelta(seconds=timeout or 10**9))
+        _open.add(self)
+
+    def close(self) -> None:
+        """The tracker forgets the keys when the last rank has closed its store, or exited."""
+        self._client.close()
+        if self._own:
+            self._own.close()
+        _open.discard(self)
