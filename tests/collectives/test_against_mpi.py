@@ -1,0 +1,43 @@
+"""The data-movement calls beside mpi4py's, in one mpirun. It also shows that mpirun needs no setting."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = """
+from mpi4py import MPI
+
+mpi = MPI.COMM_WORLD
+with nc.init() as comm:
+    rank, size = comm.rank, comm.world_size
+    assert (rank, size) == (mpi.rank, mpi.size)
+    for count in (1, 50_000):
+        x = np.random.default_rng(rank).integers(0, 1000, (size, count))
+        parts = [x[r, : count * ((rank + r) % size) // size] for r in range(size)]
+        pairs = [
+            (comm.broadcast(x.copy(), root=1), mpi.bcast(x, root=1)),
+            (comm.allgather(x), mpi.allgather(x)),
+            (comm.gather(x, root=2), mpi.gather(x, root=2)),
+            (comm.scatter(x if rank == 1 else None, root=1), mpi.scatter(list(x), root=1)),
+            (comm.alltoall(x), mpi.alltoall(list(x))),
+            (comm.allgatherv(parts[0]), mpi.allgather(parts[0])),
+            (comm.gatherv(parts[0], root=0), mpi.gather(parts[0], root=0)),
+            (comm.scatterv(parts if rank == 2 else None, root=2), mpi.scatter(parts, root=2)),
+            (comm.alltoallv(parts), mpi.alltoall(parts)),
+            (comm.sendrecv(x, (rank + 1) % size, x.copy(), (rank - 1) % size), mpi.sendrecv(x, (rank + 1) % size, source=(rank - 1) % size)),
+        ]
+        for ours, theirs in pairs:
+            assert ours is theirs is None or (len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs)))
+    with comm.split(rank % 2, -rank) as half:
+        assert half.rank == mpi.Split(rank % 2, -rank).rank
+    os.write(1, b"equal\\n")
+"""
+
+
+def test_results_equal_mpi4pys(script):
+    mpirun = [Path(sys.executable).with_name("mpirun"), "--allow-run-as-root", "--oversubscribe", "-n", "3"]
+    options = ["--mca", "btl", "self,sm", "--mca", "pml", "ob1"]
+    result = subprocess.run(
+        [*mpirun, *options, sys.executable, script(PROGRAM)], capture_output=True, text=True, timeout=200
+    )
+    assert (result.returncode, result.stdout) == (0, "equal\n" * 3), result.stderr

@@ -1,0 +1,77 @@
+"""Fixtures. `run_ranks` comes from the package's own plug-in."""
+
+import contextlib
+import os
+import threading
+
+import pytest
+
+import namespaces
+import numbacoll as nc
+from numbacoll import machine
+from numbacoll.launch import processes
+from ranks import Ranks
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_world(monkeypatch):
+    for name in ("TRACKER", "TOKEN", "RANK", "WORLD_SIZE", "JOB", "NUM_THREADS"):
+        monkeypatch.delenv(f"NUMBACOLL_{name}", raising=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_engine():
+    """So that no test with a short timeout spends it on compiling."""
+    from numbacoll.kernels.cpu import loader
+
+    nc.init().close()
+    loader.function("transport.native.exchange", "exchange")
+
+
+@pytest.fixture
+def on_hosts(run_ranks, monkeypatch):
+    """`on_hosts("aab", fn)`: thread ranks that take each letter for a host, with TCP between them."""
+
+    def run(layout, fn, *args, **options):
+        monkeypatch.setattr(
+            machine, "identity", lambda: layout[int(threading.current_thread().name.split()[1])]
+        )
+        return run_ranks(fn, len(layout), *args, threads=True, **options)
+
+    return run
+
+
+@pytest.fixture
+def start_ranks(request):
+    """Process ranks that go on when one of them dies."""
+    processes.send_by_value(request.module)
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Ranks(*args, **options))
+
+
+@pytest.fixture
+def make_hosts():
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    with contextlib.ExitStack() as stack:
+        yield lambda count: stack.enter_context(namespaces.Hosts(count))
+
+
+@pytest.fixture
+def daemon():
+    """The tracker daemon's process, and its workers' environment."""
+    process, env = namespaces.start_tracker()
+    yield process, env
+    process.kill()
+    process.communicate()
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text, name="script.py"):
+        (tmp_path / name).write_text(
+            "import os, sys, time\nimport numpy as np\nimport numbacoll as nc\n" + text
+        )
+        return os.fspath(tmp_path / name)
+
+    return write

@@ -1,0 +1,79 @@
+import ctypes
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from numbacoll.kernels.cpu import loader
+from numbacoll.kernels.cuda import launch, plans
+
+from . import runtime
+
+launched = []  # each launch's variant
+
+# The tests of the compiler make real cubins. Here an image is just a name for the variant.
+launch.cubin = lambda variant, capability: b"%d" % runtime.register(variant)
+
+
+def _whole_grid(variant):
+    import numba
+    from numba.extending import intrinsic
+
+    from numbacoll.kernels.cuda.loops import body_of
+
+    body, kind = body_of(variant), numba.types.UniTuple(numba.int64, variant.words)
+
+    @intrinsic
+    def parameters(typing, address):
+        def emit(context, builder, signature, args):
+            return builder.load(builder.inttoptr(args[0], context.get_value_type(kind).as_pointer()))
+
+        return kind(numba.int64), emit
+
+    def grid(address, threads):
+        words = parameters(address)
+        for thread in range(threads):
+            body(thread, threads, words)
+        return 0
+
+    return grid
+
+
+def moduleLoadData(image):
+    return int(image)
+
+
+def moduleGetFunction(module, funcname):
+    assert funcname == plans.ENTRY
+    variant = runtime._objects[module]
+    key = f"{variant} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
+    address = loader.load(
+        key if isinstance(variant.formula.function, str) else None, lambda: _whole_grid(variant)
+    )
+    return runtime.register((variant, ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(address), runtime.getDevice()))
+
+
+def launchKernel(
+    f,
+    grid_dim_x,
+    grid_dim_y,
+    grid_dim_z,
+    block_dim_x,
+    block_dim_y,
+    block_dim_z,
+    shared_mem_bytes,
+    stream,
+    kernel_params,
+    extra,
+):
+    variant, grid, device = runtime._objects[f]
+    assert device == runtime.getDevice(), "a kernel runs in the context that loaded it"
+    assert (
+        0 < grid_dim_x < 2**31
+        and block_dim_x <= 1024
+        and (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z) == (1,) * 4
+    )
+    pointers = (ctypes.POINTER(ctypes.c_int64) * variant.words).from_address(kernel_params)
+    words = np.array([pointer[0] for pointer in pointers])
+    launched.append(variant)
+    runtime.enqueue(stream, lambda: grid(words.ctypes.data, grid_dim_x * block_dim_x))

@@ -1,0 +1,67 @@
+"""An unchanged script under other launchers. mpirun is in `test_against_mpi`."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import numbacoll as nc
+
+REPORT = """
+for _ in range(2):
+    with nc.init() as comm:
+        ranks = comm.allgather(int(os.environ[sys.argv[1]])).tolist()
+os.write(1, f"{ranks}\\n".encode())
+"""
+
+
+def test_torchrun_needs_no_setting(script):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=3",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    result = subprocess.run([*torchrun, script(REPORT), "RANK"], capture_output=True, text=True)
+    assert result.stdout == "[0, 1, 2]\n" * 3, result.stderr
+
+
+def _slurm(rank, nodes):
+    """The variables that srun documents."""
+    values = {
+        "PROCID": rank,
+        "STEP_NUM_TASKS": 2,
+        "NTASKS": 2,
+        "STEP_NUM_NODES": nodes,
+        "JOB_ID": os.getpid(),
+        "STEP_ID": nodes,
+    }
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_sruns_variables_give_rank_and_size(script, daemon, nodes):
+    line, tracker = [sys.executable, script(REPORT), "SLURM_PROCID"], daemon[1] if nodes > 1 else {}
+    tasks = [
+        subprocess.Popen(line, env=os.environ | tracker | _slurm(rank, nodes), stdout=subprocess.PIPE)
+        for rank in (1, 0)
+    ]
+    assert [task.communicate(timeout=100)[0] for task in tasks] == [b"[0, 1]\n"] * 2
+
+
+def test_several_hosts_without_a_tracker_say_what_to_set(monkeypatch):
+    for name, value in _slurm(0, 2).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(
+        nc.RendezvousError, match=r"srun started 2 ranks.*NUMBACOLL_TRACKER and NUMBACOLL_TOKEN"
+    ):
+        nc.init()
+    monkeypatch.delenv("SLURM_STEP_NUM_TASKS")  # a batch script itself is one process
+    with nc.init() as comm:
+        assert comm.world_size == 1

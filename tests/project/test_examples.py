@@ -1,0 +1,21 @@
+"""The examples run, and match one process."""
+
+from pathlib import Path
+
+import pytest
+
+from ranks import command
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_an_example_matches_its_single_process_result(name):
+    killed = name == "survive_a_kill.py"
+    result = command("run", "-n", 3, "--max-failures", int(killed), EXAMPLES / name)
+    assert result.returncode == 0 and "matches the single-process result" in result.stdout, (
+        result.stdout + result.stderr
+    )
+    assert (
+        ("was killed by SIGKILL" in result.stderr) == ("2 ranks go on from step" in result.stdout) == killed
+    )
