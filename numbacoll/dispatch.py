@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import errors, recording
-from .background import Worker
 from .backends.cpu import Plan, arrays_of, remember
+from .background import Worker
 from .calls import messages
 from .calls.request import Request, Shortcut, Uneven, World
 from .execution import Executor

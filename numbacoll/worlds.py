@@ -10,7 +10,6 @@ import msgpack
 
 from numbacoll_tracker.client import Client
 from numbacoll_tracker.membership import Member
-from numbacoll_tracker.protocol import name_ranks
 
 from . import errors
 from .backends.cpu import CpuBackend
@@ -30,9 +29,12 @@ class Membership:
     options: Options
     tracker: Client | None = None  # open only so that `status` can find this rank
     parent_ranks: list[int] | None = None
+    shrinking: "Shrinking | None" = None
 
     def close(self) -> None:
         self.dispatcher.close()
+        if self.shrinking:
+            self.shrinking.close()
         if self.tracker:
             self.tracker.close()
 
@@ -108,42 +110,65 @@ def split(parent: Membership, color: Any, key: Any) -> Membership | None:
         raise
 
 
-def shrink(parent: Membership, min_size: int) -> Membership:
-    """If another rank dies while the new world forms, shrink that one in turn."""
-    channel, ranks = parent.channel, list(range(parent.channel.size))
-    with (
-        contextlib.ExitStack() as passed
-    ):  # those in between stay open, since others may ask for their decision
+class Shrinking:
+    """One rank's way through `shrink`. It outlasts a timeout, so that calling again goes on from there.
+
+    If another rank dies while the new world forms, that world is shrunk in turn.
+    """
+
+    def __init__(self, parent: Membership) -> None:
+        self._channel, self._ranks = parent.channel, list(range(parent.channel.size))
+        self._node: Node | None = None  # this rank's address in the next world; others may hold it already
+        self._passed: list[Channel] = []  # open still, since others may ask for their decisions
+
+    def finish(self, parent: Membership, min_size: int) -> Membership:
         while True:
-            node = Node(channel.node.endpoint)
+            node = self._node = self._node or Node(self._channel.node.endpoint)
             try:
-                decision = channel.await_survivors(node.member)
-                ranks = [ranks[rank] for rank in decision.members]
-                if channel.rank not in decision.members:
-                    raise errors.RankFailedError(
-                        "the other ranks could not reach this one, and went on without it",
-                        [parent.channel.rank],
-                    )
-                if len(ranks) < min_size:
-                    gone = sorted(set(range(parent.channel.size)) - set(ranks))
-                    raise errors.RankFailedError(
-                        f"only {name_ranks(ranks)} remain, fewer than min_size={min_size}; gone: {parent.channel.names(gone)}",
-                        gone,
-                    )
-            except BaseException:
-                node.close()
-                raise
-            channel = _channel(node, channel.rank, decision, channel.timeout)
+                decision = self._channel.await_survivors(node.member)
+            except errors.CollectiveTimeoutError as error:
+                raise self._late(parent, error) from None
+            ranks = [self._ranks[rank] for rank in decision.members]
+            if self._channel.rank not in decision.members:
+                text = (
+                    f"the others could not reach {parent.channel.names([parent.channel.rank])}, and went on"
+                )
+                raise errors.RankFailedError(text, [parent.channel.rank])
+            if len(ranks) < min_size:
+                gone = sorted(set(range(parent.channel.size)) - set(ranks))
+                text = f"fewer than min_size={min_size} ranks are left without {parent.channel.names(gone)}"
+                raise errors.RankFailedError(text, gone)
+            channel = _channel(node, self._channel.rank, decision, parent.channel.timeout)
+            self._channel, self._ranks, self._node = channel, ranks, None
+            self._passed.append(channel)
             try:
                 membership = form(channel, parent.options, parent=parent)
             except errors.RankFailedError:
-                passed.callback(channel.close)
                 continue
+            except errors.CollectiveTimeoutError as error:
+                raise self._late(parent, error) from None
             except BaseException as error:
                 channel.give_up(error)
-                channel.close()
                 raise
+            self._passed.pop()
             tracker, parent.tracker = parent.tracker, None
             if tracker:
                 tracker.moved(channel.rank, channel.size, node.world, node.member)
             return replace(membership, tracker=tracker, parent_ranks=ranks)
+
+    def _late(self, parent: Membership, error: errors.RankError) -> errors.RankError:
+        """The same timeout, with the ranks numbered as the caller knows them."""
+        late = [self._ranks[rank] for rank in error.ranks]
+        text = f"shrink() waited {parent.channel.timeout:g} s for {parent.channel.names(late)}"
+        return errors.CollectiveTimeoutError(text, late)
+
+    def close(self) -> None:
+        for channel in self._passed:
+            channel.close()
+        if self._node:
+            self._node.close()
+
+
+def shrink(parent: Membership, min_size: int) -> Membership:
+    parent.shrinking = parent.shrinking or Shrinking(parent)
+    return parent.shrinking.finish(parent, min_size)

@@ -165,7 +165,7 @@ class CpuBackend:
             ]
             replies = messages.converse(b, text, *halves)
             schedule, keep = b.finish()
-            plan = Plan(schedule, text, replies, keep)
+            plan = Plan(schedule, f"a call that {text}", replies, keep)
             remember(self.plans, key, plan)
         return plan
 
@@ -186,7 +186,7 @@ class CpuBackend:
         if dst == src and any(met) and 0 in answers:
             return met, None
         peers = sorted({peer for (peer, *_), done in zip(halves, met) if peer is not None and not done})
-        notes = {self.channel.rank: plan.text} | {
+        notes = {self.channel.rank: plan.text.removeprefix("a call that ")} | {
             peer: messages.note_of(plan.replies[peer]) for peer in peers
         }
         lines = [f"\n  {self.channel.node.name(rank)}: {note}" for rank, note in sorted(notes.items())]

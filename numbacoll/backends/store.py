@@ -51,3 +51,6 @@ class Store(torch.distributed.Store):
     def wait(self, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
         for key in keys:
             self._client.get(key, (timeout or self.timeout).total_seconds())
+
+    # PyTorch's C++ side looks these two up under its own names.
+    deleteKey, getNumKeys = delete_key, num_keys

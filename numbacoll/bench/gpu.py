@@ -1,6 +1,7 @@
 """The GPU benchmarks, beside a device copy, `cupy.ElementwiseKernel`, PyTorch and bare NCCL."""
 
 import importlib.util
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -100,6 +101,8 @@ def math(budget: float) -> Iterator[Row]:
 def allreduce(comm: Communicator, sizes: list[int], budget: float) -> list[Row]:
     cupy, library = gpu.cupy(), nccl.library()
     cupy.cuda.Device(comm.local_rank % gpu.device_count()).use()
+    if gpu.device_count() < comm.world_size:  # ranks on one GPU must look like separate hosts
+        os.environ["NCCL_HOSTID"] = f"rank{comm.rank}"
     identity = comm.broadcast_object(library.get_unique_id() if comm.rank == 0 else None)
     bare = library.NcclCommunicator(comm.world_size, identity, comm.rank)
 

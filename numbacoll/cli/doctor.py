@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import click
 
-from .. import machine
+from .. import __version__, machine
 from ..arrays import gpu
 from ..kernels import cache
 from ..kernels.cpu import loader
@@ -78,7 +78,7 @@ def doctor() -> None:
         return found
 
     report("Python", lambda: f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    report("Packages", lambda: _versions("numbacoll", "numba", "numpy", "ml_dtypes"))
+    report("Packages", lambda: f"numbacoll {__version__}, " + _versions("numba", "numpy", "ml_dtypes"))
     report("CPU", _cpu)
     report("Cache", _cache)
     driver = _driver_version()

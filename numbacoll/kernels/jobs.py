@@ -41,7 +41,7 @@ class Job(NamedTuple):
             (0,) * (len(shape) - x.ndim) + tuple(s if n > 1 else 0 for n, s in zip(x.shape, x.strides))
             for x in (self.out, *self.inputs)
         ]
-        if None in self.formula.inputs:
+        if self.formula.inputs[-1] is None:
             table.append(c_strides(shape, 1))
         starts, axes = [0] * len(table), []
         for length, strides in zip(shape, zip(*table)):

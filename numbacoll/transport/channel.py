@@ -51,6 +51,7 @@ class Channel:
         self.links = Links(node)
         self.agreement = Agreement(node, self.liveness)
         self._waiting: tuple[str | None, int | None] = (None, None)
+        self._news: tuple[Failure | None, dict[int, int]] = (None, {})
         self._asked_at = -float("inf")
         self._shares = 0
         node.handlers["status"] = self._on_status
@@ -146,10 +147,15 @@ class Channel:
     def stalled(
         self, call: str, since: float, peer: int | None, suspects: Callable[[], list[int]] = list
     ) -> None:
-        """Raise if a wait that has made no progress `since` then cannot end. A message names its `peer`."""
+        """Raise if a wait that has made no progress `since` then cannot end. A message names its `peer`.
+
+        Only news from before the last look counts: a rank may do its part and leave just after it.
+        """
         self._waiting = call, peer
-        self.check()
-        if departed := dict(self.liveness.departed):
+        (failure, departed), self._news = self._news, (self.liveness.failure, dict(self.liveness.departed))
+        if failure:
+            raise failure.error()
+        if departed:
             entered = self.context[w.ENTERED]
             needed = [r for r, done in departed.items() if (done < entered if peer is None else r == peer)]
             if needed:
@@ -169,6 +175,7 @@ class Channel:
                 if peer is not None or self.context[w.ENTERED] < 1
                 else f"collective #{self.context[w.ENTERED]}, {call},"
             )
+            self.liveness.lost.update(late)
             text = f"{where} waited {self.timeout:g} s for {self.names(late) or 'work that every rank has begun'}"
             raise self._fail(errors.CollectiveTimeoutError, text, late)
 
@@ -222,6 +229,7 @@ class Channel:
                     progress := [context[f] for f in (w.EPOCH, w.MOVED, w.RESUME_AT, w.ITERATION)]
                 ):
                     since = time.monotonic() - TICK
+                    self._news = self.liveness.failure, dict(self.liveness.departed)
                 else:
                     self.stalled(call, since, peer if message else None, [peer].copy)
                 status = self.run(schedule, *arrays)

@@ -40,7 +40,7 @@ class Liveness:
         self.node = node
         self.failure: Failure | None = None
         self.departed: dict[int, int] = {}  # rank -> the collectives that it completed
-        self.lost: set[int] = set()  # reported dead or unreachable, by any rank
+        self.lost: set[int] = set()  # reported dead, unreachable or late, by any rank
         self._on_failure = on_failure
         self._first = threading.Lock()
         self._peers: dict[Wire, int] = {}
@@ -143,7 +143,7 @@ class Liveness:
                 self._changed.set()
             if news.get("failure"):
                 kind, text, ranks = news["failure"]
-                if _ERRORS[kind] is errors.RankFailedError:
+                if _ERRORS[kind] is not errors.AbortedError:
                     self.lost.update(ranks)
                 self.fail(Failure(kind, str(text), list(map(int, ranks))))
         except (TypeError, ValueError, KeyError) as error:

@@ -2,7 +2,9 @@
 
 import functools
 import re
+import types
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -41,7 +43,9 @@ def ptx(variant: Variant, capability: tuple[int, int]) -> str:
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
     signature = (numba.types.UniTuple(numba.int64, variant.words),)
-    with global_compiler_lock:
+    # Device functions ask Numba for the current GPU's capability, which would make a context of its own.
+    device = types.SimpleNamespace(compute_capability=capability)
+    with global_compiler_lock, mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device):
         library, _ = _compile_pyfunc_with_fixup(
             kernel.py_func, signature, device=False, cc=capability, abi="numba"
         )

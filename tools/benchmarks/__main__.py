@@ -1,0 +1,25 @@
+"""Run benchmarks beside Open MPI, Gloo, XGBoost, NumPy, numexpr and PyTorch, and print Markdown tables."""
+
+import argparse
+
+from . import operations, speed
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(speed.allreduce, speed.tcp, speed.crowded, speed.collectives, speed.fusion, speed.math),
+        *(operations.start, operations.failures, operations.tracker),
+    )
+}
+
+parser = argparse.ArgumentParser("tools/bench", description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+parser.add_argument("--rounds", type=int, default=5, help="turns that each library takes")
+parser.add_argument("--seconds", type=float, default=0.2, help="for each figure in each round")
+parser.add_argument("--calls", nargs="+", help="for collectives: only these")
+parser.add_argument("--plot", metavar="FILE", help="for allreduce: draw the figures")
+options = parser.parse_args()
+if unknown := set(options.suites) - SUITES.keys():
+    parser.error(f"no suite {', '.join(sorted(unknown))}")
+for name in options.suites or SUITES:
+    SUITES[name](options)

@@ -1,0 +1,201 @@
+"""The benchmarks of starting, failing and the tracker."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+import namespaces
+import numbacoll as nc
+from numbacoll.transport.wire import Wire
+from numbacoll_tracker import protocol, sockets
+from numbacoll_tracker.handshake import Responder
+from numbacoll_tracker.membership import neighbours
+
+from .report import table
+
+_START = """
+import time; began = time.perf_counter()
+import numpy as np, numbacoll as nc
+with nc.init() as comm:
+    assert comm.allreduce(np.ones(1 << 18, np.float32))[-1] == 2
+    print(time.perf_counter() - began)
+"""
+
+_FAIL = """
+import time, numpy as np, numbacoll as nc
+comm = nc.init()
+x = comm.allreduce(np.zeros(1000, np.float32))
+print("ready", flush=True)
+try:
+    while True:
+        comm.allreduce(x)
+except nc.RankFailedError as error:
+    named, ranks = time.monotonic(), error.ranks
+rest = comm.shrink()
+shrunk = time.monotonic()
+assert ranks == [comm.world_size - 1] and rest.allreduce(1) == comm.world_size - 1
+print(named, shrunk)
+"""
+
+
+def _ranks(
+    program: str, env: dict[str, str], prefixes: Sequence[list[str]], stack: contextlib.ExitStack
+) -> list[subprocess.Popen[str]]:
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | env
+    processes = []
+    for rank, prefix in enumerate(prefixes):
+        own = {"NUMBACOLL_RANK": str(rank), "NUMBACOLL_WORLD_SIZE": str(len(prefixes))}
+        line = [*prefix, sys.executable, "-c", program]
+        processes.append(
+            stack.enter_context(subprocess.Popen(line, env=env | own, stdout=subprocess.PIPE, text=True))
+        )
+        stack.callback(processes[-1].kill)
+    return processes
+
+
+def _tracker(stack: contextlib.ExitStack) -> tuple[subprocess.Popen[str], dict[str, str]]:
+    process, env = namespaces.start_tracker()
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    return process, env
+
+
+def _extra_memory(comm: nc.Communicator) -> list[float]:
+    def resident() -> float:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+    x, out = (
+        np.ones((comm.world_size, 16 << 20), np.float32),
+        np.ones((comm.world_size, 16 << 20), np.float32),
+    )
+    before = resident()
+    comm.allreduce(x), comm.allreduce(x[:, ::2])
+    after_allreduce = resident()
+    (
+        comm.alltoall(x, out=out),
+        comm.allgather(x[0], out=out),
+        comm.reduce_scatter(x, out=out[:1]),
+        comm.broadcast(x),
+    )
+    comm.allreduce_scaled_add(out, x)
+    return [after_allreduce - before, resident() - before]
+
+
+def start(options: Namespace) -> None:
+    times: dict[str, list[float]] = {"cold": [], "warm": []}
+    for _ in range(options.rounds):
+        with contextlib.ExitStack() as stack:
+            env = _tracker(stack)[1] | {
+                "NUMBACOLL_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())
+            }
+            for samples in times.values():
+                samples.append(max(float(p.communicate()[0]) for p in _ranks(_START, env, [[], []], stack)))
+    rows = ([cache, statistics.median(samples)] for cache, samples in times.items())
+    table("Import, `init` and the first allreduce, on two ranks", ["Cache", "Seconds"], rows)
+    # The first run of each fills the cache, since a compiler's memory is not the call's.
+    used = {b: [nc.spawn(_extra_memory, 4, backend=b) for _ in range(2)][1] for b in ("shm", "tcp")}
+    rows = ([backend, *map(max, zip(*ranks))] for backend, ranks in used.items())
+    table(
+        "Growth of a rank's resident memory in MiB, with four ranks and 256 MiB arrays",
+        ["Back end", "allreduce", "Six calls"],
+        rows,
+    )
+
+
+def _failure(silent: bool) -> list[float]:
+    with contextlib.ExitStack() as stack:
+        hosts = stack.enter_context(namespaces.Hosts(3)) if silent else None
+        env = (hosts.tracker() if hosts else _tracker(stack))[1]
+        *survivors, victim = _ranks(
+            _FAIL, env, [hosts.prefix(h) for h in (0, 0, 1, 2)] if hosts else [[]] * 8, stack
+        )
+        for process in (*survivors, victim):
+            assert process.stdout and process.stdout.readline() == "ready\n"
+        time.sleep(0.5)
+        began = time.monotonic()
+        hosts.cut(2) if hosts else victim.send_signal(signal.SIGKILL)
+        named, shrunk = map(max, zip(*(map(float, p.communicate()[0].split()) for p in survivors)))
+        return [named - began, shrunk - named]
+
+
+def failures(options: Namespace) -> None:
+    cases = {"One of 8 ranks is killed": [_failure(False) for _ in range(options.rounds)]}
+    if not (reason := namespaces.unavailable()):
+        cases["One of 3 hosts falls silent"] = [_failure(True) for _ in range(min(options.rounds, 2))]
+    rows = ([name, *map(statistics.median, zip(*samples))] for name, samples in cases.items())
+    table(
+        "Seconds",
+        ["Fault", "Until the last survivor names it", "From then until `shrink()` has returned on all"],
+        rows,
+    )
+    if reason:
+        print(f"No silent host: {reason}")
+
+
+async def _join_all(env: dict[str, str], count: int, pid: int) -> list[float]:
+    """Simulated workers: each makes the real handshake and join, and checks its place."""
+    address, token = sockets.parse_address(env["NUMBACOLL_TRACKER"]), env["NUMBACOLL_TOKEN"].encode()
+    wires: list[Wire] = []
+
+    async def join(number: int) -> tuple[int, int]:
+        wires.append(wire := Wire(sockets.socket.socket()))
+        await asyncio.get_running_loop().sock_connect(wire.sock, address)
+        heard = [await wire.receive()]
+        responder = Responder(token, "tracker", heard[0])
+        await wire.send(responder.response)
+        heard.append(await wire.receive())
+        responder.verify(heard[1])
+        member = [f"node{number // 8}", number, f"machine{number // 8}", "127.0.0.1", 1]
+        await wire.send(
+            {
+                "op": "join",
+                "member": member,
+                "job": "j",
+                "world_size": count,
+                "backend": "auto",
+                "exact": False,
+            }
+        )
+        heard.append(place := await wire.receive())
+        assert [rank for rank, _ in place["neighbours"]] == neighbours(number, count)
+        return place["rank"], sum(len(protocol.encode(message)) for message in heard)
+
+    def resident() -> int:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+
+    before, began = resident(), time.perf_counter()
+    ranks, sent = zip(*await asyncio.gather(*map(join, range(count))))
+    figures = [time.perf_counter() - began, (resident() - before) / 2**20, sum(sent) / 2**20]
+    assert ranks == tuple(range(count))
+    for wire in wires:
+        wire.close()
+    return figures
+
+
+def tracker(options: Namespace) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    rows = []
+    for count in (1000, 3000, 10_000):
+        samples = []
+        for _ in range(min(options.rounds, 3)):
+            with contextlib.ExitStack() as stack:
+                process, env = _tracker(stack)
+                samples.append(asyncio.run(_join_all(env, count, process.pid)))
+        rows.append([f"{count:,}", *map(statistics.median, zip(*samples))])
+    table(
+        "One tracker joining simulated workers",
+        ["Workers", "Seconds", "Memory growth, MiB", "Sent, MiB"],
+        rows,
+    )

@@ -1,0 +1,120 @@
+"""One rank of one library, timing a list of cases: `python -m benchmarks.rank LIBRARY PLAN RESULTS`."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import numbacoll as nc
+from numbacoll.bench import collectives
+from numbacoll.bench.collectives import Case, Trial
+
+# A library gives its rank, its size, the largest of all ranks' numbers, and its way of making a call.
+Library = tuple[int, int, Callable[[float], float], Callable[[Case], Trial]]
+
+
+def numbacoll(backend: str) -> Library:
+    comm = nc.init(backend=backend)
+    return (
+        comm.rank,
+        comm.world_size,
+        lambda v: comm.allreduce(v, "max"),
+        lambda case: collectives.trial_of(comm, case),
+    )
+
+
+def mpi() -> Library:
+    """Buffer calls, not pickle. Where our call allocates its result, so does this one; sizes are given."""
+    from mpi4py import MPI
+
+    comm, in_place = MPI.COMM_WORLD, MPI.IN_PLACE
+    rank, size = comm.rank, comm.size
+
+    def trial(case: Case) -> Trial:
+        x = case.input(rank, size)
+        stacked, row = (size, *x.shape), x.shape[1:]
+        out = np.zeros({"allgather": stacked, "reduce_scatter": row}.get(case.call, x.shape), x.dtype)
+        wholes, rows = [x.size] * size, [x.size // size] * size
+        after, before = (rank + 1) % size, (rank - 1) % size
+
+        def new(shape: Any, call: Callable[[Any], None], here: bool = True) -> Any:
+            call(result := np.empty(shape, x.dtype) if here else None)
+            return result
+
+        calls = {
+            "allreduce": lambda: comm.Allreduce(in_place, x) or x,
+            "reduce": lambda: comm.Reduce(x, None) if rank else comm.Reduce(in_place, x) or x,
+            "broadcast": lambda: comm.Bcast(x) or x,
+            "allgather": lambda: comm.Allgather(x, out) or out,
+            "allgatherv": lambda: new(stacked, lambda r: comm.Allgatherv(x, [r, wholes])),
+            "gather": lambda: new(stacked, lambda r: comm.Gather(x, r), rank == 0),
+            "gatherv": lambda: new(
+                stacked, lambda r: comm.Gatherv(x, None if rank else [r, wholes]), rank == 0
+            ),
+            "reduce_scatter": lambda: comm.Reduce_scatter_block(x, out) or out,
+            "alltoall": lambda: comm.Alltoall(x, out) or out,
+            "alltoallv": lambda: new(x.shape, lambda r: comm.Alltoallv([x, rows], [r, rows])),
+            "scatter": lambda: new(row, lambda r: comm.Scatter(None if rank else x, r)),
+            "scatterv": lambda: new(row, lambda r: comm.Scatterv(None if rank else [x, rows], r)),
+            "sendrecv": lambda: comm.Sendrecv(x, after, 0, out, before) or out,
+        }
+        return Trial(x, calls[case.call])
+
+    return rank, size, lambda v: comm.allreduce(v, MPI.MAX), trial
+
+
+def gloo() -> Library:
+    import torch
+    import torch.distributed as dist
+
+    from numbacoll.launch.torch import TrackerStore
+
+    store = TrackerStore()
+    dist.init_process_group("gloo", store=store, rank=store.rank, world_size=store.world_size)
+
+    def slowest(value: float) -> float:
+        dist.all_reduce(tensor := torch.tensor([value], dtype=torch.float64), dist.ReduceOp.MAX)
+        return tensor.item()
+
+    def trial(case: Case) -> Trial:
+        tensor = torch.from_numpy(x := case.input(store.rank, store.world_size))
+        return Trial(x, lambda: dist.all_reduce(tensor) or x)
+
+    return store.rank, store.world_size, slowest, trial
+
+
+def xgboost() -> Library:
+    from xgboost import collective
+
+    collective.init(**json.loads(os.environ["XGBOOST_TRACKER"]))
+    rank, size, add = collective.get_rank(), collective.get_world_size(), collective.Op.SUM
+
+    def trial(case: Case) -> Trial:
+        x = case.input(rank, size)
+        return Trial(x, lambda: collective.allreduce(x, add))
+
+    return rank, size, lambda v: float(collective.allreduce(np.array([v]), collective.Op.MAX)[0]), trial
+
+
+if __name__ == "__main__":
+    name, plan, results = sys.argv[1:]
+    budget, cases = json.loads(plan)
+    libraries = {
+        "numbacoll": lambda: numbacoll("auto"),
+        "numbacoll-tcp": lambda: numbacoll("tcp"),
+        "mpi": mpi,
+        "mpi-tcp": mpi,
+    }
+    rank, size, slowest, trial = (libraries | {"gloo": gloo, "xgboost": xgboost})[name]()
+    np.seterr(all="ignore")
+    measured = [collectives.measure(Case(*c), rank, size, trial(Case(*c)), slowest, budget) for c in cases]
+    if rank == 0:
+        Path(results).write_text(json.dumps(measured))
+    if name == "xgboost":
+        sys.modules["xgboost"].collective.finalize()
+    if name == "gloo":
+        sys.modules["torch"].distributed.destroy_process_group()
