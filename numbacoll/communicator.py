@@ -44,7 +44,6 @@ class Communicator:
         self._dispatcher: Dispatcher = membership.dispatcher
         self._executor = self._dispatcher.executor
         self._call, self._call_with = self._dispatcher.call, self._dispatcher.call_with
-        self._message = self._dispatcher.message
         self.rank, self.world_size = self._channel.rank, self._channel.size
         self.local_rank, self.parent_ranks = self._channel.machines.index, membership.parent_ranks
         _open.add(self)
@@ -101,7 +100,7 @@ class Communicator:
 
     def scatter(self, x: Any, *, root: int = 0) -> Any:
         """`root`'s `x[rank]`. The other ranks pass None."""
-        return self._call_with(uneven.scatter, None, root, x)
+        return self._call(uneven.scatter, None, root, x, None)
 
     def alltoall(self, x: Any, *, out: Any = None) -> Any:
         """Entry `r` of the result is rank `r`'s `x[rank]`."""
@@ -109,11 +108,11 @@ class Communicator:
 
     def allgatherv(self, x: Any) -> list[Any]:
         """A list of every rank's `x`, whose first axes may differ."""
-        return self._call_with(uneven.allgatherv, None, None, x)
+        return self._call(uneven.allgatherv, None, None, x, None)
 
     def gatherv(self, x: Any, *, root: int = 0) -> list[Any] | None:
         """`allgatherv` on `root`, and None elsewhere."""
-        return self._call_with(uneven.gatherv, None, root, x)
+        return self._call(uneven.gatherv, None, root, x, None)
 
     def scatterv(self, parts: Any, *, root: int = 0) -> Any:
         """`root`'s `parts[rank]`, whose first axes may differ. The other ranks pass None."""
@@ -129,17 +128,17 @@ class Communicator:
         """Wait for `dst`'s `recv`, whatever the size."""
         if RECORDERS:
             self._dispatcher.unrecordable("send")
-        self._message(x, dst, None, None)
+        self._call(None, dst, None, x, None)
 
     def recv(self, out: Any, src: int | None) -> Any:
         if RECORDERS:
             self._dispatcher.unrecordable("recv")
-        self._message(None, None, out, src)
+        self._call(None, None, src, None, out)
         return out
 
     def sendrecv(self, x: Any, dst: int | None, out: Any, src: int | None) -> Any:
         """Both at once, so a chain or ring cannot deadlock. A peer of None skips that half."""
-        self._message(x, dst, out, src)
+        self._call(None, dst, src, x, out)
         return out
 
     # Plain data
@@ -181,7 +180,7 @@ class Communicator:
             size = math.prod(lengths) * kind.itemsize
             if size == 0 or len(self._channel.topology.hosts) > 1 or self.world_size == 1:
                 return np.empty(lengths, kind)
-            self._dispatcher.repeats.clear()
+            self._dispatcher.forget()
             return self._executor.cpu.empty(size).view(kind).reshape(lengths)
 
     def record(self) -> contextlib.AbstractContextManager[program.Program]:
@@ -199,7 +198,7 @@ class Communicator:
         """A communicator for each color, ordered by `key` and then by rank. None for no color."""
         with self._dispatcher.turn("split"):
             membership = worlds.split(self._membership, color, key)
-        return membership and Communicator(membership)
+        return Communicator(membership) if membership else None
 
     def shrink(self, *, min_size: int | None = None) -> "Communicator":
         """After a failure, a communicator of the survivors. All of them call it; this one is then closed.

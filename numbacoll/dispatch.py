@@ -15,13 +15,16 @@ from . import errors, recording
 from .backends.cpu import Plan, arrays_of, remember
 from .background import Worker
 from .calls import messages
-from .calls.request import Request, Shortcut, Uneven, World
-from .execution import Executor
+from .calls.request import Request, Uneven, World
+from .execution import Executor, Prepared
+from .kernels.cpu import loader
 from .recording import RECORDERS, Step
 from .transport.native import words as w
 
 Call = Callable[..., Request | Uneven]
 
+_ARRAY = np.ndarray
+_PLAIN = {int, type(None)}  # roots and peers that a key can hold by value
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -36,111 +39,126 @@ class Handle:
 
     def wait(self) -> Any:
         """Give what the blocking call would have returned, or raise what it would have raised."""
-        with self._dispatcher.interruptible() if self._dispatcher else contextlib.nullcontext():
-            return self._future.result()
+        try:
+            self._future.exception()
+        except KeyboardInterrupt as error:
+            if self._dispatcher:
+                self._dispatcher.abort(error)
+            raise
+        return self._future.result()
 
 
-class _Repeat(NamedTuple):
+class _Busy(errors.Error):
+    pass
+
+
+class _Entry(NamedTuple):
+    """The compiled `repeat` reads the first three fields."""
+
     schedule: np.ndarray
+    fresh: tuple[tuple[Any, ...], ...]
+    result: int
     plan: Plan
-    rebind: Any  # None for a shortcut, which has the other two fields
-    fresh: Any = None
-    returns: bool = True
+    named: tuple[Any, ...]  # the call, op and root, whose addresses are in the key
+
+
+def load_hot_path() -> list[Callable[..., Any]]:
+    return [loader.builtin("transport.native.repeats", name) for name in ("repeat", "claim")]
 
 
 class Dispatcher:
     def __init__(self, world: World, executor: Executor) -> None:
         self.world, self.executor, self.channel = world, executor, executor.channel
-        self.repeats: dict[Any, _Repeat] = {}
         self.unusable: str | None = None
-        self._run, self._fingerprint = self.channel.run, executor.cpu.fingerprint
-        self._lock = threading.Lock()
-        self._enter, self._leave = self._lock.acquire, self._lock.release
+        self._entries: dict[int, _Entry] = {}
+        self._lone_numbers: dict[int, tuple[Prepared, Any]] = {}
         self._worker: Worker | None = None
         self._started: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+        self._context = context = self.channel.context
+        context[w.FINGERPRINT] = loader.function("kernels.cpu.objects", "fingerprint")
+        context[w.RUN] = loader.function("transport.native.engine", "run")
+        self._repeat, self._claim = load_hot_path()
+        self._state = (context.array, self._entries, RECORDERS, self._started, np.empty)
         _dispatchers.add(self)
 
-    # The hot paths. A call whose arguments are laid out as before needs no second look at them.
+    def forget(self) -> None:
+        self._entries.clear()
+        self._lone_numbers.clear()
 
-    def call(self, call: Call, op: Any, root: Any, x: Any, out: Any) -> Any:
+    def call(self, call: Call | None, op: Any, root: Any, x: Any, out: Any) -> Any:
+        """`call_with` for two arguments, which is quicker. A message has no call, and its peers as op and root."""
         try:
-            schedule, plan, rebind, fresh, returns = self.repeats[call, op, root, self._fingerprint(x, out)]
-        except (KeyError, TypeError):
-            rebind = True
-        if rebind or RECORDERS or self._started or not self._enter(False):
-            return self.call_with(call, op, root, x, out)
-        try:
-            target = out if out is not None else x if fresh is None else np.empty(*fresh)
-            status = self._run(schedule, x, target)
-            if status == 0 or self.executor.cpu.attend(plan, (x, target), status):
-                return target if returns else None
-            return self._general(call, op, root, (x, out), failed=True)
+            result = self._repeat(self._state, call, op, root, x, out)
+            if type(result) is _ARRAY or result is None or type(result) is list:
+                return result
+            return self._go_on(result, call, op, root, (x, out))
         except BaseException as error:
-            self._interrupted(error)
+            self._let_go(error)
             raise
-        finally:
-            self._leave()
 
     def call_with(self, call: Call, op: Any, root: Any, *args: Any) -> Any:
         try:
-            repeat = self.repeats.get((call, op, root, self._fingerprint(*args)))
-        except TypeError:
-            repeat = None
-        if repeat is None or repeat.rebind is None or RECORDERS or self._started or not self._enter(False):
-            if recorder := recording.current():
-                return self._record(recorder, call, op, root, args)
-            with self.turn():
-                return self._general(call, op, root, args)
-        try:
-            arrays, finish = repeat.rebind(*args)
-            status = self._run(repeat.schedule, *arrays)
-            if status == 0 or self.executor.cpu.attend(repeat.plan, arrays, status):
+            result = self._repeat(self._state, call, op, root, *args)
+            if type(result) is not int and type(result) is not tuple:
+                return result
+            return self._go_on(result, call, op, root, args)
+        except BaseException as error:
+            self._let_go(error)
+            raise
+
+    def _let_go(self, error: BaseException) -> None:
+        """If `repeat` left the communicator held, the call broke off where no other rank can follow."""
+        if self._context[w.HOLDER] == threading.get_ident() and not isinstance(error, _Busy):
+            self.channel.give_up(error)
+            self._context[w.HOLDER] = 0
+
+    def _go_on(self, state: Any, call: Call | None, op: Any, root: Any, args: tuple[Any, ...]) -> Any:
+        """From what `repeat` gave, if that was not the result."""
+        if type(state) is tuple:
+            status, entry, result = state
+            with self._holding():
+                if self.executor.cpu.attend(entry.plan, (), status):
+                    return result
+                if call is None:
+                    self.executor.message(messages.check(self.world, args[0], op, args[1], root), entry.plan)
+                    return None
+                return self._collective(None, call, op, root, args)
+        if call is None:
+            return self._message(state, args[0], op, args[1], root)
+        if RECORDERS and (recorder := recording.current()):
+            return self._record(recorder, call, op, root, args)
+        if state in self._lone_numbers and not self._started and self._claim(self._context.array):
+            prepared = self._lone_numbers[state][0]
+            finish = prepared.request.refill(args[0])  # type: ignore[misc]
+            if prepared.run():
+                self._context[w.HOLDER] = 0
                 return finish()
-            return self._general(call, op, root, args, failed=True)
-        except BaseException as error:
-            self._interrupted(error)
-            raise
-        finally:
-            self._leave()
+            with self._holding():
+                self.executor.disagree(prepared.request.text)
+        with self.turn():
+            return self._collective(state, call, op, root, args)
 
-    def message(self, x: Any, dst: Any, out: Any, src: Any) -> None:
-        try:
-            repeat = self.repeats.get((dst, src, self._fingerprint(x, out)))
-        except TypeError:
-            repeat = None
-        if repeat is None or RECORDERS or self._started or not self._enter(False):
-            return self._general_message(x, dst, out, src)
-        try:
-            status = self._run(repeat.schedule, x, out)
-            if status != 0 and not self.executor.cpu.attend(repeat.plan, (x, out), status):
-                self.executor.message(messages.check(self.world, x, dst, out, src), repeat.plan)
-        except BaseException as error:
-            self._interrupted(error)
-            raise
-        finally:
-            self._leave()
-
-    # Everything else
-
-    def _general(self, call: Call, op: Any, root: Any, args: tuple[Any, ...], failed: bool = False) -> Any:
+    def _collective(self, key: int | None, call: Call, op: Any, root: Any, args: tuple[Any, ...]) -> Any:
+        """With no `key`, a repeat of the call has failed its check already."""
         name = call.__name__
         request = self.executor.checked(name, lambda: call(self.world, op, root, *args))
-        prepared = self.executor.collective(name, request, failed)
-        if prepared.repeatable:
-            how, plan = prepared.request.repeat, prepared.plan
+        prepared = self.executor.collective(name, request, args, failed=key is None)
+        key = (
+            self._repeat(self._state, call, op, root, *args) if key is None else key
+        )  # held, so it only looks
+        if prepared.repetition and type(root) in _PLAIN:
+            plan = prepared.plan
             if plan.schedule[w.PLAN_COUNTS // 8] == 0:  # it followed a discovery, which was the one counted
                 plan = plan._replace(schedule=plan.schedule.copy())
                 plan.schedule[w.PLAN_COUNTS // 8] = 1
-            repeat = (
-                _Repeat(plan.schedule, plan, None, *how)
-                if isinstance(how, Shortcut)
-                else _Repeat(plan.schedule, plan, how)
+            remember(
+                self._entries, key, _Entry(plan.schedule, *prepared.repetition[1:], plan, (call, op, root))
             )
-            with contextlib.suppress(TypeError):  # a root that cannot be hashed, such as an array
-                remember(self.repeats, (call, op, root, self._fingerprint(*args)), repeat)
+        elif prepared.request.refill:
+            remember(self._lone_numbers, key, (prepared, op))
         return prepared.request.finish()
 
-    def _general_message(self, x: Any, dst: Any, out: Any, src: Any) -> None:
+    def _message(self, key: int, x: Any, dst: Any, out: Any, src: Any) -> None:
         if recorder := self._own_recorder("sendrecv"):
             message = messages.check(self.world, x, dst, out, src)
             if dst is not None and np.isscalar(x):
@@ -156,12 +174,8 @@ class Dispatcher:
                 self.executor.refuse_message(error, *messages.valid_peers(self.world, dst, src))
                 raise
             plan = self.executor.message(message)
-            if plan and all(type(a) is np.ndarray or peer is None for a, peer in ((x, dst), (out, src))):
-                remember(
-                    self.repeats,
-                    (message.dst, message.src, self._fingerprint(x, out)),
-                    _Repeat(plan.schedule, plan, None),
-                )
+            if plan and {type(x), type(out)} <= {_ARRAY, type(None)} and {type(dst), type(src)} <= _PLAIN:
+                remember(self._entries, key, _Entry(plan.schedule, (), w.RESULT_NONE, plan, (dst, src)))
 
     def unrecordable(self, name: str) -> None:
         if recording.current():
@@ -190,18 +204,21 @@ class Dispatcher:
         )
         return request.finish()
 
-    def _interrupted(self, error: BaseException) -> None:
-        """Ctrl-C may fall between two steps of a call, after which this rank is out of step."""
-        if not isinstance(error, Exception) or self.channel.context[w.RESUME_AT]:
-            self.channel.give_up(error)
-
     @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
+    def _holding(self) -> Iterator[None]:
+        """Ends this thread's hold. Ctrl-C may fall between two steps of a call, leaving the rank out of step."""
         try:
             yield
-        except KeyboardInterrupt:
-            self.channel.abort("KeyboardInterrupt")  # the background call sees it, and unwinds itself
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self.abort(error) if self._started else self.channel.give_up(error)
             raise
+        finally:
+            self._context[w.HOLDER] = 0
+
+    def abort(self, error: BaseException) -> None:
+        """For an interruption while a call runs in the background. That call sees it, and unwinds itself."""
+        self.channel.abort(type(error).__name__)
 
     @contextlib.contextmanager
     def turn(self, name: str = "", *, healthy: bool = True, queued: bool = False) -> Iterator[None]:
@@ -210,23 +227,15 @@ class Dispatcher:
             self.unrecordable(name)
         if self.unusable:
             raise errors.Error(f"the communicator {self.unusable}")
-        if not self._enter(False):
-            raise errors.Error("the communicator is in use by another thread; it serves one at a time")
-        try:
-            with self.interruptible():
-                while self._started and (not queued or self._started[0].done()):
-                    self._started[0].exception()
-                    self._started.popleft()
+        if not self._claim(self._context.array):
+            raise _Busy("the communicator is in use by another thread; it serves one at a time")
+        with self._holding():
+            while self._started and (not queued or self._started[0].done()):
+                self._started[0].exception()
+                self._started.popleft()
             if healthy:
                 self.channel.check()
-            try:
-                yield
-            except BaseException as error:
-                if not queued:
-                    self._interrupted(error)
-                raise
-        finally:
-            self._leave()
+            yield
 
     def start(self, name: str, prepare: Callable[[], Callable[[], Any]]) -> Handle:
         """Check the arguments now with `prepare`, and run what it gives in the background."""
@@ -244,7 +253,7 @@ class Dispatcher:
     def close(self) -> None:
         with self.turn(healthy=False):
             self.unusable = "is closed"
-            self.repeats.clear()
+            self.forget()
             if self._worker:
                 self._worker.close()
             self.executor.router.close()
@@ -255,7 +264,7 @@ class Dispatcher:
 def _disown_after_fork() -> None:
     for dispatcher in _dispatchers:
         dispatcher.unusable = "belongs to the parent of this forked process"
-        dispatcher.repeats.clear()
+        dispatcher.forget()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,12 +1,12 @@
 """`Executor`: carries checked requests out on the right back end, and explains disagreements."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import msgpack
+import numpy as np
 
 from . import errors
-from .algorithms.tasks import Task
 from .arrays import intake
 from .arrays.intake import Array
 from .backends import mismatch
@@ -18,23 +18,55 @@ from .transport.channel import Channel
 from .transport.native import words as w
 
 
+class Repetition(NamedTuple):
+    """How to make a call again on plain NumPy arrays of the same layout; see `ENTRY_SCHEDULE`."""
+
+    arrays: list[Any]
+    fresh: tuple[tuple[Any, ...], ...]  # the arguments of `np.empty`
+    result: int
+
+    @classmethod
+    def of(cls, request: Request, args: Sequence[Any]) -> "Repetition | None":
+        """None unless the tasks touch only the arguments themselves, and the result."""
+        given = [request.stand_ins.get(i, arg) for i, arg in enumerate(args)]
+        if (
+            request.scalars
+            or request.copies
+            or any(a is not None and type(a) is not np.ndarray for a in given)
+        ):
+            return None
+        result, places = request.finish(), {id(array): i for i, array in enumerate(given)}
+        fresh = result if type(result) is list else [] if result is None or id(result) in places else [result]
+        places |= {id(array): i for i, array in enumerate(fresh, len(given))}
+        if any(type(a) is not np.ndarray for a in fresh) or any(
+            id(a) not in places for a in arrays_of([request.tasks])
+        ):
+            return None
+        which = w.RESULT_NONE if result is None else w.RESULT_LIST if result is fresh else places[id(result)]
+        return cls([*given, *fresh], tuple((a.shape, a.dtype) for a in fresh), which)
+
+
 class Prepared:
     """A request with everything compiled and allocated, so that nothing can fail on one rank alone."""
 
-    def __init__(self, executor: "Executor", request: Request, detail: str = "", counts: bool = True) -> None:
+    def __init__(
+        self,
+        executor: "Executor",
+        request: Request,
+        detail: str = "",
+        counts: bool = True,
+        args: Sequence[Any] | None = None,
+    ) -> None:
+        """With the call's `args`, the plan is made so that it can be repeated, where it can."""
         self.request, self._cpu = request, executor.cpu
         stages = [request.copies, request.tasks]
-        self.driver = executor.router.driver(arrays_of(stages))
-        self.work = self.driver.prepare(request.text + detail, stages) if self.driver else None
-        stages = [request.numbers] if self.driver else [*stages, request.numbers]
-        self.repeatable = request.arrays is not None and self.driver is None
-        self.arrays = request.arrays if request.arrays is not None and self.repeatable else arrays_of(stages)
-        self.plan = self._plan(stages, detail, counts)
-
-    def _plan(self, stages: list[list[Task]], detail: str, counts: bool) -> Plan:
-        if self.request.unique:
-            return self._cpu.build(self.request.text, stages, self.arrays, detail, counts)
-        return self._cpu.plan(self.request.text, stages, self.arrays, detail, counts)
+        driver = executor.router.driver(arrays_of(stages))
+        self.work = driver.prepare(request.text + detail, stages) if driver else None
+        stages = [request.numbers] if driver else [*stages, request.numbers]
+        self.repetition = None if driver or args is None else Repetition.of(request, args)
+        self.arrays = self.repetition.arrays if self.repetition else arrays_of(stages)
+        make = self._cpu.build if request.unique else self._cpu.plan
+        self.plan = make(request.text, stages, self.arrays, detail, counts)
 
     def run(self) -> bool:
         if not self._cpu.run(self.plan, self.arrays):
@@ -86,22 +118,24 @@ class Executor:
     def share(self, text: str, blob: bytes, counts: bool = True) -> list[bytes]:
         return self.cpu.share(text, blob, counts) or self.disagree(text)
 
-    def collective(self, name: str, request: Request | Uneven, failed: bool = False) -> Prepared:
+    def collective(
+        self, name: str, request: Request | Uneven, args: Sequence[Any] | None = None, failed: bool = False
+    ) -> Prepared:
         """Carry the request out. If its check has `failed` already, go on from there."""
         if isinstance(request, Uneven):
-            return self._uneven(name, request, failed)
+            return self._uneven(name, request, args, failed)
         if not failed:
-            prepared = self.checked(name, lambda: Prepared(self, request))
+            prepared = self.checked(name, lambda: Prepared(self, request, args=args))
             if prepared.run():
                 return prepared
         self.disagree(request.text)
 
-    def _uneven(self, name: str, call: Uneven, failed: bool) -> Prepared:
+    def _uneven(self, name: str, call: Uneven, args: Sequence[Any] | None, failed: bool) -> Prepared:
         """Bet that the sizes are as last time. The check covers them, and its accounts bring the new ones."""
 
         def prepare(claims: list[Any], counts: bool) -> Prepared:
             return self.checked(
-                name, lambda: Prepared(self, call.resolve(claims), str(claims), counts), counts
+                name, lambda: Prepared(self, call.resolve(claims), str(claims), counts, args), counts
             )
 
         if not failed:

@@ -20,6 +20,7 @@ from numbacoll_tracker.protocol import MAX_WORLD, ProtocolError, Refused
 from . import launchers, worlds
 from .backends import routing
 from .communicator import Communicator
+from .dispatch import load_hot_path
 from .errors import RankError, RendezvousError
 from .kernels.cpu import catalogue
 from .transport.channel import Channel, load_engine
@@ -140,6 +141,7 @@ def init(
     meeting = locate(tracker, world_size, rank, job, token, timeout)
     load_engine()  # compiled before any rank is waiting for this one
     catalogue.fingerprint()
+    load_hot_path()
 
     began = time.monotonic()
     with contextlib.ExitStack() as cleanup:

@@ -1,6 +1,6 @@
 """The collectives that only move bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..arrays.intake import Array
 from ..transport.schedule import Builder, Span, Transfer
@@ -16,6 +16,10 @@ def move(b: Builder, task: Move, span: Callable[[Array], Span]) -> None:
     def place(run: Run) -> Span:
         return span(run.array).plus(run.offset)
 
+    def remote(runs: Sequence[Run]) -> list[Transfer]:
+        return [Transfer(run.peer, place(run), run.length) for run in runs if run.peer != me]
+
+    me = b.topology.rank
     if opening.rides(b.topology, task.sizes):
         posted = opening.publish(b, [(span(array), array.nbytes) for array in task.sources], task.sizes)
         for run in task.receives:
@@ -37,14 +41,8 @@ def move(b: Builder, task: Move, span: Callable[[Array], Span]) -> None:
         elif task.kind == "allgather":
             _allgather(b, span(task.sources[0]), place(task.receives[0]), task.sizes[0])
         else:
-            me = b.topology.rank
             opening.check(b)
-            b.exchange(
-                *(
-                    [Transfer(r.peer, place(r), r.length) for r in runs if r.peer != me]
-                    for runs in (task.sends, task.receives)
-                )
-            )
+            b.exchange(remote(task.sends), remote(task.receives))
             for sent, kept in zip(
                 *([r for r in runs if r.peer == me] for runs in (task.sends, task.receives))
             ):

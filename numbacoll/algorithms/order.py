@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..numerics import dtypes, formulas, ops
 from ..numerics.dtypes import DType
 from ..transport.schedule import Builder, Span
@@ -50,7 +48,7 @@ def fold(
     with b.scope():
         left, right = (partial(b, op, child, known, length, into.dtype) for child in children(tree))
         divide = op == "avg" and tree == (0, b.topology.size)
-        divisor = [b.constant(np.asarray(tree[1], ops.divisor_dtype(into.dtype))[()])] if divide else []
+        divisor = [b.constant(ops.divisor_dtype(into.dtype).type(tree[1]))] if divide else []
         formula = ops.combine(op, left.dtype, right.dtype, into.dtype, divide)
         b.apply(formula, length, into.span, [left.span, right.span], *divisor)
 

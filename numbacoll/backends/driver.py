@@ -168,10 +168,11 @@ class Driver:
         lowering.message(source, dst, target, src)
 
         def backend() -> Any:
+            if self.backend:
+                return self.backend
             # Every rank takes its pairs in one global order, so they cannot wait in a circle.
-            return self.backend or self.kind.of_pairs(
-                {peer: self._pair(peer) for peer in sorted(dict(halves))}
-            )  # type: ignore[attr-defined]
+            pairs = {peer: self._pair(peer) for peer in sorted(dict(halves))}
+            return self.kind.of_pairs(pairs)  # type: ignore[attr-defined]
 
         return self._work(lowering, halves[0][1], f"a message {[(p, a.nbytes) for p, a in halves]}", backend)
 

@@ -96,7 +96,7 @@ class Lowering:
         flat = {id(array): self._contiguous(array, True, False) for array in task.reads}
         flat |= {id(array): self._contiguous(array, False, True) for array in task.writes}
         if task.kind == "broadcast":
-            buffer = _bytes(*flat.values())
+            buffer = _bytes(next(iter(flat.values())))
             if buffer.size:
                 self.actions.append(lambda backend, stream: backend.broadcast(buffer, task.root, stream))
             return
@@ -201,10 +201,10 @@ class Lowering:
             self._kernel(Job(formulas.cast(dtype, result.dtype), result, leaves))
 
     def _update(self, x: Array, reduced: Array, scales: Sequence[Array]) -> None:
-        # A scale that was a number is still on the host.
-        a, b = (
-            s.flat[0]
-            if isinstance(s, np.ndarray) and self._kind.device_kind != CPU
+        work = formulas.scale_dtype(x.dtype, reduced.dtype)
+        a, b = (  # a scale that was a number is still on the host
+            work.type(s.flat[0])
+            if intake.device_of(s) != intake.device_of(x) and isinstance(s, np.ndarray)
             else layout.window(s, 0, (), s.dtype)
             for s in scales
         )

@@ -1,6 +1,5 @@
 """From every rank's account of its call to the error that they all raise."""
 
-import os.path
 from collections.abc import Callable, Sequence
 
 from numbacoll_tracker.protocol import name_ranks, plain
@@ -13,7 +12,7 @@ _MAX_LINES = 20
 
 def _excerpts(texts: Sequence[str]) -> list[str]:
     """Long accounts, such as a big dict's, cut down to where they first differ."""
-    differ = len(os.path.commonprefix(list(texts)))
+    differ = next((i for i, column in enumerate(zip(*texts)) if len(set(column)) > 1), min(map(len, texts)))
     excerpts = []
     for text in texts:
         if differ > _WIDTH // 2:

@@ -91,7 +91,7 @@ def measure(
             np.ravel(p.get() if hasattr(p, "get") else p)
             for p in (result if isinstance(result, list) else [result])
         ]
-        wrong = np.count_nonzero(np.concatenate(parts) != expected.ravel())
+        wrong = int(np.count_nonzero(np.concatenate(parts) != expected.ravel()))
     return Result(seconds, int(slowest(float(wrong))))
 
 

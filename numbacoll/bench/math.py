@@ -88,13 +88,13 @@ def _broadcast(case: str, dtype: str, torch: Any, budget: float) -> Row:
 def _scaled(dtype: str, torch: Any, budget: float) -> Row:
     x, y = random(_COUNT, dtype, 0), random(_COUNT, dtype, 1)
     spare, a, b = np.ones_like(x), x.dtype.type(A), x.dtype.type(B)
-    tx, ty = _tensors(x, y) if torch else [None] * 2
+    tx, ty = _tensors(x, y) if torch else (x, y)
     calls = _contenders(
         dtype,
         numbacoll=lambda: scaled_add(x, y, a=A, b=B),
         numpy=lambda: np.add(np.multiply(x, a, out=x), np.multiply(y, b, out=spare), out=x),
         numexpr=lambda: _evaluate("a*x + b*y", x, a=a, x=x, b=b, y=y),
-        torch=lambda: tx.mul_(A).add_(ty, alpha=B),
+        torch=lambda: torch.mul(tx, A, out=tx).add_(ty, alpha=B),
     )
     return _row("a*x + b*y", x, calls, lambda: A * x.astype("f4") + B * y.astype("f4"), budget)
 

@@ -10,7 +10,7 @@ from ..algorithms.tasks import Reduce
 from ..arrays import intake, layout, numbers, trees
 from ..arrays.intake import Array
 from ..numerics import dtypes, ops
-from .request import Request, Shortcut, World, result_array
+from .request import Request, World, result_array
 
 
 def allreduce(world: World, op: Any, root: None, x: Any, out: Any) -> Request:
@@ -65,8 +65,7 @@ def _reduction(world: World, name: str, op: ops.Op, root: int | None, x: Any, ou
         results.append(result)
 
     request.text = _title(name, leaves, parts)
-    for source, (_, target) in zip(_unshared(request, jobs), jobs):
-        request.tasks.append(Reduce(source, target, op, root))
+    request.tasks = [Reduce(kept, job[1], op, root) for kept, job in zip(_unshared(request, jobs), jobs)]
     given = [results[i] for i in plain]
     mine = numbers.encode(given)
     everyone = np.empty(world.size * mine.size, np.uint8)
@@ -83,27 +82,21 @@ def _reduction(world: World, name: str, op: ops.Op, root: int | None, x: Any, ou
         return trees.rebuild(x if out is None else out, map(_Scalar.read, results))
 
     request.finish = finish
-    if (
-        type(x) in (bool, int, float)
-        and out is None
-        and root is None
-        and (type(x) is float or abs(x) < 2**63)
-    ):
-        return request.repeatable([], [mine, everyone], _one_number(op, mine, everyone))
-    return request.repeatable([x, out], jobs[0] if jobs else [], Shortcut(None, receives))
+    fits = type(x) in (bool, float) or (type(x) is int and abs(x) < 2**63)
+    if fits and out is None and root is None:
+        request.refill = _refiller(op, mine, everyone)
+    return request
 
 
-def _one_number(op: ops.Op, mine: np.ndarray, everyone: np.ndarray) -> Callable[..., Any]:
-    arrays = (mine, everyone)
-
+def _refiller(op: ops.Op, mine: np.ndarray, everyone: np.ndarray) -> Callable[[Any], Callable[[], Any]]:
     def finish() -> Any:
         return numbers.reduce(numbers.decode(everyone), op)
 
-    def rebind(x: Any, out: None) -> tuple[Sequence[Any], Callable[[], Any]]:
+    def refill(x: Any) -> Callable[[], Any]:
         mine.data[:] = numbers.pack(x)
-        return arrays, finish
+        return finish
 
-    return rebind
+    return refill
 
 
 class _Scalar:
@@ -171,4 +164,4 @@ def broadcast(world: World, op: None, root: Any, x: Any, out: None) -> Request:
         return trees.rebuild(x, map(_Scalar.read, results))
 
     request.finish = finish
-    return request.repeatable([x], [array for _, array in arrays], Shortcut(None, True))
+    return request

@@ -1,7 +1,6 @@
 """The calls on one array whose sizes every rank knows."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ from ..algorithms.tasks import Move, Reduce, Run
 from ..arrays import intake, layout, numbers, scales
 from ..arrays.intake import Array
 from ..numerics import dtypes, formulas, ops
-from .request import Request, Shortcut, World, first_axis, result_array
+from .request import Request, World, first_axis, result_array
 
 
 def barrier(world: World, op: None, root: None, x: None, out: None) -> Request:
-    return Request("barrier()").repeatable([], [], Shortcut(None, False))
+    return Request("barrier()")
 
 
 def allgather(world: World, op: None, root: None, x: Any, out: Any) -> Request:
@@ -44,9 +43,7 @@ def _gather(world: World, name: str, root: int | None, x: Any, out: Any) -> Requ
     request = Request(f"{name} {intake.describe(source)}", lambda: result, scalars=np.isscalar(x))
     kept = source if _is_own_block(source, target, world.rank) else request.protect(source, [target])
     request.tasks.append(tasks.gather(world.size, kept, target, root))
-    return request.repeatable(
-        [x, out], [source, target], Shortcut((shape, source.dtype) if receives else None, receives)
-    )
+    return request
 
 
 def _is_own_block(source: Array, target: Array | None, rank: int) -> bool:
@@ -65,7 +62,7 @@ def alltoall(world: World, op: None, root: None, x: Any, out: Any) -> Request:
     sends = [Run(rank, kept, rank * length, length) for rank in range(world.size)]
     receives = [Run(rank, target, rank * length, length, world.rank * length) for rank in range(world.size)]
     request.tasks.append(Move("alltoall", [kept], [source.nbytes] * world.size, sends, receives))
-    return request.repeatable([x, out], [source, target], Shortcut((source.shape, source.dtype), True))
+    return request
 
 
 def reduce_scatter(world: World, op: Any, root: None, x: Any, out: Any) -> Request:
@@ -78,7 +75,7 @@ def reduce_scatter(world: World, op: Any, root: None, x: Any, out: Any) -> Reque
     request = Request(f"reduce_scatter({op}) {intake.describe(source)}", lambda: result)
     parts = [count * math.prod(shape[1:]) for count in rows]
     request.tasks.append(Reduce(request.protect(source, [target]), target, op, parts=parts))
-    return request.repeatable([x, out], [source, target], Shortcut((shape, source.dtype), True))
+    return request
 
 
 def allreduce_scaled_add(world: World, op: Any, root: None, x: Any, y: Any, a: Any, b: Any) -> Request:
@@ -93,15 +90,16 @@ def allreduce_scaled_add(world: World, op: Any, root: None, x: Any, y: Any, a: A
     request = Request(
         f"allreduce_scaled_add({op}) {intake.describe(source)}", lambda: x, scalars=np.isscalar(y)
     )
+    carrier = dtypes.FLOAT64 if work.kind == "f" else work
     first, second = (
-        np.array(f) if isinstance(f, np.generic) else request.protect(f, [target]) for f in factors
+        np.array(f, carrier) if isinstance(f, np.generic) else request.protect(f, [target]) for f in factors
     )
     request.tasks.append(Reduce(request.protect(source, [target]), target, op, scales=(first, second)))
-    if given or dtypes.kind(work) != "f":
-        return request
-
-    def rebind(x: Any, y: Any, a: Any, b: Any) -> tuple[Sequence[Any], Callable[[], Any]]:
-        first[()], second[()] = a, b  # type: ignore[index]
-        return (x, y, first, second), lambda: x
-
-    return request.repeatable([x, y], [target, source, first, second], rebind)
+    for index, value, array in ((2, a, first), (3, b, second)):
+        if (
+            work.kind == "f"
+            and (type(value) is int or isinstance(value, float | np.floating))
+            and (type(value) is not int or abs(value) < 2**63)
+        ):
+            request.stand_ins[index] = array
+    return request

@@ -5,13 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..algorithms.tasks import Copy, Task
 from ..arrays import intake, layout
 from ..arrays.device import DeviceArray
 from ..arrays.intake import Array, Family
-from ..numerics.dtypes import DType
 
 
 class World(NamedTuple):
@@ -29,17 +26,6 @@ class World(NamedTuple):
         return rank
 
 
-class Shortcut(NamedTuple):
-    """How to repeat a call of `(x, out)` on plain NumPy arrays of the same layout."""
-
-    fresh: tuple[tuple[int, ...], DType] | None  # the result to allocate when there is no `out`
-    returns: bool
-
-
-# How to repeat any other call: from its arguments to the plan's arrays, and what gives its result.
-Rebind = Callable[..., tuple[Sequence[Any], Callable[[], Any]]]
-
-
 @dataclass(slots=True)
 class Request:
     text: str  # what all ranks must agree on
@@ -49,9 +35,12 @@ class Request:
     numbers: list[Task] = field(default_factory=list)  # for Python numbers, which never need a back end
     scalars: bool = False  # the result is not simply the arrays written
     unique: bool = False  # its text does not say all that its plan depends on, so the plan is not kept
-    # For a call that can be repeated without being checked again: the arrays in the order they are bound.
-    arrays: Sequence[Any] | None = None
-    repeat: Shortcut | Rebind | None = None
+    stand_ins: dict[int, Array] = field(
+        default_factory=dict
+    )  # float64 arrays for the arguments that are numbers
+    refill: Callable[[Any], Callable[[], Any]] | None = (
+        None  # takes a lone number's next value; gives `finish`
+    )
 
     def protect(self, source: Array, targets: Sequence[Array | None], in_place: bool = False) -> Array:
         """`source`, or a copy of it if writing the targets would change it too early."""
@@ -77,11 +66,6 @@ class Request:
                 on_device = isinstance((task.reads or task.writes)[0], DeviceArray)
                 getattr(parts.setdefault(on_device, Request(self.text, unique=True)), name).append(task)
         return [parts[on_device] for on_device in sorted(parts)] or [self]
-
-    def repeatable(self, given: Sequence[Any], arrays: Sequence[Any], repeat: Shortcut | Rebind) -> "Request":
-        if not self.copies and all(x is None or type(x) is np.ndarray for x in given):
-            self.arrays, self.repeat = arrays, repeat
-        return self
 
 
 class Uneven(NamedTuple):

@@ -38,7 +38,6 @@ def _parts(world: World, parts: Any) -> list[Array]:
 
 def _request(
     text: str,
-    given: Sequence[Any],
     family: Family,
     shapes: Sequence[Shape],
     dtype: DType,
@@ -47,23 +46,16 @@ def _request(
 ) -> Request:
     """Allocate the results, which `move` fills and `shaped` turns into what the call returns."""
     results = [family.empty(shape, dtype) for shape in shapes]
-    targets = [intake.view(result, "the result") for result in results]
-    task = move(targets)
-    request = Request(text, lambda: shaped(results), [task])
-    empty, count = np.empty, len(task.sources)
-
-    def rebind(*given: Any) -> tuple[Sequence[Any], Callable[[], Any]]:
-        results = [empty(shape, dtype) for shape in shapes]
-        return (*given[:count], *results), lambda: shaped(results)
-
-    return request.repeatable([*given, *results], [*task.sources, *targets], rebind)
+    return Request(
+        text, lambda: shaped(results), [move([intake.view(result, "the result") for result in results])]
+    )
 
 
-def allgatherv(world: World, op: None, root: None, x: Any) -> Uneven:
+def allgatherv(world: World, op: None, root: None, x: Any, out: None) -> Uneven:
     return _gatherv(world, "allgatherv", None, x)
 
 
-def gatherv(world: World, op: None, root: Any, x: Any) -> Uneven:
+def gatherv(world: World, op: None, root: Any, x: Any, out: None) -> Uneven:
     root = world.peer(root, "root")
     return _gatherv(world, f"gatherv(root={root})", root, x)
 
@@ -86,9 +78,7 @@ def _gatherv(world: World, name: str, root: int | None, x: Any) -> Uneven:
             )
 
         family = Family.of(x, source)
-        return _request(
-            text, [x], family, shapes * receives, source.dtype, move, lambda results: results or None
-        )
+        return _request(text, family, shapes * receives, source.dtype, move, lambda results: results or None)
 
     return Uneven(text, claim, resolve)
 
@@ -107,19 +97,17 @@ def alltoallv(world: World, op: None, root: None, *parts: Any) -> Uneven:
             return Move("alltoallv", sources, [row * sum(lengths) for lengths in table], sends, receives)
 
         shapes = [(lengths[world.rank], *model.shape[1:]) for lengths in table]
-        return _request(
-            text, parts, Family.of(parts[0], model), shapes, model.dtype, move, lambda results: results
-        )
+        return _request(text, Family.of(parts[0], model), shapes, model.dtype, move, lambda results: results)
 
     return Uneven(text, [source.shape[0] for source in sources], resolve)
 
 
 def spread(parts: Any) -> Any:
     """A list's arrays as a call's arguments. Anything else becomes its type, for `_parts` to refuse."""
-    return parts if isinstance(parts, (list, tuple)) else (type(parts),)
+    return () if parts is None else parts if isinstance(parts, (list, tuple)) else (type(parts),)
 
 
-def scatter(world: World, op: None, root: Any, x: Any) -> Uneven:
+def scatter(world: World, op: None, root: Any, x: Any, out: None) -> Uneven:
     root = world.peer(root, "root")
     if world.rank != root:
         return _scatter(world, "scatter", root, [], [], [])
@@ -164,6 +152,6 @@ def _scatter(
             return results[0] if results[0].ndim or type(results[0]) is not np.ndarray else results[0][()]
 
         family = own or Family(torch, kind, 0 if kind == "cpu" else world.device())
-        return _request(text, given, family, [tuple(shapes[world.rank])], dtype, move, shaped)
+        return _request(text, family, [tuple(shapes[world.rank])], dtype, move, shaped)
 
     return Uneven(text, claim, resolve)

@@ -32,7 +32,7 @@ def _say(text: str) -> None:
 
 def _first_cause(group: Group, notes: Mapping[int, IO[bytes]]) -> tuple[int, str]:
     """An exit status and its story. A rank that only reported another's failure comes last."""
-    causes = []
+    causes: list[tuple[int, float, int, int, str]] = []
     for rank, status in group.exits.items():
         note = os.pread(notes[rank].fileno(), 4096, 0).decode(errors="replace")
         who = f"rank {rank} (pid {group.processes[rank].pid})"

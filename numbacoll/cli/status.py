@@ -42,7 +42,8 @@ def _describe(job: Message, tracker_host: str, token: str) -> dict[str, Any]:
             if w["world"] == world and m.port
         }
         answers[world] = asyncio.run(inquiry.survey(listening, world_key(token, world)))
-    ranks, awaited = [], set()
+    ranks = []
+    awaited: set[int] = set()
     for worker, member in members:
         rank, heard = worker["rank"], answers.get(worker.get("world"), {})
         doing = heard.get(rank)

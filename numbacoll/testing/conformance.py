@@ -73,8 +73,8 @@ def _exact(comm: Communicator) -> None:
     bfloat16 = dtypes.named("bfloat16")
     _equal(comm.allreduce(_up(np.full(9, 256 if comm.rank == 0 else 1, bfloat16))), [258] * 9)
     _equal(comm.allreduce(_up(np.full(9, 60000, np.float16)), "avg"), [60000] * 9)
-    _equal(comm.allreduce(_up(np.float32([[1e8, -1e8, 1][comm.rank]]))), [1])
-    _equal(comm.allreduce(_up(np.int16([1 << comm.rank])), "bor"), [7])
+    _equal(comm.allreduce(_up(np.array([[1e8, -1e8, 1][comm.rank]], np.float32))), [1])
+    _equal(comm.allreduce(_up(np.array([1 << comm.rank], np.int16)), "bor"), [7])
 
 
 def test_exact_gives_the_defined_value(run: Run) -> None:

@@ -66,7 +66,7 @@ class Words:
     def __init__(self, size: int) -> None:
         self.array: Any = np.zeros(-(-size // 8), np.int64)
         self.address: int = self.array.ctypes.data
-        self._view = memoryview(self.array)
+        self._view = self.array.data
 
     def __getitem__(self, offset: int) -> int:
         return self._view[offset >> 3]

@@ -64,7 +64,7 @@ class Builder:
         self._context = fabric.context.address
         self._blocks: list[Words] = []
         self._scratch_used = 0
-        registers = self.block(8 * len(arrays)).address
+        registers = self.block(16 * len(arrays)).address  # with room for a number behind each
         self._words = [self._context, signature, int(counts), registers]
         self.spans = [Span(registers + 8 * i, walk=self._walk(array)) for i, array in enumerate(arrays)]
 

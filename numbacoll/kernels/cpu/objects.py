@@ -25,7 +25,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @inlined
-def _mix(state: int, word: int) -> int:
+def mix(state: int, word: int) -> int:
     product = np.uint64(state ^ word) * _GOLDEN
     product = (product ^ (product >> np.uint64(32))) * _GOLDEN
     return np.int64(product ^ (product >> np.uint64(29)))  # type: ignore[return-value]
@@ -52,22 +52,22 @@ def fingerprint(array_type: int, args: int, count: int) -> int:
     for i in range(count):
         item = peek(args + 8 * i)
         kind = peek(item + TYPE)
-        state = _mix(state, kind)
+        state = mix(state, kind)
         if kind == int_type():
             value = as_checked_word((item, overflow))
-            state = _mix(state, (-32768 <= value < 32768) + 2 * (peek(overflow) & 3))
+            state = mix(state, (-32768 <= value < 32768) + 2 * (peek(overflow) & 3))
         elif kind == array_type:
             ndim = peek(item + NDIM) & 0xFF
-            state = _mix(
-                _mix(state, peek(peek(item + DESCR) + DESCR_CODE)), ndim | peek(item + FLAGS) & WRITEABLE
+            state = mix(
+                mix(state, peek(peek(item + DESCR) + DESCR_CODE)), ndim | peek(item + FLAGS) & WRITEABLE
             )
             for axis in range(ndim):
-                state = _mix(
-                    _mix(state, peek(peek(item + SHAPE) + 8 * axis)), peek(peek(item + STRIDES) + 8 * axis)
+                state = mix(
+                    mix(state, peek(peek(item + SHAPE) + 8 * axis)), peek(peek(item + STRIDES) + 8 * axis)
                 )
             low, high = _reach(item, -1), _reach(item, 1)
             for j in range(i):
                 other = peek(args + 8 * j)
                 if peek(other + TYPE) == array_type and low < _reach(other, 1) and _reach(other, -1) < high:
-                    state = _mix(_mix(state, ~j), peek(item + DATA) - peek(other + DATA))
+                    state = mix(mix(state, ~j), peek(item + DATA) - peek(other + DATA))
     return new_int((state,))

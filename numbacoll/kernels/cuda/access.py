@@ -154,7 +154,7 @@ class Access:
                     kind = numba.types.UniTuple(left[0], 2)
                     return kind, context.make_tuple(b, kind, [left[1], right[1]])
 
-                inputs = [self._operand(context, b, *args, k) for k in range(1, len(self.stored))]
+                inputs = [self._operand(context, b, args[0], args[1], k) for k in range(1, len(self.stored))]
                 lanes = [
                     (self.values_type, context.make_tuple(b, self.values_type, lane)) for lane in zip(*inputs)
                 ]

@@ -16,7 +16,7 @@ from .plans import ENTRY, Variant
 @functools.cache
 def _numba_cuda() -> Any:
     if not hasattr(np, "row_stack"):  # numba-cuda 0.30 names it on import, and NumPy 2.5 has dropped it
-        np.row_stack = np.vstack  # type: ignore[attr-defined]
+        vars(np)["row_stack"] = np.vstack
     try:
         import numba_cuda  # noqa: F401
         from numba import cuda

@@ -89,7 +89,7 @@ def bind(job: Job) -> Callable[[], None]:
 def repeater(job: Job, fresh: Any) -> Callable[[Any, tuple[Any, ...]], Any]:
     """Repeat a job on CuPy arrays of the same layout and alignment. It gives None where they may overlap."""
     launch, cupy, lock = Launch(job), gpu.cupy(), threading.Lock()
-    index, words = launch.index, memoryview(launch.words)
+    index, words = launch.index, launch.words.data
     arrays, numbers = [], []
     for k, x in enumerate((job.out, *job.inputs)):
         at = launch.variant.operand(k)

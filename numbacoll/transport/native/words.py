@@ -25,7 +25,10 @@ def _fields(count: int) -> range:
     STAGING,  # STAGING_BYTES of scratch, between sockets and strided arrays
     REGIONS,  # the table of `empty()` regions
     EXCHANGING,  # the exchange at RESUME_AT has begun
-) = _CONTEXT = _fields(18)
+    HOLDER,  # the thread that is using the communicator, or 0
+    FINGERPRINT,  # the addresses of these two compiled functions
+    RUN,
+) = _CONTEXT = _fields(21)
 CONTEXT_BYTES = 8 * len(_CONTEXT)
 STAGING_BYTES = 256 << 10
 
@@ -37,6 +40,12 @@ PAUSE_NANOSECONDS = 50_000_000
 PLAN_CONTEXT, PLAN_SIGNATURE, PLAN_COUNTS, PLAN_REGISTERS, PLAN_STEPS = _fields(5)
 KIND, SIZE, ARGUMENTS = _fields(3)
 END, COPY, APPLY, SYNC, LOOP, EXPECT, VERDICT, JUMP, CALL = range(9)
+
+# The tuple that `repeat` works from, and each of its entries. An entry's schedule takes the call's
+# arguments and then its fresh arrays; its result is an index into those, None, or all the fresh ones.
+STATE_CONTEXT, STATE_ENTRIES, STATE_RECORDERS, STATE_STARTED, STATE_EMPTY = range(5)
+ENTRY_SCHEDULE, ENTRY_FRESH, ENTRY_RESULT = range(3)
+RESULT_NONE, RESULT_LIST = -1, -2
 
 # An operand: the address in a register, plus an offset, plus a stride for each loop iteration.
 # A strided array has a walk; its offset then counts bytes in C order.
