@@ -167,9 +167,7 @@ class Communicator:
 
         def prepare() -> tuple[tuple[int, ...], dtypes.DType]:
             lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-            kind = (
-                dtypes.named(dtype) if dtype in dtypes.NAMES and isinstance(dtype, str) else np.dtype(dtype)
-            )
+            kind = dtypes.named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
             dtypes.check(kind, "the array")
             np.empty(lengths, kind)  # raises for a shape that is negative, or too large for this host
             return lengths, kind

@@ -53,11 +53,12 @@ class _Busy(errors.Error):
 
 
 class _Entry(NamedTuple):
-    """The compiled `repeat` reads the first three fields."""
+    """The compiled `repeat` reads the first four fields."""
 
     schedule: np.ndarray
-    fresh: tuple[tuple[Any, ...], ...]
+    fresh: tuple[Any, ...] | None
     result: int
+    cuts: tuple[slice, ...]
     plan: Plan
     named: tuple[Any, ...]  # the call, op and root, whose addresses are in the key
 
@@ -86,7 +87,7 @@ class Dispatcher:
         self._lone_numbers.clear()
 
     def call(self, call: Call | None, op: Any, root: Any, x: Any, out: Any) -> Any:
-        """`call_with` for two arguments, which is quicker. A message has no call, and its peers as op and root."""
+        """A quicker `call_with`. A message has no call, and has its peers as op and root."""
         try:
             result = self._repeat(self._state, call, op, root, x, out)
             if type(result) is _ARRAY or result is None or type(result) is list:
@@ -156,7 +157,8 @@ class Dispatcher:
             )
         elif prepared.request.refill:
             remember(self._lone_numbers, key, (prepared, op))
-        return prepared.request.finish()
+        result, cuts = prepared.request.finish(), prepared.request.cuts
+        return [result[cut] for cut in cuts] if cuts else result
 
     def _message(self, key: int, x: Any, dst: Any, out: Any, src: Any) -> None:
         if recorder := self._own_recorder("sendrecv"):
@@ -175,7 +177,7 @@ class Dispatcher:
                 raise
             plan = self.executor.message(message)
             if plan and {type(x), type(out)} <= {_ARRAY, type(None)} and {type(dst), type(src)} <= _PLAIN:
-                remember(self._entries, key, _Entry(plan.schedule, (), w.RESULT_NONE, plan, (dst, src)))
+                remember(self._entries, key, _Entry(plan.schedule, None, w.RESULT_NONE, (), plan, (dst, src)))
 
     def unrecordable(self, name: str) -> None:
         if recording.current():
@@ -206,7 +208,7 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def _holding(self) -> Iterator[None]:
-        """Ends this thread's hold. Ctrl-C may fall between two steps of a call, leaving the rank out of step."""
+        """Ends this thread's hold. Ctrl-C between two parts of a call leaves the rank out of step."""
         try:
             yield
         except BaseException as error:

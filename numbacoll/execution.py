@@ -22,8 +22,9 @@ class Repetition(NamedTuple):
     """How to make a call again on plain NumPy arrays of the same layout; see `ENTRY_SCHEDULE`."""
 
     arrays: list[Any]
-    fresh: tuple[tuple[Any, ...], ...]  # the arguments of `np.empty`
+    fresh: tuple[Any, ...] | None  # the arguments of `np.empty`, if the result is new
     result: int
+    cuts: tuple[slice, ...]
 
     @classmethod
     def of(cls, request: Request, args: Sequence[Any]) -> "Repetition | None":
@@ -35,15 +36,13 @@ class Repetition(NamedTuple):
             or any(a is not None and type(a) is not np.ndarray for a in given)
         ):
             return None
-        result, places = request.finish(), {id(array): i for i, array in enumerate(given)}
-        fresh = result if type(result) is list else [] if result is None or id(result) in places else [result]
-        places |= {id(array): i for i, array in enumerate(fresh, len(given))}
-        if any(type(a) is not np.ndarray for a in fresh) or any(
-            id(a) not in places for a in arrays_of([request.tasks])
-        ):
+        result, fresh = request.finish(), None
+        if type(result) is np.ndarray and not any(result is array for array in given):
+            given, fresh = [*given, result], (result.shape, result.dtype)
+        places = {id(None): w.RESULT_NONE} | {id(a): i for i, a in enumerate(given) if a is not None}
+        if any(id(array) not in places for array in (result, *arrays_of([request.tasks]))):
             return None
-        which = w.RESULT_NONE if result is None else w.RESULT_LIST if result is fresh else places[id(result)]
-        return cls([*given, *fresh], tuple((a.shape, a.dtype) for a in fresh), which)
+        return cls(given, fresh, places[id(result)], request.cuts)
 
 
 class Prepared:

@@ -83,8 +83,9 @@ def complete(meeting: Meeting, timeout: float | None) -> Meeting:
         return meeting
     if not launch.one_host:
         raise RendezvousError(
-            f"{launch.launcher} started {launch.size} ranks that may be on several hosts, so they need a tracker: "
-            "start numbacoll-tracker, and set NUMBACOLL_TRACKER and NUMBACOLL_TOKEN for every rank"
+            f"{launch.launcher} started {launch.size} ranks that may be on several hosts, "
+            "so they need a tracker: start numbacoll-tracker, and set "
+            "NUMBACOLL_TRACKER and NUMBACOLL_TOKEN for every rank"
         )
     name = f"\0numbacoll-{os.geteuid()}-{launch.job}"
     address, token = _host_tracker(name) if launch.rank == 0 else _find_tracker(name, timeout)

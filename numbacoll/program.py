@@ -21,7 +21,7 @@ from .recording import RECORDERS, Recorder, Step
 
 
 def _dependencies(steps: Sequence[Step]) -> list[set[int]]:
-    """For each step, the earlier ones that it must follow. Messages and barriers follow all, and all follow them."""
+    """For each step, the earlier ones that it must follow. Nothing passes a message or a barrier."""
     uses: dict[int, tuple[Any, list[tuple[int, bool]]]] = {}
     for i, step in enumerate(steps):
         for written, arrays in ((False, step.reads), (True, step.writes)):
@@ -47,7 +47,7 @@ def _dependencies(steps: Sequence[Step]) -> list[set[int]]:
 
 
 def _levels(steps: Sequence[Step], earlier: Sequence[set[int]], floors: Sequence[int]) -> list[int]:
-    """A level runs its collectives together, and then its other steps in order. `floors` are the collectives' lowest."""
+    """A level runs its collectives together, then its other steps in order. `floors` bound the former."""
     levels: list[int] = []
     floor = iter(floors)
     for step, before in zip(steps, earlier):
@@ -94,7 +94,8 @@ class Program:
             if all(theirs == floors for theirs in everyone):
                 break
 
-        self._text = f"program {hashlib.sha256(f'{listing} {floors}'.encode()).hexdigest()[:12]} of {len(requests)} collectives"
+        digest = hashlib.sha256(f"{listing} {floors}".encode()).hexdigest()[:12]
+        self._text = f"program {digest} of {len(requests)} collectives"
         actions = executor.checked("record", lambda: self._prepare(dispatcher, levels, floors))
         executor.agree(self._text)
         self._actions = actions

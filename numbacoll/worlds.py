@@ -17,6 +17,7 @@ from .backends.routing import Options, Router
 from .calls.request import World
 from .dispatch import Dispatcher
 from .execution import Executor
+from .transport import loans
 from .transport.agreement import Decision
 from .transport.channel import Channel
 from .transport.node import Node
@@ -54,7 +55,13 @@ def form(
         cpu, options, parent.dispatcher.executor.router.first_local_rank if parent else channel.machines.index
     )
     executor = Executor(channel, cpu, router)
-    executor.agree("joining")
+    several = len(channel.topology.local) > 1
+    for step in (loans.offer, loans.probe):
+        if several:
+            step(channel.fabric)
+        executor.agree("joining")
+    if several:
+        loans.conclude(channel.fabric)
     try:
         router.start(tracker)
     except BaseException:

@@ -25,6 +25,8 @@ def converse(b: Builder, note: str, send: Half | None, receive: Half | None) -> 
     """Lay the round out, and give the header that will come from each peer."""
     nothing = Half(-1, 0, b.absolute(0), 0)
     sends, receives, replies = [], [], {}
+    if receive:
+        b.receiving([receive.span], receive.length)
     for peer in {half.peer for half in (send, receive) if half}:
         offer, want = (half if half and half.peer == peer else nothing for half in (send, receive))
         header, replies[peer] = b.block(w.MESSAGE_HEADER_BYTES), b.block(w.MESSAGE_HEADER_BYTES)

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from ..arrays.intake import Array
+from ..transport.native.words import LENDS
 from ..transport.schedule import Builder, Span, Transfer
 from . import opening
 from .tasks import Move, Run
 
 BOARD_CHUNK = 128 << 10  # the readers copy one chunk while the writer copies the next
 _ALL_SLOTS = 4 << 20  # what one allgather may touch of a board
+_FEW = 4
 _ONE_SOURCE_EACH = ("broadcast", "allgather", "gather", "alltoall")
 
 
@@ -26,6 +28,11 @@ def move(b: Builder, task: Move, span: Callable[[Array], Span]) -> None:
             b.copy(place(run), posted[run.peer].plus(run.position), run.length)
         return
 
+    # For a few ranks on distant cores, reading each other was up to twice as fast as the board.
+    topology = b.topology
+    direct = len(topology.hosts) == 1 and topology.size <= _FEW and b.fabric.context[LENDS]
+    if not task.fresh:
+        b.receiving([place(run) for run in task.receives], sum(run.length for run in task.receives))
     array = task.sources[0] if task.sources else task.receives[0].array if task.receives else None
     branches = (
         b.branches(span(array), span(array))
@@ -36,9 +43,9 @@ def move(b: Builder, task: Move, span: Callable[[Array], Span]) -> None:
         if shared is not None:
             for run in task.receives:
                 b.copy_all(place(run), shared[run.peer][0].plus(run.position), run.length)
-        elif task.kind == "broadcast" and array is not None:
+        elif task.kind == "broadcast" and array is not None and not direct:
             broadcast(b, span(array), array.nbytes, task.root)
-        elif task.kind == "allgather":
+        elif task.kind == "allgather" and not direct:
             _allgather(b, span(task.sources[0]), place(task.receives[0]), task.sizes[0])
         else:
             opening.check(b)

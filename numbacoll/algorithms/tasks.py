@@ -46,6 +46,7 @@ class Move(NamedTuple):
     sends: Sequence[Run]
     receives: Sequence[Run]
     root: int = 0
+    fresh: bool = True  # the targets have just been allocated, so their pages arrive in the cache
 
     @property
     def reads(self) -> list[Array]:
@@ -85,7 +86,7 @@ def broadcast(rank: int, size: int, array: Array, root: int) -> Move:
             [],
             root,
         )
-    return Move("broadcast", [], sizes, [], [Run(root, array, 0, array.nbytes)], root)
+    return Move("broadcast", [], sizes, [], [Run(root, array, 0, array.nbytes)], root, False)
 
 
 def gather(size: int, source: Array, target: Array | None, root: int | None) -> Move:

@@ -66,7 +66,14 @@ class CpuBackend:
         counts: bool = True,
     ) -> Plan:
         """Ranks agree if their `text` and `detail` do. With no detail, this rank agrees with none."""
-        key = (text, detail, counts, self.fingerprint(*arrays))
+        # The text does not say which array plays which part, or tell two closures of one reducer apart.
+        places = {id(array): i for i, array in enumerate(arrays)}
+        parts = [
+            (getattr(task, "op", None), *(places[id(array)] for array in (*task.reads, *task.writes)))
+            for stage in stages
+            for task in stage
+        ]
+        key = (text, detail, counts, self.fingerprint(*arrays), *parts)
         if (plan := self.plans.get(key)) is None:
             plan = self.build(text, stages, arrays, detail, counts)
             remember(self.plans, key, plan)

@@ -38,7 +38,7 @@ class Backend(abc.ABC):
     def exchange(
         self, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]], stream: int
     ) -> None:
-        """Send and receive these `(peer, bytes)` all at once. No peer is this rank, or listed twice in one list."""
+        """Move these `(peer, bytes)` all at once. No peer is this rank, or twice in one list."""
 
     @classmethod
     def reduces(cls, dtype: np.dtype[Any], op: str) -> bool:

@@ -57,9 +57,9 @@ class NcclBackend(Backend):
         for rank, (_, seat, sharing) in enumerate(entries):
             if (other := seats.setdefault(tuple(seat), rank)) != rank and not sharing:
                 raise errors.Error(
-                    f"ranks {other} and {rank} are both on the GPU at {seat[1]}, which NCCL refuses; give each rank its own "
-                    "device, or for testing give each process its own NCCL_HOSTID and set NCCL_SOCKET_IFNAME=lo "
-                    "(or, from NCCL 2.30, set NCCL_MULTI_RANK_GPU_ENABLE=1)"
+                    f"ranks {other} and {rank} are both on the GPU at {seat[1]}, which NCCL refuses; give "
+                    "each rank its own device, or for testing give each process its own NCCL_HOSTID and "
+                    "set NCCL_SOCKET_IFNAME=lo (or, from NCCL 2.30, set NCCL_MULTI_RANK_GPU_ENABLE=1)"
                 )
 
     def connect(self) -> None:

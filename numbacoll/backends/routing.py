@@ -96,7 +96,7 @@ class Router:
             driver.connect()
 
     def driver(self, arrays: Sequence[Array]) -> Driver | None:
-        """None for our own CPU path. The first array decides; a call has checked that the rest are with it."""
+        """None for our own CPU path. The first array decides; the rest are known to be with it."""
         if not arrays:
             return None
         (kind, index), name = intake.device_of(arrays[0]), self._options.backend
@@ -108,7 +108,7 @@ class Router:
             raise TypeError(f"backend {name!r} does not take arrays on {kind}; {advice}")
         if kind != CPU and index != driver.device:
             raise ValueError(
-                f"the array is on {kind}:{index}, but this rank uses {kind}:{driver.device}; see init(device=)"
+                f"the array is on {kind}:{index}, but this rank uses {kind}:{driver.device}; see device="
             )
         return driver
 

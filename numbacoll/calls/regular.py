@@ -42,7 +42,7 @@ def _gather(world: World, name: str, root: int | None, x: Any, out: Any) -> Requ
     result, target = result_array(x, source, out, shape) if receives else (None, None)
     request = Request(f"{name} {intake.describe(source)}", lambda: result, scalars=np.isscalar(x))
     kept = source if _is_own_block(source, target, world.rank) else request.protect(source, [target])
-    request.tasks.append(tasks.gather(world.size, kept, target, root))
+    request.tasks.append(tasks.gather(world.size, kept, target, root)._replace(fresh=out is None))
     return request
 
 
@@ -61,7 +61,9 @@ def alltoall(world: World, op: None, root: None, x: Any, out: Any) -> Request:
     kept = request.protect(source, [target])
     sends = [Run(rank, kept, rank * length, length) for rank in range(world.size)]
     receives = [Run(rank, target, rank * length, length, world.rank * length) for rank in range(world.size)]
-    request.tasks.append(Move("alltoall", [kept], [source.nbytes] * world.size, sends, receives))
+    request.tasks.append(
+        Move("alltoall", [kept], [source.nbytes] * world.size, sends, receives, fresh=out is None)
+    )
     return request
 
 

@@ -33,6 +33,7 @@ class Request:
     tasks: list[Task] = field(default_factory=list)
     copies: list[Task] = field(default_factory=list)  # these go first
     numbers: list[Task] = field(default_factory=list)  # for Python numbers, which never need a back end
+    cuts: tuple[slice, ...] = ()  # if any, the call returns a list of these parts of that result
     scalars: bool = False  # the result is not simply the arrays written
     unique: bool = False  # its text does not say all that its plan depends on, so the plan is not kept
     stand_ins: dict[int, Array] = field(

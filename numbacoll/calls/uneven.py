@@ -1,7 +1,8 @@
 """The calls whose sizes are discovered: scatter, and the forms that take or give lists of arrays."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from ..algorithms.tasks import Move, Run
 from ..arrays import intake
 from ..arrays.intake import Array, Family
 from ..numerics import dtypes
-from ..numerics.dtypes import DType
 from .request import Request, Uneven, World, first_axis
 
 Shape = tuple[int, ...]
@@ -31,24 +31,26 @@ def _parts(world: World, parts: Any) -> list[Array]:
         first_axis(array, f"parts[{i}]")
         if _pattern(array) != _pattern(arrays[0]):
             raise (TypeError if array.dtype != arrays[0].dtype else ValueError)(
-                f"parts[{i}] is {_pattern(array)} but parts[0] is {_pattern(arrays[0])}; only first axes may differ"
+                f"parts[{i}] is {_pattern(array)} but parts[0] is {_pattern(arrays[0])}; "
+                "only first axes may differ"
             )
     return arrays
 
 
-def _request(
-    text: str,
-    family: Family,
-    shapes: Sequence[Shape],
-    dtype: DType,
-    move: Callable[[list[Array]], Move],
-    shaped: Callable[[list[Any]], Any],
+def _listed(
+    text: str, like: Any, model: Array, lengths: Sequence[int], move: Move, positions: Sequence[int]
 ) -> Request:
-    """Allocate the results, which `move` fills and `shaped` turns into what the call returns."""
-    results = [family.empty(shape, dtype) for shape in shapes]
-    return Request(
-        text, lambda: shaped(results), [move([intake.view(result, "the result") for result in results])]
-    )
+    """Complete `move` with a part from each rank. Parts are views of one array, which is quicker to make."""
+    edges = list(itertools.accumulate(lengths, initial=0))
+    whole = Family.of(like, model).empty((edges[-1], *model.shape[1:]), model.dtype)
+    target, row = intake.view(whole, "the result"), _row_bytes(model)
+    receives = [Run(r, target, edges[r] * row, n * row, positions[r]) for r, n in enumerate(lengths)]
+    cuts = tuple(itertools.starmap(slice, itertools.pairwise(edges)))
+    return Request(text, lambda: whole, [move._replace(receives=receives)], cuts=cuts)
+
+
+def _row_bytes(array: Array) -> int:
+    return math.prod(array.shape[1:]) * array.itemsize
 
 
 def allgatherv(world: World, op: None, root: None, x: Any, out: None) -> Uneven:
@@ -66,19 +68,13 @@ def _gatherv(world: World, name: str, root: int | None, x: Any) -> Uneven:
     receives = root in (None, world.rank)
 
     def resolve(lengths: list[int]) -> Request:
-        shapes = [(length, *source.shape[1:]) for length in lengths]
-        sizes = [math.prod(shape) * source.itemsize for shape in shapes]
-        sends = [
-            Run(rank, source, 0, source.nbytes) for rank in (range(world.size) if root is None else [root])
-        ]
-
-        def move(targets: list[Array]) -> Move:
-            return Move(
-                "gatherv", [source], sizes, sends, [Run(r, t, 0, t.nbytes) for r, t in enumerate(targets)]
-            )
-
-        family = Family.of(x, source)
-        return _request(text, family, shapes * receives, source.dtype, move, lambda results: results or None)
+        sends = [Run(r, source, 0, source.nbytes) for r in (range(world.size) if root is None else [root])]
+        move = Move("gatherv", [source], [length * _row_bytes(source) for length in lengths], sends, [])
+        return (
+            _listed(text, x, source, lengths, move, [0] * world.size)
+            if receives
+            else Request(text, tasks=[move])
+        )
 
     return Uneven(text, claim, resolve)
 
@@ -86,18 +82,13 @@ def _gatherv(world: World, name: str, root: int | None, x: Any) -> Uneven:
 def alltoallv(world: World, op: None, root: None, *parts: Any) -> Uneven:
     sources = _parts(world, parts)
     model, text = sources[0], f"alltoallv {_pattern(sources[0])}"
-    row = math.prod(model.shape[1:]) * model.itemsize
+    row = _row_bytes(model)
 
     def resolve(table: list[list[int]]) -> Request:
-        def move(targets: list[Array]) -> Move:
-            sends = [Run(rank, source, 0, source.nbytes) for rank, source in enumerate(sources)]
-            receives = [
-                Run(r, t, 0, t.nbytes, row * sum(table[r][: world.rank])) for r, t in enumerate(targets)
-            ]
-            return Move("alltoallv", sources, [row * sum(lengths) for lengths in table], sends, receives)
-
-        shapes = [(lengths[world.rank], *model.shape[1:]) for lengths in table]
-        return _request(text, Family.of(parts[0], model), shapes, model.dtype, move, lambda results: results)
+        sends = [Run(rank, source, 0, source.nbytes) for rank, source in enumerate(sources)]
+        move = Move("alltoallv", sources, [row * sum(lengths) for lengths in table], sends, [])
+        positions = [row * sum(lengths[: world.rank]) for lengths in table]
+        return _listed(text, parts[0], model, [lengths[world.rank] for lengths in table], move, positions)
 
     return Uneven(text, [source.shape[0] for source in sources], resolve)
 
@@ -142,16 +133,13 @@ def _scatter(
         else:
             sends = [Run(rank, source, 0, source.nbytes) for rank, source in enumerate(sources)]
 
-        def move(targets: list[Array]) -> Move:
-            receives = [Run(root, targets[0], 0, sizes[world.rank], sum(sizes[: world.rank]))]
-            return Move(
-                name, sources, [sum(sizes) * (rank == root) for rank in range(world.size)], sends, receives
-            )
-
-        def shaped(results: list[Any]) -> Any:
-            return results[0] if results[0].ndim or type(results[0]) is not np.ndarray else results[0][()]
-
         family = own or Family(torch, kind, 0 if kind == "cpu" else world.device())
-        return _request(text, family, [tuple(shapes[world.rank])], dtype, move, shaped)
+        result = family.empty(tuple(shapes[world.rank]), dtype)
+        receive = Run(root, intake.view(result, "the result"), 0, sizes[world.rank], sum(sizes[: world.rank]))
+        move = Move(
+            name, sources, [sum(sizes) * (rank == root) for rank in range(world.size)], sends, [receive]
+        )
+        scalar = type(result) is np.ndarray and not result.ndim
+        return Request(text, lambda: result[()] if scalar else result, [move], scalars=scalar)
 
     return Uneven(text, claim, resolve)

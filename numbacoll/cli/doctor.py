@@ -23,7 +23,8 @@ def _versions(*names: str) -> str:
 def _cpu() -> str:
     name, features = loader.target()
     present = [feature for feature in _FEATURES if f"+{feature}" in features.split(",")]
-    return f"{name}, {machine.cores()} cores, {machine.threads()} threads for math; {' '.join(present) or 'no vector extensions'}"
+    extensions = " ".join(present) or "no vector extensions"
+    return f"{name}, {machine.cores()} cores, {machine.threads()} threads for math; {extensions}"
 
 
 def _cache() -> str:

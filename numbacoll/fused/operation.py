@@ -70,7 +70,7 @@ class Operation:
         typed = self._typed(*operands)
         result, target, fresh = self._output(typed, operands, out)
         copies, inputs = _unshared(target, typed)
-        job = Job(typed.formula(target.dtype), target, inputs)
+        job = Job(typed.formula(target.dtype), target, inputs, out is None)
 
         if recorder := recording.current():
             reads = [x for x in typed.inputs if not isinstance(x, np.generic)]
@@ -82,7 +82,7 @@ class Operation:
         arrays = [
             x for x, y in zip((result, *operands), (target, *inputs)) if sweeps.source_of(y) == frames.ARRAY
         ]
-        small = all(-(2**63) <= x < 2**63 for x in operands if type(x) is int)
+        small = all(type(x) in (int, bool) and -(2**63) <= x < 2**63 for x in operands if isinstance(x, int))
         if typed.by_type and small and not copies:
             if all(type(x) is np.ndarray for x in arrays):
                 _remember(self._repeats, self._fingerprint(out, *operands), (*sweeps.prepare(job), fresh))

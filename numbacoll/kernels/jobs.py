@@ -33,6 +33,7 @@ class Job(NamedTuple):
     formula: Formula
     out: Array
     inputs: Sequence[Operand]
+    fresh: bool = False  # `out` has just been allocated
 
     def walk(self) -> Walk:
         """Visit the output in memory order."""

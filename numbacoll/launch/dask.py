@@ -22,7 +22,7 @@ _one_run = threading.Lock()
 
 
 def _held(client: Any, collection: Any, workers: Sequence[str]) -> tuple[Any, list[list[Any]]]:
-    """The collection in memory, and the futures of the partitions on each worker, in the collection's order."""
+    """The collection in memory, and the futures of the partitions on each worker, in order."""
     from dask.core import flatten
 
     collection = client.persist(collection)

@@ -14,7 +14,7 @@ _open: set["TrackerStore"] = set()  # PyTorch does not keep a Python store alive
 
 
 class TrackerStore(Store):
-    """Joins a job as `init` does. Then: `init_process_group(store=s, rank=s.rank, world_size=s.world_size)`."""
+    """Joins a job as `init` does. Pass it, its `rank` and its `world_size` to `init_process_group`."""
 
     def __init__(
         self,

@@ -25,10 +25,10 @@ _FUNCTIONS = {
 _NEEDS = {"min": "real numbers", "max": "real numbers", "avg": "floats or complex numbers"}
 
 
-def _digest(code: types.CodeType) -> str:
+def _digest(code: types.CodeType, *captured: Any) -> str:
     constants = [_digest(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
     constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]
-    return hashlib.sha256(code.co_code + repr((constants, code.co_names)).encode()).hexdigest()[:8]
+    return hashlib.sha256(code.co_code + repr((constants, code.co_names, captured)).encode()).hexdigest()[:8]
 
 
 class Reducer(UserFunction):
@@ -36,7 +36,10 @@ class Reducer(UserFunction):
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
         super().__init__(function, range(2, 3))
-        self.label = f"{function.__name__} {_digest(function.__code__)}"
+        numbers = [
+            v for cell in self.function.__closure__ or () if isinstance(v := cell.cell_contents, int | float)
+        ]
+        self.label = f"{self.function.__name__} {_digest(self.function.__code__, *numbers)}"
 
     def __call__(self, a: Any, b: Any) -> Any:
         return self.function(a, b)

@@ -50,7 +50,7 @@ def run(
     limit: float = LIMIT_SECONDS,
     **init_kwargs: Any,
 ) -> list[Any]:
-    """Call `fn(comm, *args)` on each rank of a new world with its own tracker; give the results in rank order."""
+    """What the `run_ranks` fixture gives."""
     __tracebackhide__ = True
     init_kwargs.setdefault("timeout", TIMEOUT_SECONDS)
     return (_run_threads if threads else processes.run_processes)(fn, world_size, args, init_kwargs, limit)

@@ -45,7 +45,7 @@ class Channel:
         self.rank, self.size = node.rank, node.size
         self.run = load_engine()
         self.context = Words(w.CONTEXT_BYTES)
-        self.context[w.ENTERED] = -1  # joining ends in collective 0
+        self.context[w.ENTERED] = -2  # joining takes two collectives
         self.failure_hooks: list[Callable[[], None]] = []
         self.liveness = Liveness(node, self._on_failure)
         self.links = Links(node)
@@ -176,7 +176,8 @@ class Channel:
                 else f"collective #{self.context[w.ENTERED]}, {call},"
             )
             self.liveness.lost.update(late)
-            text = f"{where} waited {self.timeout:g} s for {self.names(late) or 'work that every rank has begun'}"
+            awaited = self.names(late) or "work that every rank has begun"
+            text = f"{where} waited {self.timeout:g} s for {awaited}"
             raise self._fail(errors.CollectiveTimeoutError, text, late)
 
     @contextlib.contextmanager

@@ -33,7 +33,7 @@ class Activity(NamedTuple):
 async def survey(
     addresses: Mapping[int, tuple[str, int]], key: bytes, **fields: bool
 ) -> dict[int, Activity | None]:
-    """Each rank's activity; None if it is silent, as when stopped or holding the GIL. Gone ranks are left out."""
+    """Each rank's activity; None if silent, as when stopped or holding the GIL. The gone are left out."""
     answers: dict[int, Activity | None] = {}
     room = asyncio.Semaphore(_AT_ONCE)
 

@@ -14,6 +14,7 @@ from .fabric import COLLECTIVES, SCRATCH_BYTES, Fabric
 from .memory import Words
 from .native import words as w
 
+_STREAM_BYTES = 8 << 20  # streaming halved the time of a copy of 16 MiB, and added half at 4 MiB
 _LONGEST_COPY = 16 << 20  # a few milliseconds, so that the engine can pause between two
 
 
@@ -64,6 +65,7 @@ class Builder:
         self._context = fabric.context.address
         self._blocks: list[Words] = []
         self._scratch_used = 0
+        self._streamed: set[int] = set()
         registers = self.block(16 * len(arrays)).address  # with room for a number behind each
         self._words = [self._context, signature, int(counts), registers]
         self.spans = [Span(registers + 8 * i, walk=self._walk(array)) for i, array in enumerate(arrays)]
@@ -85,6 +87,11 @@ class Builder:
         walk = self.block(w.WALK_TABLE + 16 * len(axes))
         walk.array[:] = [run, len(axes), *(word for axis in axes for word in axis)]
         return walk.address
+
+    def receiving(self, spans: Sequence[Span], length: int) -> None:
+        """Say that these arrays will get `length` bytes in all. If that is many, they go past the cache."""
+        if length >= _STREAM_BYTES:
+            self._streamed.update(span.register for span in spans if not span.walk)
 
     def absolute(self, address: int) -> Span:
         return Span(self._context + w.ZERO, address)
@@ -144,6 +151,8 @@ class Builder:
             self._call("strides", "strided_copy", length, 1, *target, *source)
         elif source.walk:
             self._call("strides", "strided_copy", length, 0, *source, *target)
+        elif target.register in self._streamed:
+            self._call("strides", "streaming_copy", length, *target, *source)
         else:
             self._step(w.COPY, length, *target, *source)
 
@@ -214,7 +223,8 @@ class Builder:
                 frame = (header.address, header.array.nbytes) if header else (0, 0)
                 behind = 8 * (len(words) - previous.get(peer, len(words)))
                 previous[peer] = len(words)
-                words += (*span, length, peer, outward, *link, *frame, wanted, behind, 0)
+                streams = not outward and span.register in self._streamed
+                words += (*span, length, peer, outward, streams, *link, *frame, wanted, behind, 0, 0)
         if words:
             self._call("exchange", "exchange", 8 * len(words) // w.TRANSFER_BYTES, *words)
 

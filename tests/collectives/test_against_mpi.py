@@ -11,6 +11,7 @@ mpi = MPI.COMM_WORLD
 with nc.init() as comm:
     rank, size = comm.rank, comm.world_size
     assert (rank, size) == (mpi.rank, mpi.size)
+    after, before = (rank + 1) % size, (rank - 1) % size
     for count in (1, 50_000):
         x = np.random.default_rng(rank).integers(0, 1000, (size, count))
         parts = [x[r, : count * ((rank + r) % size) // size] for r in range(size)]
@@ -24,10 +25,11 @@ with nc.init() as comm:
             (comm.gatherv(parts[0], root=0), mpi.gather(parts[0], root=0)),
             (comm.scatterv(parts if rank == 2 else None, root=2), mpi.scatter(parts, root=2)),
             (comm.alltoallv(parts), mpi.alltoall(parts)),
-            (comm.sendrecv(x, (rank + 1) % size, x.copy(), (rank - 1) % size), mpi.sendrecv(x, (rank + 1) % size, source=(rank - 1) % size)),
+            (comm.sendrecv(x, after, x.copy(), before), mpi.sendrecv(x, after, source=before)),
         ]
         for ours, theirs in pairs:
-            assert ours is theirs is None or (len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs)))
+            assert ours is theirs is None or len(ours) == len(theirs)
+            assert ours is None or all(map(np.array_equal, ours, theirs))
     with comm.split(rank % 2, -rank) as half:
         assert half.rank == mpi.Split(rank % 2, -rank).rank
     os.write(1, b"equal\\n")

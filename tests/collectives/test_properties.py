@@ -6,6 +6,7 @@ import pytest
 import model
 import numbacoll as nc
 from numbacoll.numerics import dtypes
+from numbacoll.transport import loans
 
 LAYOUTS = [
     "a",
@@ -112,6 +113,33 @@ def test_any_split_over_hosts_gives_the_models_bits(on_hosts, layout):
     assert on_hosts(layout, random_calls, LAYOUTS.index(layout), 50)[0] == 50
 
 
+@pytest.mark.parametrize("layout", ["aa", "aaa", "aabbb"])
+def test_ranks_that_may_not_read_each_others_memory_give_the_same_bits(on_hosts, monkeypatch, layout):
+    monkeypatch.setattr(loans, "can_read", lambda fabric, index: fabric.topology.rank != 0)
+    assert on_hosts(layout, random_calls, 50, 40)[0] == 40
+
+
+@pytest.mark.parametrize("lends", [False, True])
+def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, lends):
+    if not lends:
+        monkeypatch.setattr(loans, "can_read", lambda fabric, index: False)
+
+    def work(comm):
+        inputs = [model.values(r, (2, 4_500_001), "uint8") for r in range(2)]
+        x, peer = inputs[comm.rank], 1 - comm.rank
+        for shift in (0, 8, 33):  # also just past the source's place in its page
+            room = np.zeros(2 * x.size + 8192, np.uint8)
+            start = (comm.allgather(x.ctypes.data)[peer] + shift - room.ctypes.data) % 4096
+            out = room[start : start + 2 * x.size].reshape(2, *x.shape)
+            model.assert_same(comm.sendrecv(x, peer, out[0], peer), inputs[peer])
+            model.assert_same(comm.alltoall(x, out=out[1]), np.stack([y[comm.rank] for y in inputs]))
+            model.assert_same(comm.allgather(x, out=out), np.stack(inputs))
+            model.assert_same(comm.broadcast(out[comm.rank], root=1), inputs[1])
+            assert not room[:start].any() and not room[start + out.size :].any()
+
+    on_hosts("aa", work)
+
+
 def test_gloo_with_exact_gives_the_models_bits(run_ranks):
     assert run_ranks(random_calls, 3, 99, 60, threads=True, backend="gloo", exact=True)[0] == 60
 
@@ -180,6 +208,22 @@ def test_a_reducer_combines_in_the_defined_order(on_hosts, layout):
         return comm.allreduce(float(comm.rank), lopsided)
 
     assert on_hosts(layout, work) == [lopsided(lopsided(lopsided(0, 1), lopsided(2, 3)), 4)] * 5
+
+
+def test_calls_that_read_alike_do_not_share_a_plan(run_ranks):
+    def weighted(k):
+        return nc.reducer(lambda a, b: a + k * b)
+
+    def work(comm):
+        assert [comm.allreduce(np.ones(2, "f4"), weighted(np.float32(k)))[0] for k in (2, 3)] == [3, 4]
+        with pytest.raises(nc.MismatchError):
+            comm.allreduce(np.ones(2), weighted(comm.rank))
+        a, b, c = (np.full(2, value) for value in (1, 10, 100))
+        comm.allreduce([a, b], out=[a, c])
+        comm.allreduce([a, c], out=[b, c])
+        return a[0], b[0], c[0]
+
+    assert run_ranks(work, 2, threads=True) == [(2, 4, 40)] * 2
 
 
 def test_a_reducer_reaches_spawned_processes():

@@ -109,7 +109,8 @@ def test_shm_refuses_ranks_that_share_no_memory(on_hosts):
 
 def test_a_small_dev_shm_does_not_matter(script):
     path = script(
-        "with nc.init() as comm:\n    x = comm.empty(40 << 20, 'f4'); x[:] = 1; print(comm.allreduce(x).min(), os.listdir('/dev/shm'))"
+        "with nc.init() as comm:\n    x = comm.empty(40 << 20, 'f4'); x[:] = 1\n"
+        "    print(comm.allreduce(x).min(), os.listdir('/dev/shm'))"
     )
     shell = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"]
     if subprocess.run([*shell, "true"], capture_output=True).returncode:

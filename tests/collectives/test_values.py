@@ -2,6 +2,9 @@
 
 import collections
 import math
+import sys
+import time
+import weakref
 
 import numpy as np
 import psutil
@@ -174,6 +177,20 @@ def test_uneven_sizes_may_change_or_repeat(run):
             comm.allgatherv(np.zeros(2, "if"[comm.rank % 2]))
 
     run(work, 3)
+
+
+def test_repeated_calls_keep_no_reference(run):
+    def work(comm):
+        x = np.ones((2, 3))
+        for call in (comm.allreduce, comm.allgather, comm.allgatherv, comm.gather, comm.alltoall):
+            for pause in (0, 0, 0.12):  # the last is seen through in Python
+                time.sleep(pause * comm.rank)
+                before, result = sys.getrefcount(x), call(x)
+                block = None if result is None or result is x else weakref.ref(result[0].base)
+                del result
+                assert sys.getrefcount(x) == before and (block is None or block() is None)
+
+    run(work, 2)
 
 
 def test_split_orders_by_key_and_outlives_its_parent(run):

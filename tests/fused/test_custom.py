@@ -114,6 +114,17 @@ def test_only_real_overlap_makes_a_temporary():
     assert peak < 100_000 and x[0] == 5.5
 
 
+@pytest.mark.parametrize("name", ["float32", "bfloat16"])
+def test_a_large_output_that_goes_past_the_cache_is_whole(monkeypatch, name):
+    monkeypatch.setenv("NUMBACOLL_NUM_THREADS", "3")
+    x, row = np.resize(model.values(0, 9973, name), (1501, 9001)), model.values(1, 9001, name)
+    expected = add3(x, row, 1)
+    for start in (0, 1):
+        room = np.zeros(x.size + 2, x.dtype)
+        model.assert_same(add3(x, row, 1, out=room[start : start + x.size].reshape(x.shape)), expected)
+        assert room[-1] == 0 and (start == 0 or room[0] == 0)
+
+
 def test_more_than_two_billion_elements():
     out = np.empty((2**16 + 1, 2**15), np.uint8)
     add3(np.arange(2**16 + 1).astype("u1")[:, None], np.uint8(1), np.ones(2**15, "u1"), out=out)

@@ -34,10 +34,12 @@ import dask.array, distributed
 from numbacoll.launch.dask import run
 
 def summed(comm, parts):
-    return len(parts), comm.allreduce(sum(int(part.sum()) for part in parts)), distributed.get_worker().address
+    value = comm.allreduce(sum(int(part.sum()) for part in parts))
+    return len(parts), value, distributed.get_worker().address
 
 if __name__ == "__main__":
-    with distributed.Client(n_workers=3, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.Client(n_workers=3, **options) as client:
         numbers = dask.array.arange(1000, chunks=100).persist()
         distributed.wait(numbers)
         held = client.has_what()

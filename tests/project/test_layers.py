@@ -29,5 +29,6 @@ def test_each_layer_imports_only_from_those_before_it():
 
 
 def test_the_tracker_needs_neither_numpy_nor_numbacoll():
-    program = "import sys, numbacoll_tracker.cli, numbacoll_tracker.client; print({'numpy', 'numbacoll'} & set(sys.modules))"
+    program = "import sys, numbacoll_tracker.cli, numbacoll_tracker.client;"
+    program += "print({'numpy', 'numbacoll'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"

@@ -43,6 +43,8 @@ try:
         comm.allreduce(x)
 except nc.RankFailedError as error:
     named, ranks = time.monotonic(), error.ranks
+if comm.rank == comm.world_size - 1:
+    raise SystemExit  # the silent one
 rest = comm.shrink()
 shrunk = time.monotonic()
 assert ranks == [comm.world_size - 1] and rest.allreduce(1) == comm.world_size - 1

@@ -1,4 +1,4 @@
-"""One rank of one library, timing a list of cases: `python -m benchmarks.rank LIBRARY PLAN RESULTS`."""
+"""One rank of a job that times libraries on cases in turn: `python -m benchmarks.rank PLAN RESULTS`."""
 
 import json
 import os
@@ -100,21 +100,26 @@ def xgboost() -> Library:
     return rank, size, lambda v: float(collective.allreduce(np.array([v]), collective.Op.MAX)[0]), trial
 
 
+LIBRARIES: dict[str, Callable[[], Library]] = {
+    "numbacoll": lambda: numbacoll("auto"),
+    "numbacoll-tcp": lambda: numbacoll("tcp"),
+    "mpi": mpi,
+    "mpi-tcp": mpi,
+    "gloo": gloo,
+    "xgboost": xgboost,
+}
+
 if __name__ == "__main__":
-    name, plan, results = sys.argv[1:]
-    budget, cases = json.loads(plan)
-    libraries = {
-        "numbacoll": lambda: numbacoll("auto"),
-        "numbacoll-tcp": lambda: numbacoll("tcp"),
-        "mpi": mpi,
-        "mpi-tcp": mpi,
-    }
-    rank, size, slowest, trial = (libraries | {"gloo": gloo, "xgboost": xgboost})[name]()
+    budget, turns = json.loads(sys.argv[1])
+    joined = {name: LIBRARIES[name]() for name in dict(turns)}
     np.seterr(all="ignore")
-    measured = [collectives.measure(Case(*c), rank, size, trial(Case(*c)), slowest, budget) for c in cases]
+    measured = []
+    for name, fields in turns:
+        (rank, size, slowest, trial), case = joined[name], Case(*fields)
+        measured.append(collectives.measure(case, rank, size, trial(case), slowest, budget))
     if rank == 0:
-        Path(results).write_text(json.dumps(measured))
-    if name == "xgboost":
+        Path(sys.argv[2]).write_text(json.dumps(measured))
+    if "xgboost" in joined:
         sys.modules["xgboost"].collective.finalize()
-    if name == "gloo":
+    if "gloo" in joined:
         sys.modules["torch"].distributed.destroy_process_group()

@@ -13,7 +13,7 @@ from numbacoll.bench import math as shipped_math
 from numbacoll.bench.collectives import Case
 from numbacoll.bench.timing import seconds_per_call
 
-from .peers import compare
+from .peers import compare, turns
 from .report import plot, size_name, table
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
@@ -34,17 +34,18 @@ def _beside(title: str, ours: str, others: dict[str, str], figures: Any) -> None
 
 
 def allreduce(options: Namespace) -> None:
-    halves = [case._replace(dtype=name) for case in PLAIN for name in ("float32", "float16", "bfloat16")]
+    variants = [{"shared": True}, {"dtype": "float16"}, {"dtype": "bfloat16"}]
     shared = [case._replace(shared=True) for case in PLAIN]
     others = {"mpi": "Open MPI", "gloo": "Gloo", "xgboost": "XGBoost"}
-    entries = [("numbacoll", halves), ("numbacoll", shared), *((name, PLAIN) for name in others)]
-    figures = compare(entries, 2, options.rounds, options.seconds)
+    jobs = [turns(PLAIN, "numbacoll", "mpi"), turns(PLAIN, "gloo"), turns(PLAIN, "xgboost")]
+    figures = compare(jobs, 2, options.rounds, options.seconds)
+    own = [case._replace(**variant) for case in PLAIN for variant in ({}, *variants)]
+    ours = compare([turns(own, "numbacoll")], 2, options.rounds, options.seconds)
     _beside("Allreduce on two ranks", "numbacoll", others, figures)
-    variants = [{"shared": True}, {"dtype": "float16"}, {"dtype": "bfloat16"}]
     rows = (
         [
             size_name(c.size),
-            *(figures["numbacoll", c._replace(**v)] / figures["numbacoll", c] for v in variants),
+            *(ours["numbacoll", c._replace(**v)] / ours["numbacoll", c] for v in variants),
         ]
         for c in PLAIN
     )
@@ -54,6 +55,7 @@ def allreduce(options: Namespace) -> None:
         rows,
     )
     if options.plot:
+        figures = ours | figures
         series = {"numbacoll": ("numbacoll", PLAIN), "numbacoll, shared arrays": ("numbacoll", shared)}
         series |= {label: (name, PLAIN) for name, label in others.items()}
         plot(
@@ -66,14 +68,16 @@ def allreduce(options: Namespace) -> None:
 def tcp(options: Namespace) -> None:
     others = {"mpi-tcp": "Open MPI", "gloo": "Gloo"}
     figures = compare(
-        [(name, PLAIN) for name in ("numbacoll-tcp", *others)], 2, options.rounds, options.seconds
+        [turns(PLAIN, "numbacoll-tcp", "mpi-tcp"), turns(PLAIN, "gloo")], 2, options.rounds, options.seconds
     )
     _beside("Allreduce on two ranks over loopback TCP", "numbacoll-tcp", others, figures)
 
 
 def crowded(options: Namespace) -> None:
     ranks = 4 * machine.cores()
-    figures = compare([("numbacoll", PLAIN), ("gloo", PLAIN)], ranks, min(options.rounds, 3), options.seconds)
+    figures = compare(
+        [turns(PLAIN, "numbacoll"), turns(PLAIN, "gloo")], ranks, min(options.rounds, 3), options.seconds
+    )
     _beside(f"Allreduce on {ranks} ranks and {machine.cores()} cores", "numbacoll", {"gloo": "Gloo"}, figures)
 
 
@@ -81,7 +85,9 @@ def collectives(options: Namespace) -> None:
     calls = [call for call in options.calls or shipped.CALLS if call != "allreduce_scaled_add"]
     large = [Case(call, size) for call in calls for size in SIZES[2:]]
     small = [Case(call, size) for size in SIZES[:2] for call in dict.fromkeys(shipped.CALLS)]
-    figures = compare([("numbacoll", small + large), ("mpi", large)], 2, options.rounds, options.seconds / 2)
+    figures = compare(
+        [turns(small, "numbacoll") + turns(large, "numbacoll", "mpi")], 2, options.rounds, options.seconds / 2
+    )
     rows = (
         [
             f"`{call}`",

@@ -14,6 +14,8 @@ from ...numerics.formulas import Formula
 from .frames import CONSTANT, CONTIGUOUS, POINTER, RECORD, ROW_STEP, STEP
 from .machine import WORD
 
+_TARGET = numba.types.UniTuple(WORD, 2)  # the head of a row: the output's pointer and step
+
 
 def _inputs_scope(builder: ir.IRBuilder) -> Any:
     """Loads are in this scope and stores are not, so the loop vectorises with no overlap test.
@@ -95,7 +97,7 @@ class Access:
                     b, args[0], args[1], elements.encode(context, b, self.formula.output, args[2], value)
                 )
 
-            return numba.void(self.row_type, WORD, value), emit
+            return numba.void(_TARGET, WORD, value), emit
 
         return put
 
@@ -150,6 +152,6 @@ class Access:
                 low, high = (rounded(context, b, value, first) for value in args[2:])
                 self._store(b, args[0], args[1], b.or_(b.lshr(low, I32(16)), b.and_(high, I32(0xFFFF0000))))
 
-            return numba.void(self.row_type, WORD, first, first), emit
+            return numba.void(_TARGET, WORD, first, first), emit
 
         return put_pair

@@ -1,14 +1,16 @@
 """The elementwise loops: a kernel over rows, and the sweep that walks it over any number of axes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ...numerics import scalar
+from ...numerics.elements import inlined
 from ...numerics.formulas import Formula
 from . import frames as f
 from .access import Access
-from .machine import call, peek, poke, poke_float, stack_words
+from .machine import call, peek, poke, poke_float, stack_words, stream_line
 from .objects import DATA, as_float, as_word, new_int, release_gil, take_gil
 
 _KEEP_GIL = 4096  # elements; below this, letting go of the GIL costs more than the work
@@ -16,28 +18,46 @@ _KEEP_GIL = 4096  # elements; below this, letting go of the GIL costs more than 
 
 def rows_kernel(formula: Formula, modes: str) -> Callable[[int, int, int], int]:
     function = scalar.function_of(formula)
-    access = Access(formula, modes)
+    access = Access(formula, modes.replace(f.STREAMED, f.CONTIGUOUS))
     row_of, fetch, put = access.row(), access.fetch(), access.put()
     fetch_pair, put_pair = access.fetch_pair(), access.put_pair()
+    size = formula.output.itemsize
+    block_length = f.BLOCK_BYTES // size
 
-    def singly(frame: int, rows: int, length: int) -> int:
+    # Each computes `count` elements of a row from an even `start`, and stores them from `target` on.
+
+    def singly(row: Any, start: int, count: int, target: int) -> None:
+        for i in range(count):
+            put((target, row[1]), i, function(*fetch(row, start + i)))
+
+    def in_pairs(row: Any, start: int, count: int, target: int) -> None:
+        for i in range(count >> 1):
+            first, second = fetch_pair(row, (start >> 1) + i)
+            put_pair((target, row[1]), i, function(*first), function(*second))
+        if count & 1:
+            put((target, row[1]), count - 1, function(*fetch(row, start + count - 1)))
+
+    compute = inlined(in_pairs if access.pairs else singly)
+
+    def cached(frame: int, rows: int, length: int) -> int:
         for number in range(rows):
             row = row_of(frame, number)
-            for i in range(length):
-                put(row, i, function(*fetch(row, i)))
+            compute(row, 0, length, row[0])
         return 0
 
-    def in_pairs(frame: int, rows: int, length: int) -> int:
+    def streamed(frame: int, rows: int, length: int) -> int:
+        block = stack_words()
         for number in range(rows):
             row = row_of(frame, number)
-            for i in range(length >> 1):
-                first, second = fetch_pair(row, i)
-                put_pair(row, i, function(*first), function(*second))
-            if length & 1:
-                put(row, length - 1, function(*fetch(row, length - 1)))
+            whole = 0 if row[0] & 15 else length - length % block_length
+            for start in range(0, whole, block_length):
+                compute(row, start, block_length, block)
+                for offset in range(0, f.BLOCK_BYTES, 64):
+                    stream_line(row[0] + start * size + offset, block + offset)
+            compute(row, whole, length - whole, row[0] + whole * size)
         return 0
 
-    return in_pairs if access.pairs else singly
+    return streamed if modes[0] == f.STREAMED else cached
 
 
 def sweep(array_type: int, args: int, count: int) -> int:

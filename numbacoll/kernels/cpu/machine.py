@@ -86,6 +86,19 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def stream_line(typing: Any, target: Any, source: Any) -> Any:
+    """Copy 64 bytes past the cache, to a multiple of 16. Weakly ordered until the next atomic update."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(I64, 8)
+        value = builder.load(_pointer(builder, args[1], line), align=1)
+        store = builder.store(value, _pointer(builder, args[0], line), align=16)
+        store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return numba.void(WORD, WORD), emit
+
+
+@intrinsic
 def stack_words(typing: Any) -> Any:
     """The address of 32 words on the calling function's stack."""
 

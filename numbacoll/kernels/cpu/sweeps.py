@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import machine
+from ...arrays import layout
 from ...numerics import dtypes
 from ..jobs import Job
 from . import catalogue
@@ -16,6 +17,8 @@ from . import frames as f
 
 # Handing work to a sleeping thread and collecting it took about 100 us, or 1 MiB of output.
 _BYTES_PER_THREAD = 2 << 20
+# Past the last-level cache, streaming saved 15 to 25%; an output of 14 MiB lost as much.
+_STREAM_BYTES = 24 << 20
 
 
 @functools.cache
@@ -36,7 +39,7 @@ def source_of(operand: Any) -> int:
 
 
 class Sweep(NamedTuple):
-    """`run(plan, 0, size, out, *inputs)` does the job, on any operands laid out the same; nonzero if it raised."""
+    """`run(plan, 0, size, out, *inputs)` does the job on any operands of its layout; nonzero if it raised."""
 
     run: Callable[..., int]
     plan: np.ndarray
@@ -56,6 +59,15 @@ def _in_threads(
     return min([status, *(part.result() for part in parts)])
 
 
+def _streams(job: Job, row: int) -> bool:
+    """Not in place, where the output's lines are fetched anyway; nor into new pages, which arrive cached."""
+    out, row_bytes = job.out, row * job.out.itemsize
+    long_rows = row_bytes % f.BLOCK_BYTES == 0 or row_bytes > 32 * f.BLOCK_BYTES
+    if job.fresh or out.nbytes < _STREAM_BYTES or not long_rows:
+        return False
+    return not any(isinstance(x, np.ndarray) and layout.coincide(x, out) for x in job.inputs)
+
+
 def prepare(job: Job) -> Sweep:
     walk, formula = job.walk(), job.formula
     sizes = [dtype and dtype.itemsize for dtype in (formula.output, *formula.inputs)]
@@ -63,6 +75,8 @@ def prepare(job: Job) -> Sweep:
         f.CONTIGUOUS if stride == size else f.CONSTANT if stride == 0 and size else f.STRIDED
         for stride, size in zip(walk.axes[0][1], sizes)
     )
+    if modes[0] == f.CONTIGUOUS and _streams(job, walk.axes[0][0]):
+        modes = f.STREAMED + modes[1:]
     axes = walk.axes + [(1, (0,) * len(sizes))] * (len(walk.axes) == 1)
     sources = [f.ARRAY, *map(source_of, job.inputs), f.INDEX]
     words = [catalogue.kernel(formula, modes), len(sizes), len(axes), *(length for length, _ in axes)]

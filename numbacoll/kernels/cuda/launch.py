@@ -1,4 +1,4 @@
-"""Loading and launching GPU kernels, through the driver calls that CuPy exposes. Nothing here synchronises."""
+"""Loading and launching GPU kernels, through CuPy's driver calls. Nothing here synchronises."""
 
 import functools
 import importlib.metadata

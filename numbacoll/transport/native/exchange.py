@@ -10,8 +10,6 @@ import numba
 from ...kernels.cpu.machine import (
     atomic_add,
     atomic_load,
-    atomic_store,
-    copy_bytes,
     external,
     peek,
     poke,
@@ -21,10 +19,10 @@ from ...kernels.cpu.machine import (
 from ...numerics.elements import inlined
 from . import words as w
 from .engine import address_of
+from .rings import advance_ring
 from .strides import move
-from .waiting import YIELD_NANOSECONDS, now, ring, sched_yield, sleep_on
+from .waiting import YIELD_NANOSECONDS, now, sched_yield, sleep_on
 
-_RING_STEP = 32 << 10  # published at a time, so that the reader works while the writer does
 _SOCKET_STEP = 1 << 20  # for one system call, so that one direction does not starve the other
 _MAX_POLLED = 32
 _SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
@@ -62,18 +60,10 @@ def _advance(context: int, transfer: int) -> int:
         )
 
     if capacity:
-        # Each counter has one writer. Its store releases the bytes written (head) or the room
-        # made (tail), and the other side's load acquires them.
-        head, tail = atomic_load(link + w.RING_HEAD), atomic_load(link + w.RING_TAIL)
-        position, ready = (head, capacity - head + tail) if sends else (tail, head - tail)
-        count = min(header_left + left, ready, capacity - position % capacity, _RING_STEP)
-        if count:
-            flat, part = link + w.RING_DATA + position % capacity, min(count, header_left)
-            copy_bytes(flat if sends else header + done, header + done if sends else flat, part)
-            if wanted:
-                move(context, transfer, skip, flat + part, count - part, 1 - sends)
-            atomic_store(link + (w.RING_HEAD if sends else w.RING_TAIL), position + count)
-            ring(peek(transfer + w.PEER_BELL))
+        way = peek(transfer + w.WAY)
+        count = advance_ring(context, transfer, header + done, header_left, skip, left, wanted)
+        if peek(transfer + w.WAY) != way:
+            return 1  # progress, though not of the payload
     else:
         descriptor = atomic_load(link)  # the control thread stores it once the socket is ready
         if descriptor < 0:
@@ -111,6 +101,7 @@ def exchange(context: int, first: int) -> int:
         poke(context + w.EXCHANGING, 1)
         for transfer in transfers:
             poke(transfer + w.PROGRESS, 0)
+            poke(transfer + w.WAY, w.UNDECIDED)
     bell = peek(context + w.SEGMENT) + w.RANK_BELLS + peek(context + w.LOCAL_RANK) * w.LINE
     polled = stack_words()
     began = idle_since = idle_passes = passes = rung = 0
@@ -166,7 +157,7 @@ def exchange(context: int, first: int) -> int:
         if moved:
             idle_passes = idle_since = 0
             passes += 1
-            if passes % 64 == 0:  # so that Ctrl-C is heard in a long transfer too
+            if passes % 32 == 0:  # so that Ctrl-C is heard in a long transfer too
                 began = began or now()
                 if now() - began > w.PAUSE_NANOSECONDS:
                     return w.PAUSED

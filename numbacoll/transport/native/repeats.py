@@ -1,27 +1,18 @@
-"""The hot path: recognise a call that has been made before, and run its schedule, with no Python in between."""
+"""The hot path: recognise a call that has been made before and run its schedule, all in compiled code."""
 
 from ...kernels.cpu.machine import call, external, peek, poke, poke_float, stack_words
 from ...kernels.cpu.objects import DATA, TYPE, as_float, as_word, int_type, mix, new_int, none
 from . import words as w
 
-_item, _tuple_size, _size = external("PyTuple_GetItem"), external("PyTuple_Size"), external("PyObject_Size")
-_lookup, _call_object, _new_tuple = (
-    external("PyDict_GetItem"),
-    external("PyObject_CallObject"),
-    external("PyTuple_New"),
-)
-_new_list, _set_item, _list_item = (
-    external("PyList_New"),
-    external("PyList_SetItem"),
-    external("PyList_GetItem"),
-)
-_fill = external("PyTuple_SetItem")
+_new_tuple, _item, _fill = map(external, ("PyTuple_New", "PyTuple_GetItem", "PyTuple_SetItem"))
+_new_list, _set_item, _lookup = map(external, ("PyList_New", "PyList_SetItem", "PyDict_GetItem"))
+_size, _subscript, _call_object = map(external, ("PyObject_Size", "PyObject_GetItem", "PyObject_CallObject"))
 _keep, _drop = external("Py_IncRef"), external("Py_DecRef")
 _thread = external("PyThread_get_thread_ident")
 
 
 def claim(array_type: int, args: int, count: int) -> int:
-    """`claim(context)`: take the communicator for this thread unless one has it. The GIL makes that one step."""
+    """`claim(context)`: take the communicator unless a thread has it. The GIL makes that one step."""
     holder = peek(peek(args) + DATA) + w.HOLDER
     free = peek(holder) == 0
     if free:
@@ -52,32 +43,31 @@ def repeat(array_type: int, args: int, count: int) -> int:
     _keep((entry,))
     poke(context + w.HOLDER, _thread(()))
 
-    schedule, specs = _item((entry, w.ENTRY_SCHEDULE)), _item((entry, w.ENTRY_FRESH))
-    registers, made = peek(peek(schedule + DATA) + w.PLAN_REGISTERS), _tuple_size((specs,))
-    fresh = _new_list((made,)) if made else 0
-    for i in range(given + made):
-        if i < given:
-            item = peek(arguments + 8 * i)
-        else:
-            item = fresh and _call_object((_item((state, w.STATE_EMPTY)), _item((specs, i - given))))
-            if item == 0:  # out of memory; the exception is set
-                _drop((fresh,))
-                _drop((entry,))
-                return 0
-            _set_item((fresh, i - given, item))
+    schedule, spec = _item((entry, w.ENTRY_SCHEDULE)), _item((entry, w.ENTRY_FRESH))
+    registers, total = peek(peek(schedule + DATA) + w.PLAN_REGISTERS), given + (spec != none())
+    if spec != none():
+        result = _call_object((_item((state, w.STATE_EMPTY)), spec))
+    else:
+        which = as_word((_item((entry, w.ENTRY_RESULT)),))
+        result = none() if which == w.RESULT_NONE else peek(arguments + 8 * which)
+        _keep((result,))
+    for i in range(total if result else 0):
+        item = peek(arguments + 8 * i) if i < given else result
         if peek(item + TYPE) == array_type:
             poke(registers + 8 * i, peek(item + DATA))
         elif item != none():  # a number, which goes in a word past the registers
-            poke(registers + 8 * i, registers + 8 * (given + made + i))
+            poke(registers + 8 * i, registers + 8 * (total + i))
             poke_float(peek(registers + 8 * i), as_float((item,)))
-
-    which = as_word((_item((entry, w.ENTRY_RESULT)),))
-    if which < 0:
-        result = fresh if which == w.RESULT_LIST else none()
-    else:
-        result = peek(arguments + 8 * which) if which < given else _list_item((fresh, which - given))
-    _keep((result,))
-    _drop((fresh,))  # what it holds is the result
+    cuts = _item((entry, w.ENTRY_CUTS))
+    if result and _size((cuts,)):
+        parts = _new_list((_size((cuts,)),))
+        for i in range(_size((cuts,))):
+            _set_item((parts, i, _subscript((result, _item((cuts, i))))))
+        _drop((result,))
+        result = parts
+    if result == 0:  # out of memory; the exception is set
+        _drop((entry,))
+        return 0
 
     plan = stack_words()
     poke(plan, schedule)

@@ -1,6 +1,7 @@
-"""Copying any range of a strided array's bytes, counted in C order, to or from flat memory."""
+"""The copies that are not plain: of any range of a strided array's bytes in C order, and past the cache."""
 
 from ...kernels.cpu.machine import copy_bytes, peek
+from ...kernels.cpu.streaming import stream_bytes
 from ...numerics.elements import inlined
 from . import words as w
 from .engine import address_of, offset_of
@@ -53,3 +54,9 @@ def strided_copy(context: int, first: int) -> int:
     """A step: the length, whether it goes inward, the strided operand, and the flat one."""
     flat = address_of(context, first + 16 + w.OPERAND_BYTES)
     return move(context, first + 16, 0, flat, peek(first), peek(first + 8))
+
+
+def streaming_copy(context: int, first: int) -> int:
+    """A step: the length, the target, and the source."""
+    source = address_of(context, first + 8 + w.OPERAND_BYTES)
+    return stream_bytes(address_of(context, first + 8), source, peek(first))

@@ -28,7 +28,8 @@ def _fields(count: int) -> range:
     HOLDER,  # the thread that is using the communicator, or 0
     FINGERPRINT,  # the addresses of these two compiled functions
     RUN,
-) = _CONTEXT = _fields(21)
+    LENDS,  # the host's ranks can read each other's memory
+) = _CONTEXT = _fields(22)
 CONTEXT_BYTES = 8 * len(_CONTEXT)
 STAGING_BYTES = 256 << 10
 
@@ -42,10 +43,10 @@ KIND, SIZE, ARGUMENTS = _fields(3)
 END, COPY, APPLY, SYNC, LOOP, EXPECT, VERDICT, JUMP, CALL = range(9)
 
 # The tuple that `repeat` works from, and each of its entries. An entry's schedule takes the call's
-# arguments and then its fresh arrays; its result is an index into those, None, or all the fresh ones.
+# arguments and then its fresh array, if any. Its result is an index into those, to return whole or in cuts.
 STATE_CONTEXT, STATE_ENTRIES, STATE_RECORDERS, STATE_STARTED, STATE_EMPTY = range(5)
-ENTRY_SCHEDULE, ENTRY_FRESH, ENTRY_RESULT = range(3)
-RESULT_NONE, RESULT_LIST = -1, -2
+ENTRY_SCHEDULE, ENTRY_FRESH, ENTRY_RESULT, ENTRY_CUTS = range(4)
+RESULT_NONE = -1
 
 # An operand: the address in a register, plus an offset, plus a stride for each loop iteration.
 # A strided array has a walk; its offset then counts bytes in C order.
@@ -59,7 +60,8 @@ WALK_RUN, WALK_AXES, WALK_TABLE = _fields(3)
 LINE = 128
 BELL, SLEEPERS = _fields(2)  # a futex; the segment opens with the one for syncs
 ABANDONED = LINE  # a rank gave up in the middle of a call
-RANK_BELLS = 2 * LINE
+RANK_BELLS = 2 * LINE  # a line for each rank: its bell, and then these
+RANK_PID, RANK_NAMESPACE, RANK_PROOF, RANK_PROOF_ADDRESS, RANK_CAN_READ = range(16, 56, 8)
 
 # There are two boards, each with a slot for every rank. Tiny payloads share the flag's cache line.
 SLOT_EPOCH, SLOT_SIGNATURE, SLOT_INLINE = _fields(3)
@@ -68,13 +70,14 @@ SLOT_BYTES = 512 << 10
 SLOT_STRIDE = SLOT_BYTES + 9 * LINE  # an odd count keeps the slots in different cache sets
 
 # A ring carries one rank's bytes to another.
-RING_HEAD, RING_TAIL, RING_DATA = 0, LINE, 2 * LINE
+RING_HEAD, RING_LOAN, RING_TAIL, RING_DATA = 0, 8, LINE, 2 * LINE
 
 # A transfer, within an exchange step: an operand, and then these.
 (
     LENGTH,
     PEER,
     SENDS,
+    STREAMS,  # what a ring brings goes past the cache
     LINK,  # a ring, or the word that holds a socket's descriptor
     CAPACITY,  # of the ring; 0 for a socket
     PEER_BELL,
@@ -83,8 +86,11 @@ RING_HEAD, RING_TAIL, RING_DATA = 0, LINE, 2 * LINE
     WANTED,  # a frame with any other offer is drained
     BEHIND,  # how far back the previous transfer on this link is, or 0
     PROGRESS,  # bytes so far, header included; -1 when complete
+    WAY,  # how the payload comes through shared memory
     TRANSFER_BYTES,
-) = range(OPERAND_BYTES, OPERAND_BYTES + 96, 8)
+) = range(OPERAND_BYTES, OPERAND_BYTES + 112, 8)
+UNDECIDED, IN_THE_RING, ON_LOAN = range(3)
+LOAN_BYTES = 32 << 10  # below this, the system call costs more than the second copy
 NO_LINK, LINK_PENDING, LINK_LOST = -1, -2, -3
 
 # A frame's header. Messages between two ranks also say what they want back, and carry a note.
