@@ -128,16 +128,14 @@ class Dispatcher:
             return self._message(state, args[0], op, args[1], root)
         if RECORDERS and (recorder := recording.current()):
             return self._record(recorder, call, op, root, args)
-        if state in self._lone_numbers and not self._started and self._claim(self._context.array):
-            prepared = self._lone_numbers[state][0]
-            finish = prepared.request.refill(args[0])  # type: ignore[misc]
-            if prepared.run():
-                self._context[w.HOLDER] = 0
-                return finish()
-            with self._holding():
-                self.executor.disagree(prepared.request.text)
-        with self.turn():
-            return self._collective(state, call, op, root, args)
+        if state in self._lone_numbers:
+            return self.in_turn(self._lone_number, self._lone_numbers[state][0], args[0])
+        return self.in_turn(self._collective, state, call, op, root, args)
+
+    def _lone_number(self, prepared: Prepared, x: Any) -> Any:
+        assert prepared.request.refill
+        finish = prepared.request.refill(x)
+        return finish() if prepared.run() else self.executor.disagree(prepared.request.text)
 
     def _collective(self, key: int | None, call: Call, op: Any, root: Any, args: tuple[Any, ...]) -> Any:
         """With no `key`, a repeat of the call has failed its check already."""
@@ -238,6 +236,19 @@ class Dispatcher:
             if healthy:
                 self.channel.check()
             yield
+
+    def in_turn(self, job: Callable[..., Any], *args: Any) -> Any:
+        """`job(*args)` within `turn()`, whose microseconds are saved where it has nothing to do."""
+        if self._started or self.unusable or self._context[w.FAILED] or not self._claim(self._context.array):
+            with self.turn():
+                return job(*args)
+        try:
+            result = job(*args)
+        except BaseException:
+            with self._holding():
+                raise
+        self._context[w.HOLDER] = 0
+        return result
 
     def start(self, name: str, prepare: Callable[[], Callable[[], Any]]) -> Handle:
         """Check the arguments now with `prepare`, and run what it gives in the background."""

@@ -162,8 +162,7 @@ class Program:
         self._ready()
         if self._dispatcher is None:
             return self._play()
-        with self._dispatcher.turn():
-            self._play()
+        self._dispatcher.in_turn(self._play)
 
     def start(self) -> Handle:
         """`run()` in the background."""

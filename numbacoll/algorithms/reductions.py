@@ -13,7 +13,7 @@ from ..transport.schedule import Builder, Piece, Span, Transfer
 from . import opening, order
 from .order import Subtree, Value
 
-BOARD_CHUNK = 256 << 10  # bytes; with its source and result, it stays in a 512 KiB L2 cache
+BOARD_CHUNK = 128 << 10  # bytes; with the next one, it stays in a 512 KiB L2 cache
 SOCKET_CHUNK = 1 << 20
 DIRECT_CHUNK = 16 << 10  # the result is copied on to the other ranks from the L1 cache
 

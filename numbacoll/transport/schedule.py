@@ -15,6 +15,7 @@ from .memory import Words
 from .native import words as w
 
 _STREAM_BYTES = 8 << 20  # streaming halved the time of a copy of 16 MiB, and added half at 4 MiB
+_MANY_CHUNKS = 64  # fetching ahead saved 5% at 16 MiB, and cost 10% at 1 MiB
 _LONGEST_COPY = 16 << 20  # a few milliseconds, so that the engine can pause between two
 
 
@@ -64,7 +65,7 @@ class Builder:
         self.opened = False  # whether the ranks have checked that they agree
         self._context = fabric.context.address
         self._blocks: list[Words] = []
-        self._scratch_used = 0
+        self._scratch_used = self._iterations = 0
         self._streamed: set[int] = set()
         registers = self.block(16 * len(arrays)).address  # with room for a number behind each
         self._words = [self._context, signature, int(counts), registers]
@@ -154,7 +155,9 @@ class Builder:
         elif target.register in self._streamed:
             self._call("strides", "streaming_copy", length, *target, *source)
         else:
-            self._step(w.COPY, length, *target, *source)
+            moving = target if target.stride else source  # its next chunk can be on its way from memory
+            ahead = moving.plus(moving.stride) if self._iterations >= _MANY_CHUNKS else (0,)
+            self._step(w.COPY, length, *target, *source, *ahead)
 
     def copy_all(self, target: Span, source: Span, length: int) -> None:
         """Any length, outside a loop."""
@@ -233,8 +236,10 @@ class Builder:
         whole, rest = divmod(total, size)
         if whole:
             start = len(self._words)
+            self._iterations = whole
             with self.scope():
                 yield Piece(0, size if whole > 1 else 0, size)
+            self._iterations = 0
             if whole > 1:
                 self._step(w.LOOP, whole, 8 * (len(self._words) - start))
         if rest:

@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 from ...numerics.elements import I8, I32, I64
 
 WORD = numba.int64
+_LINE = ir.VectorType(I64, 8)
 
 
 def _pointer(builder: Any, address: Any, kind: Any = I64) -> Any:
@@ -86,13 +87,35 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def copy_line(typing: Any, target: Any, source: Any) -> Any:
+    """Copy 64 bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        value = builder.load(_pointer(builder, args[1], _LINE), align=1)
+        builder.store(value, _pointer(builder, args[0], _LINE), align=1)
+
+    return numba.void(WORD, WORD), emit
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Into the L2 cache. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [_pointer(builder, args[0], I8), I32(0), I32(2), I32(1)])
+
+    return numba.void(WORD), emit
+
+
+@intrinsic
 def stream_line(typing: Any, target: Any, source: Any) -> Any:
     """Copy 64 bytes past the cache, to a multiple of 16. Weakly ordered until the next atomic update."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = ir.VectorType(I64, 8)
-        value = builder.load(_pointer(builder, args[1], line), align=1)
-        store = builder.store(value, _pointer(builder, args[0], line), align=16)
+        value = builder.load(_pointer(builder, args[1], _LINE), align=1)
+        store = builder.store(value, _pointer(builder, args[0], _LINE), align=16)
         store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
     return numba.void(WORD, WORD), emit

@@ -1,7 +1,8 @@
 """The interpreter: a whole collective is one call of `run`."""
 
 from ...kernels.cpu import frames
-from ...kernels.cpu.machine import atomic_load, atomic_store, call, copy_bytes, peek, poke, stack_words
+from ...kernels.cpu.copies import copy_ahead
+from ...kernels.cpu.machine import atomic_load, atomic_store, call, peek, poke, stack_words
 from ...kernels.cpu.objects import DATA, TYPE, new_int, release_gil, take_gil
 from ...numerics.elements import inlined
 from . import words as w
@@ -68,9 +69,10 @@ def run(array_type: int, args: int, count: int) -> int:
     status = pause_at = 0
     while status == w.DONE and peek(step + w.KIND) != w.END:
         kind, size, first = peek(step + w.KIND), peek(step + w.SIZE), step + w.ARGUMENTS
-        if kind == w.COPY:  # length, target, source
-            source = address_of(context, first + 8 + w.OPERAND_BYTES)
-            copy_bytes(address_of(context, first + 8), source, peek(first))
+        if kind == w.COPY:  # length, target, source, and what to fetch meanwhile or 0
+            target, source = address_of(context, first + 8), address_of(context, first + 8 + w.OPERAND_BYTES)
+            after = first + 8 + 2 * w.OPERAND_BYTES
+            copy_ahead(target, source, peek(first), peek(after) and address_of(context, after))
         elif kind == w.SYNC:
             status = _sync(context)
         elif kind == w.VERDICT:

@@ -7,8 +7,8 @@ Where ranks may read each other's memory, one byte goes ahead of a large payload
 it follows in the ring or is on loan. A borrower takes that byte off only when it has read everything.
 """
 
+from ...kernels.cpu.copies import stream_bytes
 from ...kernels.cpu.machine import atomic_load, atomic_store, copy_bytes, external, peek, poke, stack_words
-from ...kernels.cpu.streaming import stream_bytes
 from ...numerics.elements import inlined
 from . import words as w
 from .engine import address_of

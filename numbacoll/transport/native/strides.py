@@ -1,7 +1,7 @@
 """The copies that are not plain: of any range of a strided array's bytes in C order, and past the cache."""
 
+from ...kernels.cpu.copies import stream_bytes
 from ...kernels.cpu.machine import copy_bytes, peek
-from ...kernels.cpu.streaming import stream_bytes
 from ...numerics.elements import inlined
 from . import words as w
 from .engine import address_of, offset_of
