@@ -142,9 +142,8 @@ class Dispatcher:
         name = call.__name__
         request = self.executor.checked(name, lambda: call(self.world, op, root, *args))
         prepared = self.executor.collective(name, request, args, failed=key is None)
-        key = (
-            self._repeat(self._state, call, op, root, *args) if key is None else key
-        )  # held, so it only looks
+        if key is None:
+            key = self._repeat(self._state, call, op, root, *args)  # we hold the turn, so it only looks
         if prepared.repetition and type(root) in _PLAIN:
             plan = prepared.plan
             if plan.schedule[w.PLAN_COUNTS // 8] == 0:  # it followed a discovery, which was the one counted
@@ -210,8 +209,11 @@ class Dispatcher:
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, Exception):
-                self.abort(error) if self._started else self.channel.give_up(error)
+            if self._started:
+                if not isinstance(error, Exception):
+                    self.abort(error)
+            elif not isinstance(error, Exception) or self._context[w.RESUME_AT]:
+                self.channel.give_up(error)  # a signal handler may raise anything into a paused schedule
             raise
         finally:
             self._context[w.HOLDER] = 0

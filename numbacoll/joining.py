@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numbacoll_tracker import sockets
@@ -139,9 +139,10 @@ def init(
     port_range, interface = _ports(ports), _setting(interface, "INTERFACE")
     bind = interface and _interface_address(interface)
     meeting = locate(tracker, world_size, rank, job, token, timeout)
-    load_engine()  # compiled before any rank is waiting for this one
-    catalogue.fingerprint()
-    load_hot_path()
+    # Compiled before any rank is waiting for this one. With a cold cache, ranks start at opposite ends.
+    loads: list[Callable[[], object]] = [load_engine, catalogue.fingerprint, load_hot_path]
+    for load in loads[:: -1 if (os.getpid() if meeting.rank is None else meeting.rank) % 2 else 1]:
+        load()
 
     began = time.monotonic()
     with contextlib.ExitStack() as cleanup:

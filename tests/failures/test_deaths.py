@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
+from numbacoll.transport.native import words
 from ranks import wait_until
 
 BACKENDS = pytest.mark.parametrize("backend", ["shm", "tcp"])
@@ -141,6 +142,23 @@ def test_ctrl_c_interrupts_a_wait_and_tells_the_others(start_ranks, backend, tmp
         return error.ranks, "KeyboardInterrupt" in str(error)
 
     assert start_ranks(work, 2, backend=backend).results() == [([0], True)] * 2
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_any_exception_from_a_signal_handler_fails_the_call_for_good(run_ranks, tmp_path, repeated):
+    def work(comm):
+        comm.barrier() if repeated else comm.allreduce(1)
+        if comm.rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+            signal.setitimer(signal.ITIMER_REAL, 0.025)  # within the first wait
+            _failure(ZeroDivisionError, comm.barrier)
+            comm.abort("in case the signal came before the call")
+            assert comm._channel.context[words.RESUME_AT] == 0
+            (tmp_path / "raised").touch()
+        wait_until((tmp_path / "raised").exists)
+        return _failure(nc.AbortedError, comm.barrier).ranks
+
+    assert run_ranks(work, 2) == [[0], [0]]
 
 
 @BACKENDS

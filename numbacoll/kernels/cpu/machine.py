@@ -123,10 +123,15 @@ def stream_line(typing: Any, target: Any, source: Any) -> Any:
 
 @intrinsic
 def stack_words(typing: Any) -> Any:
-    """The address of 32 words on the calling function's stack."""
+    """The address of 32 words on the calling function's stack, aligned to their size.
+
+    Unaligned, a streaming kernel ran nine times slower in some processes.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, I64, size=32), I64)
+        words = cgutils.alloca_once(builder, I64, size=32)
+        words.align = 256
+        return builder.ptrtoint(words, I64)
 
     return WORD(), emit
 
