@@ -23,7 +23,7 @@ NAMES = (
 @functools.cache
 def named(name: str) -> DType:
     if name == "bfloat16":
-        import ml_dtypes  # only here: importing version 0.7 took 1.2 s, four times our whole start
+        import ml_dtypes  # only here, so that a program without bfloat16 never waits for it
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)

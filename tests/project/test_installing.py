@@ -1,6 +1,7 @@
 """The package as it is installed: outside the checkout, read-only, and without its extras."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -44,7 +45,7 @@ def test_the_wheel_is_whole_and_pulls_nothing_from_nvidia(wheel):
     assert (wheel / "numbacoll/py.typed").exists() and (wheel / "numbacoll_tracker/py.typed").exists()
     metadata = next(wheel.glob("*.dist-info/METADATA")).read_text().splitlines()
     base = [
-        line.split()[1].partition(">")[0]
+        re.match(r"[\w-]+", line.split()[1])[0]
         for line in metadata
         if line.startswith("Requires-Dist") and "extra" not in line
     ]
