@@ -14,11 +14,11 @@ from .errors import (
 )
 from .fused.builtin import decay_add, floor_divide, scaled_add, scaled_subtract
 from .fused.custom import elementwise
-from .joining import init
 from .launch.processes import spawn
 from .numerics import dtypes as _dtypes
 from .numerics.ops import reducer
 from .program import Program, record
+from .world.joining import init
 
 __version__ = "0.1.0"
 

@@ -16,10 +16,10 @@ from . import errors, program, worlds
 from .arrays import objects
 from .calls import nested, regular, uneven
 from .dispatch import Dispatcher, Handle
+from .fused.recording import RECORDERS
 from .kernels.cuda import streams
 from .numerics import dtypes
 from .numerics.ops import Op
-from .recording import RECORDERS
 
 MAX_REASON = 2000
 

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import errors, recording
+from . import errors
 from .backends.cpu import Plan, arrays_of, remember
-from .background import Worker
+from .backends.worker import Worker
 from .calls import messages
 from .calls.request import Request, Uneven, World
 from .execution import Executor, Prepared
+from .fused import recording
+from .fused.recording import RECORDERS, Step
 from .kernels.cpu import loader
-from .recording import RECORDERS, Step
 from .transport.native import words as w
 
 Call = Callable[..., Request | Uneven]

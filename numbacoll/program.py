@@ -8,16 +8,17 @@ from typing import Any
 
 import msgpack
 
-from . import errors, recording
+from . import errors
 from .arrays import intake, layout
 from .arrays.device import CUDA, DeviceArray
-from .background import Worker
+from .backends.worker import Worker
 from .calls.messages import Message
 from .calls.request import Request
 from .dispatch import Dispatcher, Handle
 from .execution import Prepared
+from .fused import recording
+from .fused.recording import RECORDERS, Recorder, Step
 from .kernels.cuda import streams
-from .recording import RECORDERS, Recorder, Step
 
 
 def _dependencies(steps: Sequence[Step]) -> list[set[int]]:

@@ -15,12 +15,12 @@ from . import errors
 from .backends.cpu import CpuBackend
 from .backends.routing import Options, Router
 from .calls.request import World
+from .control.agreement import Decision
+from .control.node import Node
 from .dispatch import Dispatcher
 from .execution import Executor
-from .transport import loans
-from .transport.agreement import Decision
 from .transport.channel import Channel
-from .transport.node import Node
+from .transport.shm import cross_memory
 
 
 @dataclass
@@ -56,12 +56,12 @@ def form(
     )
     executor = Executor(channel, cpu, router)
     several = len(channel.topology.local) > 1
-    for step in (loans.offer, loans.probe):
+    for step in (cross_memory.offer, cross_memory.probe):
         if several:
             step(channel.fabric)
         executor.agree("joining")
     if several:
-        loans.conclude(channel.fabric)
+        cross_memory.conclude(channel.fabric)
     try:
         router.start(tracker)
     except BaseException:

@@ -8,7 +8,7 @@ import pytest
 
 import namespaces
 import numbacoll as nc
-from numbacoll import machine
+from numbacoll.control import host
 from numbacoll.launch import processes
 from ranks import Ranks
 
@@ -33,9 +33,7 @@ def on_hosts(run_ranks, monkeypatch):
     """`on_hosts("aab", fn)`: thread ranks that take each letter for a host, with TCP between them."""
 
     def run(layout, fn, *args, **options):
-        monkeypatch.setattr(
-            machine, "identity", lambda: layout[int(threading.current_thread().name.split()[1])]
-        )
+        monkeypatch.setattr(host, "identity", lambda: layout[int(threading.current_thread().name.split()[1])])
         return run_ranks(fn, len(layout), *args, threads=True, **options)
 
     return run

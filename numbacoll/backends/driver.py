@@ -14,13 +14,13 @@ from ..algorithms.tasks import Task
 from ..arrays import intake
 from ..arrays.device import CUDA, DeviceArray
 from ..arrays.intake import Array, Family
-from ..background import Worker
 from ..kernels.cuda import streams
 from ..numerics.dtypes import BYTE
 from ..transport.channel import TICK
 from .cpu import CpuBackend, arrays_of
 from .interface import Backend, Setup
 from .lowering import SCRATCH_BYTES, Lowering
+from .worker import Worker
 
 _CLOSE_SECONDS = 2.0  # for a library to let go after a failure
 _PAIR_BYTES = 1024

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from .. import errors, machine
+from .. import errors
 from ..arrays import gpu
 from ..arrays.device import CUDA
+from ..control import host
 from ..kernels.cuda import streams
 from ..numerics import dtypes
 from .interface import Backend, Setup
@@ -45,7 +46,7 @@ class NcclBackend(Backend):
         # Making the id starts a listener in this process, which is why the tracker cannot do it.
         identity = self._nccl.get_unique_id() if self.rank == 0 else None
         seat = [
-            os.environ.get("NCCL_HOSTID") or machine.identity(),
+            os.environ.get("NCCL_HOSTID") or host.identity(),
             gpu.cupy().cuda.runtime.deviceGetPCIBusId(self._device),
         ]
         sharing = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"

@@ -10,8 +10,9 @@ import rich.box
 import rich.console
 import rich.table
 
-from .. import errors, machine
+from .. import errors
 from ..bench import collectives, math
+from ..kernels.cpu import cores
 from ..launch.processes import spawn
 from ..numerics import dtypes
 
@@ -105,7 +106,7 @@ def bench(
                 else spawn(device.allreduce, ranks, (sizes, seconds))[0]
             )
         elif what == "math":
-            rows = _comparisons(math.run(threads or machine.threads(), seconds))
+            rows = _comparisons(math.run(threads or cores.threads(), seconds))
         else:
             cases = [collectives.Case(what, size, dtype, shared) for size in sizes]
             results = spawn(collectives.run, ranks, (cases, seconds, gpu), backend=backend)[0]

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import click
 
-from .. import __version__, machine
+from .. import __version__
 from ..arrays import gpu
-from ..kernels import cache
-from ..kernels.cpu import loader
+from ..jit import cache
+from ..kernels.cpu import cores, loader
 
 _FEATURES = ("avx2", "avx512f", "fma", "f16c", "neon", "sve")
 
@@ -24,7 +24,7 @@ def _cpu() -> str:
     name, features = loader.target()
     present = [feature for feature in _FEATURES if f"+{feature}" in features.split(",")]
     extensions = " ".join(present) or "no vector extensions"
-    return f"{name}, {machine.cores()} cores, {machine.threads()} threads for math; {extensions}"
+    return f"{name}, {cores.available()} cores, {cores.threads()} threads for math; {extensions}"
 
 
 def _cache() -> str:

@@ -13,11 +13,12 @@ from numbacoll_tracker.handshake import world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, name_ranks, plain
 
-from .. import errors, joining
-from ..transport import inquiry
+from .. import errors
+from ..control import stall_diagnosis
+from ..world import joining
 
 
-def _state(doing: inquiry.Activity | None) -> str:
+def _state(doing: stall_diagnosis.Activity | None) -> str:
     if doing is None:
         return "not answering: stopped, holding the GIL, or cut off"
     if doing.failure:
@@ -34,21 +35,21 @@ def _state(doing: inquiry.Activity | None) -> str:
 def _describe(job: Message, tracker_host: str, token: str) -> dict[str, Any]:
     """The tracker knows who joined. What they are doing, only the ranks themselves know."""
     members = [(worker, Member.parse(worker["member"])) for worker in job["workers"]]
-    answers: dict[Any, dict[int, inquiry.Activity | None]] = {}
+    answers: dict[Any, dict[int, stall_diagnosis.Activity | None]] = {}
     for world in {worker["world"] for worker, _ in members if "world" in worker}:
         listening = {
             w["rank"]: (m.address or tracker_host, m.port)
             for w, m in members
             if w["world"] == world and m.port
         }
-        answers[world] = asyncio.run(inquiry.survey(listening, world_key(token, world)))
+        answers[world] = asyncio.run(stall_diagnosis.survey(listening, world_key(token, world)))
     ranks = []
     awaited: set[int] = set()
     for worker, member in members:
         rank, heard = worker["rank"], answers.get(worker.get("world"), {})
         doing = heard.get(rank)
         if doing and doing.call and not doing.failure and (doing.peer is not None or not awaited):
-            awaited.update(inquiry.culprits(heard, rank))
+            awaited.update(stall_diagnosis.culprits(heard, rank))
         state = (
             _state(doing) if rank in heard else "waiting to join" if job["state"] == "forming" else "joined"
         )

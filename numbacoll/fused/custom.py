@@ -10,7 +10,7 @@ from ..kernels.jobs import Operand
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
-from ..numerics.users import UserFunction
+from ..numerics.user_functions import UserFunction
 from .operation import Operation, Typed, operand, weak_type
 
 MAX_OPERANDS = 8

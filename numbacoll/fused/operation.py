@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import recording
 from ..arrays import gpu, intake, layout
 from ..arrays.device import CPU, CUDA
 from ..arrays.intake import Array, Family
@@ -15,7 +14,8 @@ from ..kernels.jobs import Job, Operand
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
-from ..recording import RECORDERS, Step
+from . import recording
+from .recording import RECORDERS, Step
 
 MAX_PLANS = 512
 

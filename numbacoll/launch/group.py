@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Self
 
-from .. import machine
+from ..kernels.cpu import cores
 
 GRACE_SECONDS = 1.0  # for the other ranks to report a failure and unwind, before they are told to stop
 KILL_SECONDS = 3.0  # from SIGTERM to SIGKILL
@@ -62,7 +62,7 @@ class Group:
         **options: Any,
     ) -> None:
         """One of `count` ranks. An `attached` one has the terminal, as a debugger needs."""
-        env = {**os.environ, "PYTHONUNBUFFERED": "1", **machine.thread_settings(count), **env}
+        env = {**os.environ, "PYTHONUNBUFFERED": "1", **cores.thread_settings(count), **env}
         if attached:
             self._attached = rank
         else:

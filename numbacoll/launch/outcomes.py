@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from ..errors import RankError, RankFailedError, RendezvousError
-from ..joining import init
+from ..world.joining import init
 
 
 class Outcome(NamedTuple):

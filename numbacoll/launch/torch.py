@@ -7,8 +7,9 @@ import socket
 from numbacoll_tracker import Tracker
 from numbacoll_tracker.membership import Member
 
-from .. import joining, machine
 from ..backends.store import Store
+from ..control import host
+from ..world import joining
 
 _open: set["TrackerStore"] = set()  # PyTorch does not keep a Python store alive
 
@@ -32,7 +33,7 @@ class TrackerStore(Store):
             meeting = meeting._replace(**self._own.worker_args())
         client = joining.connect(meeting, timeout)
         super().__init__(client)
-        member = Member(socket.gethostname(), os.getpid(), machine.identity(), client.local_host, 0)
+        member = Member(socket.gethostname(), os.getpid(), host.identity(), client.local_host, 0)
         terms = {"job": meeting.job, "world_size": meeting.world_size, "rank": meeting.rank}
         try:
             with joining.tracker_errors(meeting.tracker):

@@ -9,7 +9,7 @@ from typing import Any
 from . import dtypes
 from .dtypes import DType
 from .formulas import Formula
-from .users import UserFunction
+from .user_functions import UserFunction
 
 # op -> dtype kind -> function in `scalar`
 _FUNCTIONS = {

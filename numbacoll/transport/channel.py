@@ -13,17 +13,18 @@ import numpy as np
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message
 
-from .. import errors, machine
-from ..kernels.cpu import loader
-from . import fabric, inquiry, topology
-from .agreement import Agreement, Decision
-from .inquiry import Activity
+from .. import errors
+from ..control import stall_diagnosis
+from ..control.agreement import Agreement, Decision
+from ..control.liveness import Failure, Liveness
+from ..control.node import Node
+from ..control.stall_diagnosis import Activity
+from ..control.wire import PEER_ERRORS, Wire
+from ..kernels.cpu import cores, loader
+from . import fabric, topology
 from .links import Links
-from .liveness import Failure, Liveness
 from .memory import Mapping, Words
 from .native import words as w
-from .node import Node
-from .wire import PEER_ERRORS, Wire
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ class Channel:
         )
         segment = self.share(fabric.segment_bytes(len(self.topology.local)), "joining")
         crowded = len(self.machines.local) > max(
-            machine.cores(), (os.cpu_count() or 1) * (machine.cores() == 1)
+            cores.available(), (os.cpu_count() or 1) * (cores.available() == 1)
         )
         self.fabric = fabric.Fabric(self.topology, self.context, self.links.table, segment, crowded)
 
@@ -142,7 +143,7 @@ class Channel:
 
     def _survey(self) -> dict[int, Activity | None]:
         others = {rank: self.node.address(rank) for rank in list(self.node.members) if rank != self.rank}
-        return self.node.post(inquiry.survey(others, self.node.key, timed_out=True)).result()
+        return self.node.post(stall_diagnosis.survey(others, self.node.key, timed_out=True)).result()
 
     def stalled(
         self, call: str, since: float, peer: int | None, suspects: Callable[[], list[int]] = list
@@ -169,7 +170,10 @@ class Channel:
             and now - since > self.timeout + min(self.rank, 50) * 0.005
             and now - self._asked_at > 3
         ):
-            late = inquiry.culprits(self._survey() | {self.rank: self.activity()}, self.rank) or suspects()
+            late = (
+                stall_diagnosis.culprits(self._survey() | {self.rank: self.activity()}, self.rank)
+                or suspects()
+            )
             where = (
                 call
                 if peer is not None or self.context[w.ENTERED] < 1

@@ -11,12 +11,12 @@ import time
 
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
-from . import wire
+from ..control import wire
+from ..control.node import Node, local_address
+from ..control.wire import PEER_ERRORS, Wire
 from .fabric import COLLECTIVES, MESSAGES
 from .memory import Mapping, Words, create_shared
 from .native import words as w
-from .node import Node, local_address
-from .wire import PEER_ERRORS, Wire
 
 DRAIN_SECONDS = 5.0
 

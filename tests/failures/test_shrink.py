@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.transport import agreement, channel
+from numbacoll.control import agreement
+from numbacoll.transport import channel
 from ranks import wait_until
 
 

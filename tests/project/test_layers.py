@@ -10,8 +10,8 @@ PACKAGE = Path(__file__).parents[2] / "numbacoll"
 
 # Each may import from itself and from those before it.
 LAYERS = """
-errors machine background numerics arrays recording kernels transport algorithms calls backends fused
-execution dispatch program worlds communicator launchers joining launch bench testing __init__ cli __main__
+errors jit numerics arrays kernels control transport algorithms calls backends fused
+execution dispatch program worlds communicator world launch bench testing __init__ cli __main__
 """.split()  # noqa: SIM905
 
 

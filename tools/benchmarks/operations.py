@@ -18,7 +18,7 @@ import numpy as np
 
 import namespaces
 import numbacoll as nc
-from numbacoll.transport.wire import Wire
+from numbacoll.control.wire import Wire
 from numbacoll_tracker import protocol, sockets
 from numbacoll_tracker.handshake import Responder
 from numbacoll_tracker.membership import neighbours

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from numbacoll import machine
 from numbacoll.bench.collectives import Case
+from numbacoll.kernels.cpu import cores
 
 Turn = tuple[str, Case]  # a library and a case
 Figures = dict[Turn, float]  # microseconds
@@ -32,7 +32,7 @@ def _once(turns: Sequence[Turn], ranks: int, budget: float) -> list[float]:
                 "-n",
                 str(ranks),
             ]
-            launcher += ["--oversubscribe"] * (ranks > machine.cores())
+            launcher += ["--oversubscribe"] * (ranks > cores.available())
             launcher += ["--mca", "btl", *transport, "--mca", "pml", "ob1", sys.executable]
         if "xgboost" in libraries:
             from xgboost.tracker import RabitTracker

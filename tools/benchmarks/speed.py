@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import numbacoll as nc
-from numbacoll import machine
 from numbacoll.bench import collectives as shipped
 from numbacoll.bench import math as shipped_math
 from numbacoll.bench.collectives import Case
 from numbacoll.bench.timing import seconds_per_call
+from numbacoll.kernels.cpu import cores
 
 from .peers import compare, turns
 from .report import plot, size_name, table
@@ -74,11 +74,13 @@ def tcp(options: Namespace) -> None:
 
 
 def crowded(options: Namespace) -> None:
-    ranks = 4 * machine.cores()
+    ranks = 4 * cores.available()
     figures = compare(
         [turns(PLAIN, "numbacoll"), turns(PLAIN, "gloo")], ranks, min(options.rounds, 3), options.seconds
     )
-    _beside(f"Allreduce on {ranks} ranks and {machine.cores()} cores", "numbacoll", {"gloo": "Gloo"}, figures)
+    _beside(
+        f"Allreduce on {ranks} ranks and {cores.available()} cores", "numbacoll", {"gloo": "Gloo"}, figures
+    )
 
 
 def collectives(options: Namespace) -> None:
@@ -168,7 +170,7 @@ def fusion(options: Namespace) -> None:
 
 
 def math(options: Namespace) -> None:
-    for threads in sorted({1, machine.cores()}):
+    for threads in sorted({1, cores.available()}):
         rounds = [list(shipped_math.run(threads, options.seconds)) for _ in range(min(options.rounds, 3))]
         rows = []
         for samples in zip(*rounds):

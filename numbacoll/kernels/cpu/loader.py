@@ -13,7 +13,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from .. import cache
+from ...jit import cache
 
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}

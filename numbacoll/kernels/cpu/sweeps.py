@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import machine
 from ...arrays import layout
 from ...numerics import dtypes
 from ..jobs import Job
-from . import catalogue
+from . import catalogue, cores
 from . import frames as f
 
 # Handing work to a sleeping thread and collecting it took about 100 us, or 1 MiB of output.
@@ -23,7 +22,7 @@ _STREAM_BYTES = 24 << 20
 
 @functools.cache
 def _pool() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(machine.cores(), "numbacoll-math")
+    return concurrent.futures.ThreadPoolExecutor(cores.available(), "numbacoll-math")
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)
@@ -49,7 +48,7 @@ class Sweep(NamedTuple):
 def _in_threads(
     sweep: Callable[..., int], most: int, plan: np.ndarray, begin: int, end: int, *operands: Any
 ) -> int:
-    count = min(most, machine.threads())
+    count = min(most, cores.threads())
     cuts = [end * i // count // 64 * 64 for i in range(count)] + [end]
     parts = [_pool().submit(sweep, plan, *cuts[i : i + 2], *operands) for i in range(1, count)]
     try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...arrays import gpu, layout
 from ...arrays.device import DeviceArray
-from .. import cache
+from ...jit import cache
 from ..jobs import Job
 from . import plans, streams
 from .plans import Variant

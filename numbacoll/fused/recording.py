@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .arrays.intake import Array
+from ..arrays.intake import Array
 
 
 class Step(NamedTuple):

@@ -16,8 +16,7 @@ from numbacoll_tracker.handshake import Challenger, world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused
 
-from .. import machine
-from . import wire
+from . import host, wire
 from .wire import PEER_ERRORS, Wire
 
 T = TypeVar("T")
@@ -53,7 +52,7 @@ class Node:
             self._listeners.append(sockets.listen(endpoint.bind, endpoint.ports))
             bound, port = self._listeners[0].getsockname()[:2]
             address = "" if sockets.is_wildcard(bound) else bound
-        self.member = Member(socket.gethostname(), os.getpid(), machine.identity(), address, port)
+        self.member = Member(socket.gethostname(), os.getpid(), host.identity(), address, port)
         # Not epoll: a forked child would share its kernel state with this process.
         self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         self._thread = threading.Thread(target=self.loop.run_forever, name="numbacoll-control", daemon=True)

@@ -7,8 +7,8 @@ import ctypes
 import os
 import secrets
 
-from .fabric import Fabric
-from .native import words as w
+from ..fabric import Fabric
+from ..native import words as w
 
 _libc = ctypes.CDLL(None)
 _Vector = ctypes.c_int64 * 2

@@ -17,14 +17,15 @@ from numbacoll_tracker.client import Client
 from numbacoll_tracker.membership import DEFAULT_JOB
 from numbacoll_tracker.protocol import MAX_WORLD, ProtocolError, Refused
 
-from . import launchers, worlds
-from .backends import routing
-from .communicator import Communicator
-from .dispatch import load_hot_path
-from .errors import RankError, RendezvousError
-from .kernels.cpu import catalogue
-from .transport.channel import Channel, load_engine
-from .transport.node import Endpoint, Node
+from .. import worlds
+from ..backends import routing
+from ..communicator import Communicator
+from ..control.node import Endpoint, Node
+from ..dispatch import load_hot_path
+from ..errors import RankError, RendezvousError
+from ..kernels.cpu import catalogue
+from ..transport.channel import Channel, load_engine
+from . import launchers
 
 _SIOCGIFADDR = 0x8915
 _TRACKER_PATIENCE = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks

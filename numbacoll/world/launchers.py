@@ -13,8 +13,8 @@ from typing import NamedTuple
 from numbacoll_tracker import Tracker, sockets
 from numbacoll_tracker.protocol import Refused
 
-from .errors import RendezvousError
-from .transport.wire import check_same_user
+from ..control.wire import check_same_user
+from ..errors import RendezvousError
 
 
 class Meeting(NamedTuple):

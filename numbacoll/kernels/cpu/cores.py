@@ -1,29 +1,14 @@
-"""This host: its identity, and how many of its cores this process may use."""
+"""How many of the host's cores this process may use."""
 
 import functools
-import hashlib
 import os
-import socket
 import sys
-from pathlib import Path
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
-def identity() -> str:
-    """A name that is equal for exactly those processes that can hand each other shared memory.
-
-    That takes an abstract Unix socket, so the same kernel and network namespace, and the same user.
-    """
-    if sys.platform != "linux":
-        return socket.gethostname()
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    namespace = os.stat("/proc/thread-self/ns/net").st_ino
-    return hashlib.sha256(f"{boot} {namespace} {os.geteuid()}".encode()).hexdigest()[:16]
-
-
 @functools.cache
-def cores() -> int:
+def available() -> int:
     """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
@@ -35,10 +20,10 @@ def threads() -> int:
             raise ValueError(f"NUMBACOLL_NUM_THREADS must be a positive integer, not {setting!r}")
         return int(setting)
     ranks = next((int(os.environ[name]) for name in _LOCAL_RANKS if os.environ.get(name, "").isdecimal()), 1)
-    return max(1, min(cores(), (os.cpu_count() or 1) // max(ranks, 1)))
+    return max(1, min(available(), (os.cpu_count() or 1) // max(ranks, 1)))
 
 
 def thread_settings(ranks: int) -> dict[str, str]:
     """Environment variables that give each of several local ranks its share, unless the user has set them."""
-    share = str(max(1, cores() // ranks))
+    share = str(max(1, available() // ranks))
     return {name: os.environ.get(name, share) for name in ("NUMBACOLL_NUM_THREADS", "OMP_NUM_THREADS")}

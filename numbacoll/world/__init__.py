@@ -1,0 +1,1 @@
+"""How worlds come to be: `init`, the launchers' variables, `split` and `shrink`."""
