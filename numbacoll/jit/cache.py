@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_SOURCES = ("numerics", "kernels", "transport/native")
+_SOURCES = ("jit", "numerics", "arrays", "kernels", "transport", "algorithms", "fused", "calls")
 _LOCK_SECONDS = 10.0  # whoever holds an entry for longer may be stopped, so compile it too
 
 
@@ -22,17 +22,21 @@ def directory() -> Path:
     return Path(os.environ.get("NUMBACOLL_CACHE_DIR") or Path(home, "numbacoll"))
 
 
+def digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
 @functools.cache
 def _generation() -> str:
-    digest = hashlib.sha256(sys.version.encode())
+    sources = hashlib.sha256(sys.version.encode())
     for folder in _SOURCES:
         for source in sorted((_PACKAGE / folder).rglob("*.py")):
-            digest.update(source.read_bytes())
+            sources.update(source.read_bytes())
     for library in ("numba", "llvmlite"):  # importing Numba to ask would double a warm start
         spec = importlib.util.find_spec(library)
         assert spec and spec.origin
-        digest.update(Path(spec.origin).with_name("_version.py").read_bytes())
-    return digest.hexdigest()[:16]
+        sources.update(Path(spec.origin).with_name("_version.py").read_bytes())
+    return sources.hexdigest()[:16]
 
 
 def _read(path: Path) -> bytes | None:
@@ -68,7 +72,7 @@ def _turn(path: Path) -> Iterator[None]:
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, which must name the target too; built now if there is none."""
-    path = directory() / _generation() / hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = directory() / _generation() / digest(key)
     if (code := _read(path)) is None:
         with _turn(path):
             if (code := _read(path)) is None:

@@ -1,0 +1,136 @@
+"""From a Python function to an object file, by way of Numba. Imported only when the cache lacks one."""
+
+import ctypes
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+from numba.core import codegen, compiler, typed_passes, untyped_passes
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
+from numba.core.registry import cpu_target
+
+from . import intrinsics, linker, numba_types
+from .functions import Declaration
+
+KERNEL_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+# Numba's own convention returns a status and writes the result through a pointer. Ours returns both,
+# in two registers, so that C can call it as if it returned the result alone, and 0 after an exception.
+_WRAPPER = """
+define {{i64, i1}} @"{symbol}"({parameters}) {{
+  %result = alloca i64
+  %exception = alloca ptr
+  store i64 0, ptr %result
+  %status = call i32 @"{inner}"(ptr %result, ptr %exception{arguments})
+  %raised = icmp ne i32 %status, 0
+  %value = load i64, ptr %result
+  %first = insertvalue {{i64, i1}} poison, i64 %value, 0
+  %outcome = insertvalue {{i64, i1}} %first, i1 %raised, 1
+  ret {{i64, i1}} %outcome
+}}
+"""
+
+
+def _wrapped(text: str, inner: str, count: int, symbol: str) -> llvm.ModuleRef:
+    words = [f"i64 %p{i}" for i in range(count)]
+    arguments = "".join(f", {word}" for word in words)
+    return llvm.parse_assembly(
+        text + _WRAPPER.format(symbol=symbol, inner=inner, parameters=", ".join(words), arguments=arguments)
+    )
+
+
+def _export_only(module: llvm.ModuleRef, symbol: str) -> None:
+    """Numba's own names repeat between processes, so objects must not share any."""
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != symbol and not value.name.startswith("llvm."):
+            value.linkage = "internal"
+
+
+def compile_kernel(function: Callable[..., Any], symbol: str, standalone: bool) -> bytes:
+    """A function of integers, which may call whatever Numba can compile.
+
+    `standalone` code is for the cache, so it must link in a process that has not imported Numba.
+    """
+    count, machine = function.__code__.co_argcount, linker.target_machine()
+    signature = numba.int64(*[numba.int64] * count)
+    result = numba.njit(signature, **KERNEL_OPTIONS)(function).overloads[signature.args]
+    module = _wrapped(result.library.get_llvm_str(), result.fndesc.mangled_name, count, symbol)
+    _export_only(module, symbol)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    if standalone:
+        for value in module.functions:
+            if value.is_declaration and not value.name.startswith("llvm."):
+                getattr(ctypes.pythonapi, value.name)
+    return machine.emit_object(module)
+
+
+class _Library(codegen.JITCodeLibrary):
+    """It only keeps the LLVM code, which Numba's own would optimise twice and load."""
+
+    def add_ir_module(self, module: Any) -> None:
+        self.text = str(module)
+
+
+class _Pipeline(compiler.CompilerBase):
+    """The passes that plain functions of words and structs need."""
+
+    def define_pipelines(self) -> list[PassManager]:
+        passes = PassManager("numbacoll")
+        for stage in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            typed_passes.NopythonTypeInference,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            passes.add_pass(stage)
+        passes.finalize()
+        return [passes]
+
+
+@functools.cache
+def _translated(declaration: Declaration[..., Any]) -> tuple[str, str]:
+    """Its LLVM code, and its name there."""
+    original: Any = declaration.function
+    names = original.__globals__ | {"min": intrinsics.least, "max": intrinsics.greatest}
+    function = types.FunctionType(original.__code__, names, original.__name__)
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"
+    typing, target = cpu_target.typing_context, cpu_target.target_context
+    library = _Library(target.codegen(), declaration.name)
+    parameters = tuple(map(numba_types.numba_type, declaration.parameters))
+    result = numba_types.numba_type(declaration.result)
+    lowered = compiler.compile_extra(
+        typing, target, function, parameters, result, flags, {}, library, _Pipeline
+    )
+    return library.text, lowered.fndesc.mangled_name
+
+
+def _module_of(declaration: Declaration[..., Any], symbol: str) -> llvm.ModuleRef:
+    module = _wrapped(*_translated(declaration), len(declaration.parameters), symbol)
+    _export_only(module, symbol)
+    return module
+
+
+@global_compiler_lock
+def compile_declared(declaration: Declaration[..., Any], symbol: str) -> bytes:
+    """A `compiled` function, with the `inline` ones that it calls."""
+    module, machine = _module_of(declaration, symbol), linker.target_machine()
+    while missing := [f.name for f in module.functions if f.is_declaration and f.name in numba_types.INLINED]:
+        for name in missing:
+            module.link_in(_module_of(numba_types.INLINED[name], name))
+    _export_only(module, symbol)
+    module.data_layout = str(machine.target_data)
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return machine.emit_object(module)

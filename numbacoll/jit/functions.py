@@ -1,0 +1,164 @@
+"""The kinds of function that compiled code can call, each declared by a decorator and its annotations.
+
+Arguments and results are integers, bools and structs. An exception passes through compiled code as
+it would through Python: a callback or a C API call sets it, and every compiled caller then returns.
+"""
+
+import ctypes
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from . import linker
+from .structs import Member, PyObject, Struct, StructType
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_METH_FASTCALL = 0x80
+
+
+def _member(annotation: Any) -> Member:
+    """Whatever is not a number or a struct is a Python object."""
+    kind = typing.get_args(annotation)[0] if typing.get_origin(annotation) is typing.Annotated else annotation
+    native = kind in (int, bool, float) or isinstance(kind, StructType)
+    return Member.of(annotation if native else PyObject)
+
+
+class Declaration(Generic[P, R]):
+    def __init__(self, function: Callable[P, R]) -> None:
+        self.function = function
+        self.name = f"{function.__module__}.{function.__qualname__}"
+
+    @functools.cached_property
+    def parameters(self) -> list[Member]:
+        hints = typing.get_type_hints(self.function, include_extras=True)
+        return [_member(hints[name]) for name in inspect.signature(self.function).parameters]
+
+    @functools.cached_property
+    def result(self) -> Member | None:
+        hint = typing.get_type_hints(self.function, include_extras=True)["return"]
+        return None if hint in (type(None), typing.NoReturn) else _member(hint)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        raise TypeError(f"only compiled code can call {self.name}")
+
+
+class inline(Declaration[P, R]):
+    """A small function, of which each compiled caller gets a copy."""
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class compiled(Declaration[P, R]):
+    """A function that is compiled, cached and loaded on its own, when it is first called.
+
+    So a cold start compiles only what the program uses.
+    """
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        super().__init__(function)
+        self._slot = ctypes.c_int64()  # callers look here, and ask `load` while it is 0
+        linker.keep_for_ever(self._slot)
+        linker.define(f"{self.name}.slot", ctypes.addressof(self._slot))
+        linker.define(f"{self.name}.load", linker.keep_for_ever(self.load))
+
+    def load(self) -> int:
+        """The address of its machine code."""
+
+        def build(symbol: str) -> bytes:
+            from .compiler import compile_declared
+
+            return compile_declared(self, symbol)
+
+        if not self._slot.value:
+            self._slot.value = linker.load(self.name, build)
+        return self._slot.value
+
+    @functools.cached_property
+    def _from_python(self) -> Any:
+        return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (1 + len(self.parameters)))(self.load())
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call it from Python, which takes a few microseconds. It starts with the GIL held."""
+        result = self._from_python(*(a.address if isinstance(a, Struct) else a for a in args), **kwargs)
+        return self.result and self.result.kind(result)  # type: ignore[return-value]
+
+    @functools.cached_property
+    def _method(self) -> _MethodDef:
+        method = _MethodDef(self.function.__name__.encode(), self.load(), _METH_FASTCALL, None)
+        linker.keep_for_ever(method)
+        return method
+
+    def builtin(self, owner: object) -> Callable[..., Any]:
+        """It as a Python builtin, which takes nanoseconds to call.
+
+        It receives `owner`, the array of the arguments, and their count, and gives a new reference.
+        """
+        new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(self._method), owner, None)
+
+
+class callback(Declaration[P, R]):
+    """A Python function that compiled code calls, with or without the GIL.
+
+    What is annotated as neither a number nor a struct is a `PyObject` to the compiled caller, who
+    owns a result of that kind.
+    """
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        super().__init__(function)
+        linker.define(self.name, linker.keep_for_ever(self._from_compiled))
+
+    def _from_compiled(self, *args: Any) -> Any:
+        result = self.function(  # type: ignore[call-arg]
+            *[arg if m.kind is PyObject else m.kind(arg) for m, arg in zip(self.parameters, args)]
+        )
+        return result.address if isinstance(result, Struct) else result
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+
+class External(Declaration[P, R]):
+    def __init__(self, function: Callable[P, R], symbol: str, failure: int | None) -> None:
+        super().__init__(function)
+        self.symbol, self.failure = symbol, failure
+
+
+def external(symbol: str, failure: int | None = None) -> Callable[[Callable[P, R]], External[P, R]]:
+    """A C function of this process. If it returns `failure`, it has set a Python exception."""
+    return lambda function: External(function, symbol, failure)
+
+
+class Intrinsic(Declaration[P, R]):
+    def __init__(self, function: Callable[P, R], emit: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self.emit = emit
+
+
+def intrinsic(emit: Callable[..., Any]) -> Callable[[Callable[P, R]], Intrinsic[P, R]]:
+    """What Python cannot spell. `emit(builder, *arguments)` writes its LLVM instructions."""
+    return lambda function: Intrinsic(function, emit)
+
+
+def constant(symbol: str, value: object) -> PyObject:
+    """A Python object that compiled code can name."""
+    reference = PyObject(linker.keep_for_ever(value))
+    vars(reference)["symbol"] = f"numbacoll.constant.{symbol}"
+    linker.define(vars(reference)["symbol"], reference.address)
+    return reference
+
+
+def text(value: str) -> PyObject:
+    return constant(repr(value), sys.intern(value))

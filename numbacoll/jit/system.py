@@ -1,0 +1,115 @@
+"""The C library and the kernel, as compiled code calls them."""
+
+import errno
+import platform
+import sys
+import time
+
+from .functions import external, inline
+from .intrinsics import on_stack
+from .structs import Array, Atomic, Inline, Int32, Struct, UInt16
+
+_SYS_FUTEX = {"x86_64": 202, "ppc64le": 221, "s390x": 238}.get(platform.machine(), 98)
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
+_CLOCK = time.CLOCK_MONOTONIC
+_AGAIN, _INTERRUPTED = errno.EAGAIN, errno.EINTR
+SECOND = 1_000_000_000
+
+
+class Timespec(Struct):
+    seconds: int
+    nanoseconds: int
+
+
+class IoVector(Struct):
+    start: int
+    length: int
+
+
+IoVectors = Array[Inline[IoVector]]
+
+
+class SocketMessage(Struct):
+    name: int
+    name_length: int
+    vectors: IoVectors
+    vector_count: int
+    control: int
+    control_length: int
+    flags: int
+
+
+class PollEntry(Struct):
+    descriptor: Int32
+    events: UInt16
+    happened: UInt16
+
+
+@external("clock_gettime")
+def _clock_gettime(clock: Int32, moment: Timespec) -> Int32: ...
+
+
+@external("syscall")
+def _futex(number: int, word: Atomic, operation: int, value: int, timeout: Timespec) -> int: ...
+
+
+@external("ppoll")
+def _ppoll(entries: Array[Inline[PollEntry]], count: int, timeout: Timespec, signals: int) -> Int32: ...
+
+
+@external("__error" if sys.platform == "darwin" else "__errno_location")
+def _errno() -> Array[Int32]: ...
+
+
+@external("sched_yield")
+def yield_core() -> Int32: ...
+
+
+@external("sendmsg")
+def sendmsg(descriptor: Int32, message: SocketMessage, flags: Int32) -> int: ...
+
+
+@external("recv")
+def recv(descriptor: Int32, target: int, length: int, flags: Int32) -> int: ...
+
+
+@external("process_vm_readv")
+def read_process(
+    pid: Int32, here: IoVector, count: int, there: IoVector, their_count: int, flags: int
+) -> int: ...
+
+
+@inline
+def should_retry() -> bool:
+    """After a call on a non-blocking socket has failed."""
+    error = _errno()[0]
+    return error == _AGAIN or error == _INTERRUPTED
+
+
+@inline
+def now() -> int:
+    """In nanoseconds."""
+    moment = on_stack(Timespec)
+    _clock_gettime(_CLOCK, moment)
+    return moment.seconds * SECOND + moment.nanoseconds
+
+
+@inline
+def poll(entries: Array[Inline[PollEntry]], count: int, nanoseconds: int) -> None:
+    """For less than a second."""
+    timeout = on_stack(Timespec)
+    timeout.nanoseconds = nanoseconds
+    _ppoll(entries, count, timeout, 0)
+
+
+@inline
+def futex_wait(word: Atomic, seen: int, nanoseconds: int) -> None:
+    """Sleep, unless the word's low half is no longer that of `seen`."""
+    timeout = on_stack(Timespec)
+    timeout.seconds, timeout.nanoseconds = nanoseconds // SECOND, nanoseconds % SECOND
+    _futex(_SYS_FUTEX, word, _FUTEX_WAIT, seen & 0xFFFFFFFF, timeout)
+
+
+@inline
+def futex_wake(word: Atomic) -> None:
+    _futex(_SYS_FUTEX, word, _FUTEX_WAKE, 0x7FFFFFFF, Timespec(0))
