@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from .calls.background import Handle
+from .calls.programs import Program, record
 from .communicator import Communicator
-from .dispatch import Handle
 from .errors import (
     AbortedError,
     CollectiveTimeoutError,
@@ -17,7 +18,6 @@ from .fused.custom import elementwise
 from .launch.processes import spawn
 from .numerics import dtypes as _dtypes
 from .numerics.ops import reducer
-from .program import Program, record
 from .world.joining import init
 
 __version__ = "0.1.0"

@@ -2,28 +2,51 @@
 
 import atexit
 import contextlib
-import math
 import operator
 import sys
+import warnings
+from collections.abc import Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from numbacoll_tracker.protocol import plain
 
-from . import errors, program, worlds
-from .arrays import objects
-from .calls import nested, regular, uneven
-from .dispatch import Dispatcher, Handle
-from .fused.recording import RECORDERS
-from .kernels.cuda import streams
+from . import errors
+from .calls import programs
+from .calls.background import Handle
+from .calls.dispatcher import Busy, Dispatcher, Turn
+from .calls.messages import RECV, SEND, SENDRECV
+from .calls.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, GATHER
+from .calls.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
+from .calls.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_SCATTER
+from .calls.uneven import ALLGATHERV, ALLTOALLV, GATHERV, SCATTER, SCATTERV
 from .numerics import dtypes
 from .numerics.ops import Op
+
+T = TypeVar("T")
+Out = TypeVar("Out")
+Rank = SupportsIndex
+ScalarT = TypeVar("ScalarT", bound=np.generic)
 
 MAX_REASON = 2000
 
 _open: set["Communicator"] = set()
+
+
+class _Membership(Protocol):
+    """A rank's place in a world, as `world.membership` makes it."""
+
+    dispatcher: Dispatcher
+    parent_ranks: list[int] | None
+
+    def split(self, color: Any, key: Any) -> Self | None: ...
+
+    def shrink(self, min_size: int) -> Self: ...
+
+    def close(self) -> None: ...
 
 
 class Communicator:
@@ -39,13 +62,14 @@ class Communicator:
     parent_ranks: list[int] | None
     """After `split` or `shrink`: for each rank, the rank that it had before."""
 
-    def __init__(self, membership: worlds.Membership) -> None:
-        self._membership, self._channel = membership, membership.channel
-        self._dispatcher: Dispatcher = membership.dispatcher
-        self._executor = self._dispatcher.executor
-        self._call, self._call_with = self._dispatcher.call, self._dispatcher.call_with
+    def __init__(self, membership: _Membership) -> None:
+        self._membership, self._dispatcher = membership, membership.dispatcher
+        self._channel, self._call = self._dispatcher.channel, self._dispatcher.call
         self.rank, self.world_size = self._channel.rank, self._channel.size
-        self.local_rank, self.parent_ranks = self._channel.machines.index, membership.parent_ranks
+        self.local_rank, self.parent_ranks = (
+            self._dispatcher.connections.machines.index,
+            membership.parent_ranks,
+        )
         _open.add(self)
 
     def __repr__(self) -> str:
@@ -53,149 +77,177 @@ class Communicator:
 
     # Reductions
 
+    @overload
+    def allreduce(self, x: T, op: Op = ..., *, out: None = None) -> T: ...
+    @overload
+    def allreduce(self, x: Any, op: Op = ..., *, out: Out) -> Out: ...
     def allreduce(self, x: Any, op: Op = "sum", *, out: Any = None) -> Any:
         """Reduce `x` over all ranks: in place, or into `out`. It may be a number, or a nest of arrays."""
-        return self._call(nested.allreduce, op, None, x, out)
+        return self._call(ALLREDUCE, x, op, out)
 
-    def reduce(self, x: Any, op: Op = "sum", *, root: int = 0, out: Any = None) -> Any:
+    @overload
+    def reduce(self, x: T, op: Op = ..., *, root: Rank = ..., out: None = None) -> T | None: ...
+    @overload
+    def reduce(self, x: Any, op: Op = ..., *, root: Rank = ..., out: Out) -> Out | None: ...
+    def reduce(self, x: Any, op: Op = "sum", *, root: Rank = 0, out: Any = None) -> Any:
         """`allreduce` on `root`. Elsewhere it gives None and writes nothing."""
-        return self._call(nested.reduce, op, root, x, out)
+        return self._call(REDUCE, x, op, root, out)
 
+    @overload
+    def reduce_scatter(self, x: T, op: Op = ..., *, out: None = None) -> T: ...
+    @overload
+    def reduce_scatter(self, x: Any, op: Op = ..., *, out: Out) -> Out: ...
     def reduce_scatter(self, x: Any, op: Op = "sum", *, out: Any = None) -> Any:
         """This rank's part of the reduced first axis, split as `np.array_split` does."""
-        return self._call(regular.reduce_scatter, op, None, x, out)
+        return self._call(REDUCE_SCATTER, x, op, out)
 
-    def allreduce_scaled_add(self, x: Any, y: Any, *, a: Any = 1, b: Any = 1, op: Op = "sum") -> Any:
+    def allreduce_scaled_add(self, x: T, y: Any, *, a: Any = 1, b: Any = 1, op: Op = "sum") -> T:
         """`x = a*x + b*allreduce(y)` in one pass. `y` is unchanged, and `x` is rounded once."""
-        return self._call_with(regular.allreduce_scaled_add, op, None, x, y, a, b)
+        return self._call(ALLREDUCE_SCALED_ADD, x, y, a, b, op)
 
-    def iallreduce(self, x: Any, op: Op = "sum", *, out: Any = None) -> Handle:
+    @overload
+    def iallreduce(self, x: T, op: Op = ..., *, out: None = None) -> Handle[T]: ...
+    @overload
+    def iallreduce(self, x: Any, op: Op = ..., *, out: Out) -> Handle[Out]: ...
+    def iallreduce(self, x: Any, op: Op = "sum", *, out: Any = None) -> Handle[Any]:
         """`allreduce` in the background. Leave the arrays alone until the handle's `wait()` returns."""
-
-        def prepare() -> Any:
-            request = nested.allreduce(self._dispatcher.world, op, None, x, out)
-            return streams.carried(
-                [array for task in request.tasks for array in task.reads],
-                lambda: self._executor.collective("allreduce", request).request.finish(),
-            )
-
-        return self._dispatcher.start("allreduce", prepare)
+        return self._dispatcher.start(ALLREDUCE, x, op, out)
 
     # Moving data
 
     def barrier(self) -> None:
-        self._call(regular.barrier, None, None, None, None)
+        self._call(BARRIER)
 
-    def broadcast(self, x: Any, *, root: int = 0) -> Any:
+    def broadcast(self, x: T, *, root: Rank = 0) -> T:
         """Overwrite `x` with `root`'s. It may be a number, or a nest of arrays."""
-        return self._call(nested.broadcast, None, root, x, None)
+        return self._call(BROADCAST, x, root)
 
+    @overload
+    def allgather(self, x: NDArray[ScalarT] | ScalarT, *, out: None = None) -> NDArray[ScalarT]: ...
+    @overload
+    def allgather(self, x: complex, *, out: None = None) -> NDArray[Any]: ...  # type: ignore[overload-overlap]
+    @overload
+    def allgather(self, x: T, *, out: None = None) -> T: ...
+    @overload
+    def allgather(self, x: Any, *, out: Out) -> Out: ...
     def allgather(self, x: Any, *, out: Any = None) -> Any:
         """Every rank's `x`, along a new first axis."""
-        return self._call(regular.allgather, None, None, x, out)
+        return self._call(ALLGATHER, x, out)
 
-    def gather(self, x: Any, *, root: int = 0) -> Any:
+    @overload
+    def gather(self, x: NDArray[ScalarT] | ScalarT, *, root: Rank = ...) -> NDArray[ScalarT] | None: ...
+    @overload
+    def gather(self, x: complex, *, root: Rank = ...) -> NDArray[Any] | None: ...  # type: ignore[overload-overlap]
+    @overload
+    def gather(self, x: T, *, root: Rank = ...) -> T | None: ...
+    def gather(self, x: Any, *, root: Rank = 0) -> Any:
         """`allgather` on `root`, and None elsewhere."""
-        return self._call(regular.gather, None, root, x, None)
+        return self._call(GATHER, x, root)
 
-    def scatter(self, x: Any, *, root: int = 0) -> Any:
-        """`root`'s `x[rank]`. The other ranks pass None."""
-        return self._call(uneven.scatter, None, root, x, None)
+    def scatter(self, x: Any, *, root: Rank = 0) -> Any:
+        """`root`'s `x[rank]`, which like any index may give a scalar. The other ranks pass None."""
+        return self._call(SCATTER, x, root)
 
+    @overload
+    def alltoall(self, x: T, *, out: None = None) -> T: ...
+    @overload
+    def alltoall(self, x: Any, *, out: Out) -> Out: ...
     def alltoall(self, x: Any, *, out: Any = None) -> Any:
         """Entry `r` of the result is rank `r`'s `x[rank]`."""
-        return self._call(regular.alltoall, None, None, x, out)
+        return self._call(ALLTOALL, x, out)
 
-    def allgatherv(self, x: Any) -> list[Any]:
+    def allgatherv(self, x: T) -> list[T]:
         """A list of every rank's `x`, whose first axes may differ."""
-        return self._call(uneven.allgatherv, None, None, x, None)
+        return self._call(ALLGATHERV, x)
 
-    def gatherv(self, x: Any, *, root: int = 0) -> list[Any] | None:
+    def gatherv(self, x: T, *, root: Rank = 0) -> list[T] | None:
         """`allgatherv` on `root`, and None elsewhere."""
-        return self._call(uneven.gatherv, None, root, x, None)
+        return self._call(GATHERV, x, root)
 
-    def scatterv(self, parts: Any, *, root: int = 0) -> Any:
+    @overload
+    def scatterv(self, parts: None, *, root: Rank = ...) -> Any: ...
+    @overload
+    def scatterv(self, parts: Sequence[T] | None, *, root: Rank = ...) -> T: ...
+    def scatterv(self, parts: Any, *, root: Rank = 0) -> Any:
         """`root`'s `parts[rank]`, whose first axes may differ. The other ranks pass None."""
-        return self._call_with(uneven.scatterv, None, root, *uneven.spread(parts))
+        return self._call(SCATTERV, parts, root)
 
-    def alltoallv(self, parts: Any) -> list[Any]:
+    def alltoallv(self, parts: Sequence[T]) -> list[T]:
         """Entry `r` of the result is rank `r`'s `parts[rank]`; first axes may differ."""
-        return self._call_with(uneven.alltoallv, None, None, *uneven.spread(parts))
+        return self._call(ALLTOALLV, parts)
 
     # Messages
 
-    def send(self, x: Any, dst: int | None) -> None:
+    def send(self, x: Any, dst: Rank | None) -> None:
         """Wait for `dst`'s `recv`, whatever the size."""
-        if RECORDERS:
-            self._dispatcher.unrecordable("send")
-        self._call(None, dst, None, x, None)
+        self._call(SEND, x, dst, None, None)
 
-    def recv(self, out: Any, src: int | None) -> Any:
-        if RECORDERS:
-            self._dispatcher.unrecordable("recv")
-        self._call(None, None, src, None, out)
-        return out
+    def recv(self, out: Out, src: Rank | None) -> Out:
+        return self._call(RECV, None, None, out, src)
 
-    def sendrecv(self, x: Any, dst: int | None, out: Any, src: int | None) -> Any:
+    def sendrecv(self, x: Any, dst: Rank | None, out: Out, src: Rank | None) -> Out:
         """Both at once, so a chain or ring cannot deadlock. A peer of None skips that half."""
-        self._call(None, dst, src, x, out)
-        return out
+        return self._call(SENDRECV, x, dst, out, src)
 
     # Plain data
 
-    def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
+    def broadcast_object(self, obj: Any, *, root: Rank = 0) -> Any:
         """`root`'s object: None, numbers, text, bytes, NumPy arrays, and lists, tuples and dicts of them."""
+        return self._call(BROADCAST_OBJECT, obj, root)
 
-        def prepare() -> tuple[int, bytes]:
-            sender = self._dispatcher.world.peer(root, "root")
-            return sender, objects.encode(obj) if sender == self.rank else b""
-
-        with self._dispatcher.turn("broadcast_object"):
-            sender, blob = self._executor.checked("broadcast_object", prepare)
-            return objects.decode(self._executor.share(f"broadcast_object(root={sender})", blob)[sender])
-
-    def allgather_object(self, obj: Any) -> list[Any]:
+    def allgather_object(self, obj: T) -> list[T]:
         """A list of every rank's object; see `broadcast_object`."""
-        with self._dispatcher.turn("allgather_object"):
-            blob = self._executor.checked("allgather_object", lambda: objects.encode(obj))
-            return list(map(objects.decode, self._executor.share("allgather_object()", blob)))
+        return self._call(ALLGATHER_OBJECT, obj)
 
     # Memory, programs and GPU work
 
-    def empty(self, shape: Any, dtype: Any) -> np.ndarray:
+    @overload
+    def empty(
+        self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: type[ScalarT] | np.dtype[ScalarT]
+    ) -> NDArray[ScalarT]: ...
+    @overload
+    def empty(self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike) -> NDArray[Any]: ...
+    def empty(self, shape: Any, dtype: Any) -> NDArray[Any]:
         """Collective. An array in shared memory, which calls read and write where it lies."""
 
-        def prepare() -> tuple[tuple[int, ...], dtypes.DType]:
+        def make(turn: Turn) -> NDArray[Any]:
             lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
             kind = dtypes.named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
             dtypes.check(kind, "the array")
-            np.empty(lengths, kind)  # raises for a shape that is negative, or too large for this host
-            return lengths, kind
+            ordinary = np.empty(
+                lengths, kind
+            )  # raises for a shape that is negative, or too large for this host
+            turn.agree(f"empty {kind.name}{list(lengths)}")
+            connections = self._dispatcher.connections
+            if ordinary.size == 0 or len(connections.topology.hosts) > 1 or self.world_size == 1:
+                return ordinary
+            return connections.shared_bytes(ordinary.nbytes).view(kind).reshape(lengths)
 
-        with self._dispatcher.turn("empty"):
-            lengths, kind = self._executor.checked("empty", prepare)
-            self._executor.agree(f"empty {kind.name}{list(lengths)}")
-            size = math.prod(lengths) * kind.itemsize
-            if size == 0 or len(self._channel.topology.hosts) > 1 or self.world_size == 1:
-                return np.empty(lengths, kind)
-            self._dispatcher.forget()
-            return self._executor.cpu.empty(size).view(kind).reshape(lengths)
+        return self._dispatcher.collectively("empty", make)
 
-    def record(self) -> contextlib.AbstractContextManager[program.Program]:
+    def record(self) -> contextlib.AbstractContextManager[programs.Program]:
         """Collective. Record this thread's calls into a program, instead of running them."""
-        return program.recorded(self._dispatcher)
+        return programs.recorded(self._dispatcher)
 
     def synchronize(self) -> None:
         """Wait for started calls and for this communicator's GPU work, and raise any failure."""
-        with self._dispatcher.turn("synchronize"):
-            self._executor.router.synchronize()
+
+        def wait() -> None:
+            self._channel.check()
+            self._dispatcher.background.raise_unreported()
+            self._dispatcher.router.synchronize()
+
+        self._dispatcher.locally("synchronize", wait)
 
     # New worlds, and the end of this one
 
-    def split(self, color: int | None, key: int | None = None) -> "Communicator | None":
+    @overload
+    def split(self, color: SupportsIndex, key: SupportsIndex | None = None) -> "Communicator": ...
+    @overload
+    def split(self, color: None, key: SupportsIndex | None = None) -> None: ...
+    def split(self, color: SupportsIndex | None, key: SupportsIndex | None = None) -> "Communicator | None":
         """A communicator for each color, ordered by `key` and then by rank. None for no color."""
-        with self._dispatcher.turn("split"):
-            membership = worlds.split(self._membership, color, key)
+        membership = self._membership.split(color, key)
         return Communicator(membership) if membership else None
 
     def shrink(self, *, min_size: int | None = None) -> "Communicator":
@@ -205,21 +257,29 @@ class Communicator:
         """
         if min_size is not None and not 1 <= operator.index(min_size) <= self.world_size:
             raise ValueError(f"min_size must be from 1 to {self.world_size}, not {min_size}")
-        with self._dispatcher.turn("shrink", healthy=False):
-            membership = worlds.shrink(self._membership, min_size or self.world_size // 2 + 1)
+        self._dispatcher.background.failure_is_known = True
+        least = min_size or self.world_size // 2 + 1
+        membership = self._dispatcher.locally("shrink", lambda: self._membership.shrink(least))
         self.close()
         return Communicator(membership)
 
     def abort(self, reason: object) -> None:
         """Make every rank's present and later calls raise `AbortedError`. Any thread may call it."""
         if not self._dispatcher.unusable:
+            self._dispatcher.background.failure_is_known = True
             self._channel.abort(plain(str(reason)[:MAX_REASON]))
 
     def close(self) -> None:
-        """Leave. Other ranks fail only in calls that still need this one."""
-        if not self._dispatcher.unusable:
-            self._membership.close()
+        """Leave. Other ranks fail only in calls that still need this one.
+
+        It then raises the error of a started call, if nothing has done so yet.
+        """
+        was_open = not self._dispatcher.unusable
+        if was_open:
+            self._dispatcher.locally("close", self._membership.close)
         _open.discard(self)
+        if was_open:
+            self._dispatcher.background.raise_unreported()
 
     def __enter__(self) -> Self:
         return self
@@ -238,5 +298,9 @@ class Communicator:
 @atexit.register
 def _close_at_exit() -> None:
     for communicator in list(_open):
-        with contextlib.suppress(errors.Error):  # a daemon thread is still inside a call
+        try:
             communicator._end(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        except Busy:
+            pass  # a daemon thread is still inside a call
+        except errors.Error as error:
+            warnings.warn(f"a started call failed, and was never waited for: {error}", RuntimeWarning, 1)

@@ -35,5 +35,9 @@ class AbortedError(RankError):
     """A rank called `abort`, or was interrupted."""
 
 
+class UnanimousError(Error):
+    """Every rank raises this at the same point of a collective, so they are still in step."""
+
+
 def missing_extra(what: str, extra: str) -> Error:
     return Error(f'{what}; install it with: pip install "numbacoll[{extra}]"')

@@ -22,10 +22,7 @@ def no_inherited_world(monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def compiled_engine():
     """So that no test with a short timeout spends it on compiling."""
-    from numbacoll.kernels.cpu import loader
-
     nc.init().close()
-    loader.function("transport.native.exchange", "exchange")
 
 
 @pytest.fixture

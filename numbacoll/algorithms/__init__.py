@@ -1,1 +1,1 @@
-"""The collectives, each written once as steps for a schedule builder."""
+"""The engine: the check, each collective, and messages, as compiled functions of raw memory."""

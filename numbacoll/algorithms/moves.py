@@ -1,113 +1,199 @@
-"""The collectives that only move bytes."""
+"""The collectives that only move bytes, and whose sizes every rank knows."""
 
-from collections.abc import Callable, Sequence
-
-from ..arrays.intake import Array
-from ..transport.native.words import LENDS
-from ..transport.schedule import Builder, Span, Transfer
-from . import opening
-from .tasks import Move, Run
+from ..arrays.buffers import NO_BUFFER, Buffer
+from ..jit.functions import compiled, inline
+from ..jit.intrinsics import on_stack
+from ..kernels.cpu.copies import STREAM_BYTES, copy, deposit, read, write
+from ..transport import transfers
+from ..transport.shm.board import inbox, local_rank, outbox
+from ..transport.state import Batch
+from ..transport.waiting import wait
+from .call_check import check, meet, posted, publish, rides
+from .engine import Engine
+from .shared_arrays import all_are_shared, let_go, source_of
+from .steps import ALLTOALL, EVERY_RANK, Step, long_copy
 
 BOARD_CHUNK = 128 << 10  # the readers copy one chunk while the writer copies the next
 _ALL_SLOTS = 4 << 20  # what one allgather may touch of a board
 _FEW = 4
-_ONE_SOURCE_EACH = ("broadcast", "allgather", "gather", "alltoall")
 
 
-def move(b: Builder, task: Move, span: Callable[[Array], Span]) -> None:
-    def place(run: Run) -> Span:
-        return span(run.array).plus(run.offset)
-
-    def remote(runs: Sequence[Run]) -> list[Transfer]:
-        return [Transfer(run.peer, place(run), run.length) for run in runs if run.peer != me]
-
-    me = b.topology.rank
-    if opening.rides(b.topology, task.sizes):
-        posted = opening.publish(b, [(span(array), array.nbytes) for array in task.sources], task.sizes)
-        for run in task.receives:
-            b.copy(place(run), posted[run.peer].plus(run.position), run.length)
-        return
-
-    # For a few ranks on distant cores, reading each other was up to twice as fast as the board.
-    topology = b.topology
-    direct = len(topology.hosts) == 1 and topology.size <= _FEW and b.fabric.context[LENDS]
-    if not task.fresh:
-        b.receiving([place(run) for run in task.receives], sum(run.length for run in task.receives))
-    array = task.sources[0] if task.sources else task.receives[0].array if task.receives else None
-    branches = (
-        b.branches(span(array), span(array))
-        if array is not None and task.kind in _ONE_SOURCE_EACH
-        else [None]
-    )
-    for shared in branches:
-        if shared is not None:
-            for run in task.receives:
-                b.copy_all(place(run), shared[run.peer][0].plus(run.position), run.length)
-        elif task.kind == "broadcast" and array is not None and not direct:
-            broadcast(b, span(array), array.nbytes, task.root)
-        elif task.kind == "allgather" and not direct:
-            _allgather(b, span(task.sources[0]), place(task.receives[0]), task.sizes[0])
-        else:
-            opening.check(b)
-            b.exchange(remote(task.sends), remote(task.receives))
-            for sent, kept in zip(
-                *([r for r in runs if r.peer == me] for runs in (task.sends, task.receives))
-            ):
-                b.copy_all(place(kept), place(sent), kept.length)
+@inline
+def _read_each_other(engine: Engine) -> bool:
+    """For a few ranks on distant cores, that was up to twice as fast as the board."""
+    return engine.host_count == 1 and engine.size <= _FEW and engine.cross_memory
 
 
-def broadcast(b: Builder, array: Span, length: int, root: int) -> None:
+@inline
+def _streams(step: Step) -> bool:
+    return bool(step.target) and not step.fresh and step.target.size >= STREAM_BYTES
+
+
+@compiled
+def broadcast(engine: Engine, step: Step) -> None:
+    """The root has the source, and the others the target."""
+    is_root = engine.rank == step.root
+    buffer = step.source if is_root else step.target
+    if rides(engine, 1, buffer.size):
+        if is_root:
+            read(buffer, 0, outbox(engine, buffer.size), buffer.size)
+        publish(engine, buffer.size if is_root else 0)
+        if not is_root:
+            write(buffer, 0, posted(engine, step.root), buffer.size)
+    elif all_are_shared(engine, buffer, buffer):
+        if not is_root:
+            long_copy(engine, buffer, 0, NO_BUFFER, source_of(engine, step.root), buffer.size, _streams(step))
+        let_go(engine)
+    else:
+        spread(engine, buffer, step.root, _streams(step))
+
+
+@compiled
+def spread(engine: Engine, buffer: Buffer, root: int, streams: bool) -> None:
+    """A large broadcast."""
+    if engine.size == 1:
+        check(engine)
+    elif _read_each_other(engine):
+        check(engine)
+        batch = on_stack(Batch)
+        for rank in range(engine.size):
+            if engine.rank == root != rank:
+                transfers.send(engine, batch, rank, buffer, 0, buffer.size)
+            elif rank == root != engine.rank:
+                transfers.receive(engine, batch, rank, buffer, 0, buffer.size, streams)
+        wait(engine, batch)
+    else:
+        _down_the_tree(engine, buffer, root, streams)
+
+
+@inline
+def _gate(engine: Engine, root: int, place: int) -> int:
+    """The rank through which a broadcast enters the host that is `place` after the root's."""
+    host = (engine.host_of[root] + place) % engine.host_count
+    return engine.members[engine.host_starts[host]] if place else root
+
+
+@compiled
+def _down_the_tree(engine: Engine, buffer: Buffer, root: int, streams: bool) -> None:
     """Chunk by chunk, down a binary tree of hosts, and onto each host's board."""
-    topology = b.topology
-    hosts, first = topology.hosts, topology.host_of[root]
-    gates = [root] + [host[0] for host in hosts[first + 1 :] + hosts[:first]]
-    place = (topology.host - first) % len(hosts)
-    if len(hosts) > 1 or topology.size == 1:
-        opening.check(b)
-    for chunk in b.pieces(length, BOARD_CHUNK):
-        here = array.at(chunk)
-        if topology.rank == gates[place]:
-            b.exchange([], [Transfer(gates[(place - 1) // 2], here, chunk.length)] if place else [])
-            b.exchange(
-                [Transfer(child, here, chunk.length) for child in gates[2 * place + 1 : 2 * place + 3]], []
-            )
-        if len(topology.local) > 1:
-            if topology.rank == gates[place]:
-                b.copy(b.outbox(), here, chunk.length)
-            b.sync()
-            if topology.rank != gates[place]:
-                b.copy(here, b.inbox(topology.index_of[gates[place]]), chunk.length)
+    place = (engine.host - engine.host_of[root]) % engine.host_count
+    gate, batch = _gate(engine, root, place), on_stack(Batch)
+    if engine.host_count > 1:
+        check(engine)
+    for start in range(0, buffer.size, BOARD_CHUNK):
+        length = min(buffer.size - start, BOARD_CHUNK)
+        if engine.rank == gate:
+            if place:
+                transfers.receive(engine, batch, _gate(engine, root, (place - 1) // 2), buffer, start, length)
+            wait(engine, batch)  # and for the chunk before to have gone on
+            for child in range(2 * place + 1, min(2 * place + 3, engine.host_count)):
+                transfers.send(engine, batch, _gate(engine, root, child), buffer, start, length)
+        if engine.local_size > 1:
+            if engine.rank == gate:
+                read(buffer, start, outbox(engine), length)
+            meet(engine)
+            if engine.rank != gate:
+                deposit(buffer, start, inbox(engine, engine.index_of[gate]), length, streams)
+    wait(engine, batch)
 
 
-def _allgather(b: Builder, source: Span, target: Span, length: int) -> None:
+@compiled
+def gather(engine: Engine, step: Step) -> None:
+    """gather, allgather and alltoall: a rank with a target gets a block of every rank's source."""
+    source, target = step.source, step.target
+    length = source.size // engine.size if step.kind == ALLTOALL else source.size
+    offset = engine.rank * length if step.kind == ALLTOALL else 0
+    if rides(engine, engine.size, source.size):
+        read(source, 0, outbox(engine, source.size), source.size)
+        publish(engine, source.size)
+        for rank in range(engine.size if target else 0):
+            if rank == engine.rank:  # the copy's cache lines are with the readers now
+                copy(target, rank * length, source, offset, length)
+            else:
+                write(target, rank * length, posted(engine, rank) + offset, length)
+    elif all_are_shared(engine, source, source):
+        for rank in range(engine.size if target else 0):
+            theirs = source_of(engine, rank) + offset
+            long_copy(engine, target, rank * length, NO_BUFFER, theirs, length, _streams(step))
+        let_go(engine)
+    elif step.kind != ALLTOALL and step.root == EVERY_RANK and not _read_each_other(engine):
+        _allgather_on_the_board(engine, step)
+    else:
+        _swap_blocks(engine, step, length)
+
+
+@compiled
+def _swap_blocks(engine: Engine, step: Step, length: int) -> None:
+    check(engine)
+    batch, stride, me = on_stack(Batch), length if step.kind == ALLTOALL else 0, engine.rank
+    for distance in range(1, engine.size):
+        after, before = (me + distance) % engine.size, (me - distance) % engine.size
+        if step.root == EVERY_RANK or step.root == after:
+            transfers.send(engine, batch, after, step.source, after * stride, length)
+        if step.target:
+            transfers.receive(engine, batch, before, step.target, before * length, length, _streams(step))
+    transfers.advance(engine)
+    if step.target:
+        long_copy(engine, step.target, me * length, step.source, me * stride, length, _streams(step))
+    wait(engine, batch)
+
+
+@inline
+def _carrier(engine: Engine, rank: int, host: int) -> int:
+    """The rank of that host which shows `rank`'s block to the others there."""
+    first = engine.host_starts[host]
+    if engine.host_of[rank] == host:
+        return rank
+    return engine.members[first + rank % (engine.host_starts[host + 1] - first)]
+
+
+@compiled
+def _allgather_on_the_board(engine: Engine, step: Step) -> None:
     """A block goes to one rank of each other host, which shows it to the rest on the board."""
-    topology = b.topology
-    local, me = topology.local, topology.index
-    carried = [[rank] for rank in local]
-    for rank in range(topology.size):
-        if topology.host_of[rank] != topology.host:
-            carried[rank % len(local)].append(rank)
-    if len(topology.hosts) > 1 or topology.size == 1:
-        opening.check(b)
-        b.exchange(
-            [
-                Transfer(host[topology.rank % len(host)], source, length)
-                for host in topology.hosts
-                if host is not local
-            ],
-            [Transfer(rank, target.plus(rank * length), length) for rank in carried[me][1:]],
-        )
-    if len(local) == 1:
-        b.copy_all(target.plus(topology.rank * length), source, length)
+    length, batch = step.source.size, on_stack(Batch)
+    if engine.host_count > 1 or engine.size == 1:
+        check(engine)
+    for host in range(engine.host_count):
+        if host != engine.host:
+            transfers.send(engine, batch, _carrier(engine, engine.rank, host), step.source, 0, length)
+    for rank in range(engine.size):
+        if rank != engine.rank and _carrier(engine, rank, engine.host) == engine.rank:
+            transfers.receive(engine, batch, rank, step.target, rank * length, length)
+    if engine.local_size == 1:
+        long_copy(engine, step.target, engine.rank * length, step.source, 0, length, _streams(step))
+        wait(engine, batch)
         return
-    for turn in range(max(map(len, carried))):
-        blocks = {
-            i: target.plus(ranks[turn] * length) for i, ranks in enumerate(carried) if turn < len(ranks)
-        }
-        for chunk in b.pieces(length, max(4096, min(BOARD_CHUNK, _ALL_SLOTS // len(local)))):
-            mine = (blocks.get(me, source) if turn else source).at(chunk)
-            if me in blocks:
-                b.copy(b.outbox(), mine, chunk.length)
-            b.sync()
-            for index, block in sorted(blocks.items(), key=lambda item: item[0] != me):
-                b.copy(block.at(chunk), mine if index == me else b.inbox(index), chunk.length)
+    _show_blocks(engine, step, EVERY_RANK)
+    wait(engine, batch)
+    for first in range(0, engine.size if engine.host_count > 1 else 0, engine.local_size):
+        _show_blocks(engine, step, first)
+
+
+@inline
+def _shown_by(engine: Engine, index: int, first: int) -> int:
+    """Whose block that rank of this host shows: its own, or one of another host's from `first` on."""
+    if first == EVERY_RANK:
+        return local_rank(engine, index)
+    rank = first + index
+    return rank if rank < engine.size and engine.host_of[rank] != engine.host else -1
+
+
+@compiled
+def _show_blocks(engine: Engine, step: Step, first: int) -> None:
+    length, mine, shown = step.source.size, _shown_by(engine, engine.index, first), 0
+    for index in range(engine.local_size):
+        shown += _shown_by(engine, index, first) >= 0
+    chunk = max(4096, min(BOARD_CHUNK, _ALL_SLOTS // engine.local_size))
+    for start in range(0, length if shown else 0, chunk):
+        size = min(length - start, chunk)
+        if mine == engine.rank:
+            read(step.source, start, outbox(engine), size)
+        elif mine >= 0:
+            read(step.target, mine * length + start, outbox(engine), size)
+        meet(engine)
+        if mine == engine.rank:
+            copy(step.target, mine * length + start, step.source, start, size, _streams(step))
+        for index in range(engine.local_size):
+            rank = _shown_by(engine, index, first)
+            if rank >= 0 and index != engine.index:
+                deposit(step.target, rank * length + start, inbox(engine, index), size, _streams(step))

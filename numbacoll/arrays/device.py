@@ -6,6 +6,16 @@ from typing import Any, Self
 from ..numerics.dtypes import DType
 
 CPU, CUDA = "cpu", "cuda"
+HOST = 0  # compiled code numbers the other kinds of device as DLPack does
+_NUMBERS = {CPU: HOST, CUDA: 2}
+
+
+def number_of(kind: str) -> int:
+    return _NUMBERS[kind] if kind in _NUMBERS else int(kind.removeprefix("dlpack:"))
+
+
+def kind_of(number: int) -> str:
+    return next((kind for kind in _NUMBERS if _NUMBERS[kind] == number), f"dlpack:{number}")
 
 
 def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

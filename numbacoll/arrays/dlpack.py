@@ -5,37 +5,56 @@ from typing import Any
 
 import numpy as np
 
+from ..jit.structs import Inline, Int32, Struct, UInt8, UInt16, Words
 from ..numerics import dtypes
 from .device import CPU, CUDA, DeviceArray, c_strides
 
 _DEVICES = {1: CPU, 3: CPU, 2: CUDA, 13: CUDA}  # pinned memory is the host's, managed memory the GPU's
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL_CODE, _READ_ONLY, _COPIED = 6, 1, 2
+_READ_ONLY, _COPIED = 1, 2
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device_type", ctypes.c_int32),
-        ("device_index", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
+class Tensor(Struct):
+    data: int
+    device_type: Int32
+    device_index: Int32
+    ndim: Int32
+    code: UInt8
+    bits: UInt8
+    lanes: UInt16
+    shape: Words
+    strides: Words  # in elements; null for C order
+    byte_offset: int
 
 
-class _Versioned(ctypes.Structure):
-    _fields_ = (("header", ctypes.c_uint64 * 3), ("flags", ctypes.c_uint64), ("tensor", _Tensor))
+class _Versioned(Struct):
+    version: int
+    context: int
+    deleter: int
+    flags: int
+    tensor: Inline[Tensor]
+
+
+class _ExchangeTable(Struct):
+    major: Int32
+    minor: Int32
+    older: int
+    allocate: int
+    export_owning: int
+    import_owning: int
+    export: int
 
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def exporter_of(kind: type) -> int:
+    """The C function that describes an array of this type, from its exchange table; 0 if it has none."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    table = _ExchangeTable(_capsule_pointer(capsule, b"dlpack_exchange_api") if capsule else 0)
+    return table.export if table and table.major == 1 else 0
 
 
 class _HostMemory:
@@ -55,7 +74,9 @@ def as_numpy(array: DeviceArray) -> np.ndarray:
     return np.asarray(_HostMemory(array)).view(array.dtype)
 
 
-def borrow(x: Any, label: str) -> np.ndarray | DeviceArray:
+def borrow(x: Any, label: object) -> np.ndarray | DeviceArray:
+    if getattr(x, "is_neg", bool)():  # PyTorch exports the memory, which holds the values' negatives
+        raise TypeError(f"{label} is a lazily negated view; pass its .resolve_neg()")
     exporter = x.detach() if getattr(x, "requires_grad", False) else x
     # Stream -1 asks for no synchronisation: the work goes on the owner's own current stream.
     options = {"stream": -1} if _DEVICES.get(int(exporter.__dlpack_device__()[0])) == CUDA else {}
@@ -69,18 +90,21 @@ def borrow(x: Any, label: str) -> np.ndarray | DeviceArray:
     # The capsule is never marked as consumed, so it releases the memory when it dies.
     name = _capsule_name(capsule)
     if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        managed = _Versioned(_capsule_pointer(capsule, name))
         tensor, flags = managed.tensor, managed.flags
     else:
-        tensor, flags = _Tensor.from_address(_capsule_pointer(capsule, name)), 0
+        tensor, flags = Tensor(_capsule_pointer(capsule, name)), 0
 
-    dtype_name = "bool" if tensor.code == _BOOL_CODE else f"{_KINDS.get(tensor.code)}{tensor.bits}"
-    if dtype_name not in dtypes.NAMES or tensor.lanes != 1:
-        raise TypeError(f"{label} has dtype {getattr(x, 'dtype', dtype_name)}, which numbacoll does not take")
-    dtype, shape = dtypes.named(dtype_name), tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    dtype_name = dtypes.BY_DLPACK.get((tensor.code, tensor.bits))
+    if dtype_name is None or tensor.lanes != 1:
+        given = getattr(x, "dtype", f"{tensor.code} of {tensor.bits} bits in DLPack")
+        raise TypeError(f"{label} has dtype {given}, which numbacoll does not take")
+    dtype, shape = dtypes.named(dtype_name), tuple(tensor.shape.first(tensor.ndim))
     strides = c_strides(shape, dtype.itemsize)
     if tensor.strides:
-        strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
+        strides = tuple(stride * dtype.itemsize for stride in tensor.strides.first(tensor.ndim))
+    if not tensor.data and all(shape):
+        raise TypeError(f"{label} has no memory of its own; pass a copy of it")
     kind = _DEVICES.get(tensor.device_type, f"dlpack:{tensor.device_type}")
     pointer, writeable = tensor.data + tensor.byte_offset, not flags & (_READ_ONLY | _COPIED)
     array = DeviceArray((x, capsule), pointer, shape, strides, dtype, (kind, tensor.device_index), writeable)

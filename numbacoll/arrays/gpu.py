@@ -57,9 +57,12 @@ def empty(shape: tuple[int, ...], dtype: DType, index: int) -> Any:
         return cupy().empty(shape, dtype)
 
 
-def current_stream(array: DeviceArray) -> int:
-    """PyTorch's current stream for a tensor, a Numba array's own stream, and otherwise CuPy's."""
-    owner, index = array.owner, array.device[1]
+def current_stream(array: Any, index: int) -> int:
+    """PyTorch's current stream for a tensor, a Numba array's own stream, and otherwise CuPy's.
+
+    `array` is a `DeviceArray`, or CuPy's own.
+    """
+    owner = array.owner if isinstance(array, DeviceArray) else array
     if type(owner) is tuple:  # borrowed through DLPack
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(owner[0], torch.Tensor):
@@ -67,11 +70,3 @@ def current_stream(array: DeviceArray) -> int:
     elif not is_cupy(owner) and (stream := getattr(owner, "__cuda_array_interface__", {}).get("stream")):
         return stream
     return cupy().cuda.get_current_stream(index).ptr
-
-
-def layout_key(x: Any) -> Any:
-    """All that a launch depends on about a CuPy array, but for where exactly it lies."""
-    if type(x) is sys.modules["cupy"].ndarray:
-        data = x.data
-        return x.dtype, x.shape, x.strides, data.ptr & 15, data.device_id
-    return None

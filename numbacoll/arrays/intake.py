@@ -1,7 +1,7 @@
-"""From a user's argument to an array that the rest can trust, and back to new arrays of the user's kind."""
+"""Arrays as Python sees them: for the kinds that compiled code cannot read, and for other libraries."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ Array = np.ndarray | DeviceArray
 NUMBERS = (bool, int, float, complex)
 
 
-def view(x: Any, label: str) -> Array:
+def view(x: Any, label: object) -> Array:
     """`x`'s own memory. A scalar becomes a read-only array of no dimensions."""
     array: Array
     if isinstance(x, np.ndarray):
@@ -39,42 +39,15 @@ def view(x: Any, label: str) -> Array:
     return array
 
 
-def target(x: Any, label: str) -> Array:
-    """`view` for an array that will be written."""
-    if isinstance(x, (np.generic, *NUMBERS)):
-        raise TypeError(f"{label} is written in place, so it must be an array, not {type(x).__name__}")
-    array = view(x, label)
-    if not array.flags.writeable:
-        raise ValueError(f"{label} is read-only, and this call writes to it")
-    if (
-        0 in array.strides
-        and array.size
-        and any(s == 0 and n > 1 for n, s in zip(array.shape, array.strides))
-    ):
-        raise ValueError(f"{label} is a broadcast view whose elements share memory, so it cannot be written")
-    return array
-
-
 def device_of(array: Array) -> tuple[str, int]:
     return array.device if isinstance(array, DeviceArray) else (CPU, 0)
-
-
-def common_device(arrays: Iterable[tuple[str, Array]]) -> tuple[str, int]:
-    """The one device that these labelled arrays are on."""
-    found = {device_of(array): label for label, array in arrays}
-    if len(found) > 1:
-        places = [
-            f"{label} is on {'the host' if kind == CPU else f'{kind}:{i}'}"
-            for (kind, i), label in found.items()
-        ]
-        raise ValueError(f"{' and '.join(places)}; the arrays of one call must be on one device")
-    return next(iter(found), (CPU, 0))
 
 
 def describe(array: Array, shape: Iterable[Any] | None = None) -> str:
     """`float32[10, 3]`: what ranks must agree on about an array."""
     text = f"{dtypes.name(array.dtype)}[{', '.join(map(str, array.shape if shape is None else shape))}]"
-    return f"{text} on {array.device[0]}" if isinstance(array, DeviceArray) else text
+    kind = device_of(array)[0]
+    return text if kind == CPU else f"{text} on {kind}"
 
 
 class Family(NamedTuple):
@@ -89,16 +62,18 @@ class Family(NamedTuple):
         torch = sys.modules.get("torch")
         return cls(torch is not None and isinstance(x, torch.Tensor), *device_of(array))
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+    def maker(self, dtype: DType) -> Callable[[tuple[int, ...]], Any]:
+        """What makes a new array, given its shape."""
         if self.torch and self.kind in (CPU, CUDA):
             import torch
 
-            device = CPU if self.kind == CPU else f"cuda:{self.number}"
-            return torch.empty(shape, dtype=getattr(torch, dtypes.name(dtype)), device=device)
+            kind = getattr(torch, dtypes.name(dtype))
+            device = torch.device(CPU if self.kind == CPU else f"cuda:{self.number}")
+            return lambda shape: torch.empty(size=shape, dtype=kind, device=device)
         if self.kind == CPU:
-            return np.empty(shape, dtype)
+            return lambda shape: np.empty(shape, dtype)
         if self.kind == CUDA:
-            return gpu.empty(shape, dtype, self.number)
+            return lambda shape: gpu.empty(shape, dtype, self.number)
         raise TypeError(f"numbacoll cannot make arrays on {self.kind}; pass out=")
 
 
@@ -106,4 +81,4 @@ def twin(array: Array) -> Array:
     """New contiguous memory of the same shape, from the allocator that knows the array's stream."""
     owner = array.owner if isinstance(array, DeviceArray) else None
     family = Family.of(owner[0] if type(owner) is tuple else owner, array)
-    return view(family.empty(array.shape, array.dtype), "a copy")
+    return view(family.maker(array.dtype)(array.shape), "a copy")

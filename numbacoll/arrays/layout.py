@@ -1,4 +1,4 @@
-"""Where an array's elements lie: overlap, and axes merged into as few as possible."""
+"""Where an array's elements lie: their bounds, and whether two arrays overlap."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,6 @@ from .dlpack import as_numpy
 from .intake import Array
 
 _OVERLAP_WORK = 10_000  # steps for NumPy's exact solver; past them, assume overlap
-
-# An axis: its length, and each operand's stride along it.
-Axis = tuple[int, tuple[int, ...]]
 
 
 def pointer(array: Array) -> int:
@@ -55,26 +52,6 @@ def overlapping_pairs(arrays: Sequence[Array]) -> list[tuple[int, int]]:
         pairs += [(min(i, j), max(i, j)) for _, i in open_ranges if overlap(arrays[i], arrays[j])]
         open_ranges.append((end, j))
     return pairs
-
-
-def collapse(axes: Sequence[Axis]) -> list[Axis]:
-    """Drop axes of length 1 and merge neighbours that every operand walks as one. Innermost first."""
-    merged: list[Axis] = []
-    for length, strides in axes:
-        if length == 1:
-            continue
-        if merged and all(s == merged[-1][0] * inner for s, inner in zip(strides, merged[-1][1])):
-            merged[-1] = (merged[-1][0] * length, merged[-1][1])
-        else:
-            merged.append((length, strides))
-    return merged
-
-
-def runs(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, list[tuple[int, int]]]:
-    """An array in C order: the bytes in each contiguous run, and the axes that step between runs."""
-    axes = [(n, s) for n, (s,) in collapse([(n, (s,)) for n, s in zip(shape[::-1], strides[::-1])])]
-    run = axes.pop(0)[0] * itemsize if axes and axes[0][1] == itemsize else itemsize
-    return run, axes or [(1, run)]
 
 
 def window(array: Array, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:

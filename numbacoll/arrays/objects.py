@@ -1,136 +1,214 @@
-"""Plain data to bytes and back. Decoding builds only these types, and never more than the bytes hold."""
+"""Plain data to bytes and back. Decoding builds only these types, and never more than the bytes hold.
 
-import math
-import struct
-from typing import Any
+Each value is a tag, a word, and for some, bytes or values behind them. Compiled code walks the common
+types, and `rare_objects` has the rest.
+"""
 
-import numpy as np
+from typing import Any, NoReturn
 
-from ..numerics import dtypes
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, inline
+from ..jit.intrinsics import copy_bytes, on_stack
+from ..jit.structs import Array, PyObject, Struct, UInt8, Words
+from . import rare_objects
+from .arena import Arena, adopt, allocate, keep
+from .buffers import Buffer, raw_bytes
+from .kinds import kind_of
+from .rare_objects import MAX_BYTES
 
 MAX_DEPTH = 64
-MAX_BYTES = 1 << 30
-
-_COUNT, _FLOAT, _COMPLEX = struct.Struct("<Q"), struct.Struct("<d"), struct.Struct("<dd")
-_CONSTANTS = {b"N": None, b"T": True, b"F": False}
-_ARRAY_KINDS = "biufcSUmM"
-
-
-def encode(value: Any) -> bytes:
-    parts: list[bytes] = []
-    size = 0
-
-    def put(tag: bytes, count: int, data: Any = b"") -> None:
-        nonlocal size
-        size += 9 + (data.nbytes if isinstance(data, np.ndarray) else len(data))
-        if size > MAX_BYTES:
-            raise ValueError(
-                f"the object is past the limit of {MAX_BYTES} bytes; send large arrays as arrays"
-            )
-        parts.extend((tag, _COUNT.pack(count), data.tobytes() if isinstance(data, np.ndarray) else data))
-
-    def visit(item: Any, depth: int) -> None:
-        kind = type(item)
-        if item is None or kind is bool:
-            put(b"N" if item is None else b"T" if item else b"F", 0)
-        elif kind is int:
-            length = item.bit_length() // 8 + 1
-            put(b"i", length, item.to_bytes(length, "little", signed=True))
-        elif kind is float:
-            put(b"f", 8, _FLOAT.pack(item))
-        elif kind is complex:
-            put(b"c", 16, _COMPLEX.pack(item.real, item.imag))
-        elif kind in (str, bytes, bytearray):
-            data = item.encode(errors="surrogatepass") if kind is str else item
-            put(b"s" if kind is str else b"b" if kind is bytes else b"B", len(data), data)
-        elif kind is np.ndarray or isinstance(item, np.generic):
-            array = np.asarray(item)
-            if dtypes.kind(array.dtype) not in _ARRAY_KINDS:
-                raise TypeError(f"an array of dtype {array.dtype} is not plain data")
-            put(b"a" if kind is np.ndarray else b"g", array.ndim)
-            visit("bfloat16" if dtypes.is_bfloat16(array.dtype) else array.dtype.str, depth)
-            for length in array.shape:
-                put(b"n", length)
-            put(b"b", array.nbytes, array)
-        elif isinstance(item, dict | list | tuple):
-            if depth == MAX_DEPTH:
-                raise ValueError(
-                    f"the object is nested past the limit of {MAX_DEPTH} levels, or contains itself"
-                )
-            put(b"d" if isinstance(item, dict) else b"l" if isinstance(item, list) else b"t", len(item))
-            for child in (part for pair in item.items() for part in pair) if isinstance(item, dict) else item:
-                visit(child, depth + 1)
-        else:
-            raise TypeError(
-                f"an object of type {kind.__name__} is not plain data; use None, numbers, text, bytes, "
-                "NumPy arrays, and lists, tuples and dicts of them"
-            )
-
-    visit(value, 0)
-    return b"".join(parts)
+_NONE, _BOOL, _INT, _FLOAT, _TEXT, _BYTES, _RARE, _LIST, _TUPLE, _DICT = range(10)
+_HEAD = 9  # the bytes of a tag and its word
+_FIRST_BYTES = 512
+_Tags, _Floats = Array[UInt8], Array[float]
 
 
-class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self.data, self.position = memoryview(data), 0
-
-    def take(self, size: int) -> memoryview:
-        self.position += size
-        if self.position > len(self.data):
-            raise ValueError("it ends early")
-        return self.data[self.position - size : self.position]
-
-    def head(self) -> tuple[bytes, int]:
-        head = self.take(9)
-        return bytes(head[:1]), _COUNT.unpack(head[1:])[0]
-
-    def array(self, ndim: int) -> np.ndarray:
-        name = str(self.take(self.head()[1]), "ascii")
-        if name != "bfloat16" and not (
-            name[1:2] in _ARRAY_KINDS and name[2:].partition("[")[0].isdigit() and "," not in name
-        ):
-            raise ValueError("an array's dtype is not plain")
-        dtype = dtypes.named(name) if name == "bfloat16" else np.dtype(name)
-        shape = [self.head()[1] for _ in range(min(ndim, 65))]
-        data = self.take(self.head()[1])
-        if len(data) != math.prod(shape) * dtype.itemsize:
-            raise ValueError("an array's size and shape differ")
-        return np.frombuffer(data, dtype).reshape(shape).copy()
-
-    def value(self, depth: int) -> Any:
-        tag, count = self.head()
-        if tag in _CONSTANTS:
-            return _CONSTANTS[tag]
-        if tag in b"ltd":
-            if depth == MAX_DEPTH:
-                raise ValueError("it is nested too deeply")
-            items = [self.value(depth + 1) for _ in range(2 * count if tag == b"d" else count)]
-            return (
-                items if tag == b"l" else tuple(items) if tag == b"t" else dict(zip(items[::2], items[1::2]))
-            )
-        if tag in b"ag":
-            return self.array(count) if tag == b"a" else self.array(0)[()]
-        data = self.take(count)
-        match tag:
-            case b"i":
-                return int.from_bytes(data, "little", signed=True)
-            case b"f":
-                return _FLOAT.unpack(data)[0]
-            case b"c":
-                return complex(*_COMPLEX.unpack(data))
-            case b"s":
-                return str(data, "utf-8", "surrogatepass")
-            case b"b" | b"B":
-                return bytes(data) if tag == b"b" else bytearray(data)
-        raise ValueError("it holds an unknown type")
+class _Cursor(Struct):
+    arena: Arena
+    start: int
+    position: int
+    end: int
+    storage: PyObject  # a bytearray, once the first bytes are too few
 
 
-def decode(data: bytes) -> Any:
-    reader = _Reader(data)
-    try:
-        value = reader.value(0)
-        if reader.position != len(data):
-            raise ValueError("bytes follow its end")
-    except (ValueError, TypeError, OverflowError, SystemError, struct.error) as error:
-        raise ValueError(f"malformed object: {error}") from error
+# Encoding
+
+
+@callback
+def _too_large() -> NoReturn:
+    raise rare_objects.too_large()
+
+
+@callback
+def _too_deep() -> NoReturn:
+    raise ValueError(f"the object is nested past the limit of {MAX_DEPTH} levels, or contains itself")
+
+
+@compiled
+def _grow(out: _Cursor, more: int) -> None:
+    used = out.position - out.start
+    if used + more > MAX_BYTES:
+        _too_large()
+    size = min(used + more + (used + more) // 2, MAX_BYTES)
+    if out.storage:
+        py.resize_bytearray(out.storage, size)
+    else:
+        out.storage = adopt(out.arena, py.new_bytearray(0, size))
+        copy_bytes(py.bytearray_start(out.storage), out.start, used)
+    out.start = py.bytearray_start(out.storage)
+    out.position, out.end = out.start + used, out.start + size
+
+
+@inline
+def _put(out: _Cursor, tag: int, word: int, room: int = 0) -> None:
+    """`room` is for what will follow."""
+    if out.position + _HEAD + room > out.end:
+        _grow(out, _HEAD + room)
+    _Tags(out.position)[0], Words(out.position + 1)[0] = tag, word
+    out.position += _HEAD
+
+
+@inline
+def _put_bytes(out: _Cursor, tag: int, start: int, size: int) -> None:
+    _put(out, tag, size, size)
+    copy_bytes(out.position, start, size)
+    out.position += size
+
+
+@callback
+def _simplify(item: Any, room: int) -> Any:
+    """A dict, list or tuple for one of their subclasses; otherwise the bytes of a rare object."""
+    if isinstance(item, dict):
+        return dict(item.items())
+    if isinstance(item, list | tuple):
+        return list(item) if isinstance(item, list) else tuple(item)
+    return rare_objects.encode(item, room)
+
+
+@compiled
+def _encode_container(out: _Cursor, node: PyObject, depth: int) -> None:
+    if depth == MAX_DEPTH:
+        _too_deep()
+    keep(out.arena, node)  # another thread may take it out of its own container meanwhile
+    if py.type_of(node) == py.DICT:
+        cursor, count, head = on_stack(py.DictCursor), 0, out.position - out.start
+        _put(out, _DICT, 0)
+        while py.advance_cursor(node, cursor):
+            item = keep(out.arena, cursor.item)
+            _encode(out, cursor.key, depth + 1)
+            _encode(out, item, depth + 1)
+            count += 1
+        Words(out.start + head + 1)[0] = count
+        return
+    is_list = py.type_of(node) == py.LIST
+    count = py.list_size(node) if is_list else py.tuple_size(node)
+    _put(out, _LIST if is_list else _TUPLE, count, count * _HEAD)
+    for i in range(count):
+        _encode(out, py.list_item(node, i) if is_list else py.tuple_item(node, i), depth + 1)
+
+
+@compiled
+def _encode(out: _Cursor, item: PyObject, depth: int) -> None:
+    kind, size, overflow = py.type_of(item), on_stack(Words, 1), on_stack(py.Int32s, 1)
+    if kind == py.FLOAT:
+        _put(out, _FLOAT, 0)
+        _Floats(out.position - 8)[0] = py.as_float(item)
+        return
+    if kind == py.INT:
+        word = py.as_checked_word(item, overflow)
+        if not overflow[0]:
+            return _put(out, _INT, word)
+    elif kind == py.STR:
+        start = py.as_utf8(item, size)
+        if start:
+            return _put_bytes(out, _TEXT, start, size[0])
+        py.clear_exception()
+    elif kind == py.BYTES:
+        return _put_bytes(out, _BYTES, py.bytes_start(item), py.bytes_size(item))
+    elif kind == py.BOOL or item == py.NONE:
+        return _put(out, _BOOL if kind == py.BOOL else _NONE, item == py.TRUE)
+    elif kind == py.DICT or kind == py.LIST or kind == py.TUPLE:
+        return _encode_container(out, item, depth)
+    is_container = kind_of(item).is_container
+    simple = adopt(out.arena, _simplify(item, MAX_BYTES - (out.position - out.start)))
+    if is_container:
+        return _encode_container(out, simple, depth)
+    return _put_bytes(out, _RARE, py.bytes_start(simple), py.bytes_size(simple))
+
+
+@compiled
+def encode(arena: Arena, value: PyObject) -> Buffer:
+    out = on_stack(_Cursor)
+    out.arena, out.start = arena, allocate(arena, _FIRST_BYTES)
+    out.position, out.end = out.start, out.start + _FIRST_BYTES
+    _encode(out, value, 0)
+    return raw_bytes(arena, out.start, out.position - out.start)
+
+
+# Decoding
+
+
+@callback
+def _malformed() -> NoReturn:
+    raise ValueError("malformed object")
+
+
+@callback
+def _decode_rare(start: int, size: int) -> Any:
+    return rare_objects.decode(start, size)
+
+
+@compiled
+def _decode_container(data: _Cursor, tag: int, count: int, depth: int) -> PyObject:
+    if depth == MAX_DEPTH or not 0 <= count <= (data.end - data.position) // _HEAD:
+        _malformed()
+    if tag != _DICT:
+        node = adopt(data.arena, py.new_list(count))
+        for i in range(count):
+            py.fill_list(node, i, _decode(data, depth + 1))
+        return py.new_reference(node) if tag == _LIST else py.as_tuple(node)
+    node = adopt(data.arena, py.new_dict())
+    for _ in range(count):
+        key = adopt(data.arena, _decode(data, depth + 1))
+        item = _decode(data, depth + 1)
+        unhashable = py.set_dict_item(node, key, item)
+        py.decref(item)
+        if unhashable:
+            py.clear_exception()
+            _malformed()
+    return py.new_reference(node)
+
+
+@compiled
+def _decode(data: _Cursor, depth: int) -> PyObject:
+    """A new reference."""
+    start = data.position + _HEAD
+    if start > data.end:
+        _malformed()
+    tag, word = _Tags(data.position)[0], Words(start - 8)[0]
+    data.position = start
+    if tag == _FLOAT:
+        return py.new_float(_Floats(start - 8)[0])
+    if tag == _INT:
+        return py.new_int(word)
+    if tag <= _BOOL:
+        return py.new_reference(py.NONE if tag == _NONE else py.TRUE if word else py.FALSE)
+    if _LIST <= tag <= _DICT:
+        return _decode_container(data, tag, word, depth)
+    if tag > _DICT or not 0 <= word <= data.end - start:
+        _malformed()
+    data.position += word
+    if tag == _TEXT:
+        return py.new_string(start, word)
+    return py.new_bytes(start, word) if tag == _BYTES else _decode_rare(start, word)
+
+
+@compiled
+def decode(arena: Arena, start: int, size: int) -> PyObject:
+    """The arena owns the result."""
+    data = on_stack(_Cursor)
+    data.arena, data.position, data.end = arena, start, start + size
+    value = adopt(arena, _decode(data, 0))
+    if data.position != data.end:
+        _malformed()
     return value

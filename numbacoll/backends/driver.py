@@ -5,32 +5,59 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .. import errors
-from ..algorithms.tasks import Task
+from ..algorithms.call_check import Disagreement
 from ..arrays import intake
 from ..arrays.device import CUDA, DeviceArray
 from ..arrays.intake import Array, Family
+from ..control.channel import TICK, Channel
 from ..kernels.cuda import streams
 from ..numerics.dtypes import BYTE
-from ..transport.channel import TICK
-from .cpu import CpuBackend, arrays_of
 from .interface import Backend, Setup
 from .lowering import SCRATCH_BYTES, Lowering
+from .tasks import Task
 from .worker import Worker
 
 _CLOSE_SECONDS = 2.0  # for a library to let go after a failure
 _PAIR_BYTES = 1024
 
 
+class Peers(Protocol):
+    """Our own connections to the other ranks, over which a back end sets itself up."""
+
+    channel: Channel
+
+    def share(self, text: str, value: Any) -> list[Any]: ...
+
+    def swap(self, peer: int, mine: Any, theirs: Any) -> None: ...
+
+
+class _Pairs(NamedTuple):
+    """Exchanges with each peer over a communicator of those two alone."""
+
+    kind: type[Backend]
+    backends: dict[int, Backend]
+
+    def exchange(
+        self, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]], stream: int
+    ) -> None:
+        with self.kind.group():
+            for peer, pair in self.backends.items():
+                out, into = (
+                    [(1 - pair.rank, b) for p, b in transfers if p == peer] for transfers in (sends, receives)
+                )
+                pair.exchange(out, into, stream)
+
+
 class Driver:
-    def __init__(self, cpu: CpuBackend, name: str, kind: type[Backend], device: int, exact: bool) -> None:
+    def __init__(self, peers: Peers, name: str, kind: type[Backend], device: int, exact: bool) -> None:
         self.name, self.kind, self.device, self.exact = name, kind, device, exact
         self.backend: Backend | None = None
-        self._cpu, self._channel = cpu, cpu.channel
+        self._peers, self._channel = peers, peers.channel
         self._pairs: dict[int, Backend] = {}
         self._worker = Worker(f"numbacoll-{name}")
         self._aborter = threading.Thread(target=self._abort, name="numbacoll-abort", daemon=True)
@@ -71,10 +98,10 @@ class Driver:
         """Collective."""
 
         def allgather(blob: bytes) -> list[bytes]:
-            blobs = self._cpu.share(f"starting {self.name}", blob, counts=False)
-            if blobs is None:
-                raise RuntimeError("the ranks set it up differently")
-            return blobs
+            try:
+                return self._peers.share(f"starting {self.name}", bytes(blob))
+            except Disagreement:
+                raise RuntimeError("the ranks set it up differently") from None
 
         with self._blaming():
             self.backend = self._make(self._channel.rank, self._channel.size, allgather)
@@ -86,15 +113,15 @@ class Driver:
         def allgather(blob: bytes) -> list[bytes]:
             mine = np.frombuffer(len(blob).to_bytes(2, "little") + blob.ljust(_PAIR_BYTES), np.uint8)
             theirs = np.empty_like(mine)
-            self._cpu.run(
-                self._cpu.message_plan(f"starting {self.name}", mine, peer, theirs, peer, True),
-                (mine, theirs),
-            )
+            self._peers.swap(peer, mine, theirs)
             blobs = [blob, theirs[2:].tobytes()[: int.from_bytes(theirs[:2].tobytes(), "little")]]
             return blobs if self._channel.rank < peer else blobs[::-1]
 
         if peer not in self._pairs:
-            self._pairs[peer] = self._make(int(self._channel.rank > peer), 2, allgather)
+            try:
+                self._pairs[peer] = self._make(int(self._channel.rank > peer), 2, allgather)
+            except errors.UnanimousError as error:  # only of these two, and a third may be waiting
+                raise errors.Error(*error.args) from None
             self._watched(self._pairs[peer].connect, f"joining {self.name}")
         return self._pairs[peer]
 
@@ -104,7 +131,7 @@ class Driver:
         def scratch() -> Array:
             if self._scratch is None:
                 self._scratch = intake.view(
-                    Family(False, *intake.device_of(like)).empty((SCRATCH_BYTES,), BYTE), "scratch"
+                    Family(False, *intake.device_of(like)).maker(BYTE)((SCRATCH_BYTES,)), "scratch"
                 )
             return self._scratch
 
@@ -141,13 +168,11 @@ class Driver:
         with streams.using(self.device, stream), self._timeline.extend(stream, keep):
             yield stream
 
-    def prepare(self, text: str, stages: Sequence[Sequence[Task]]) -> Callable[[], None]:
+    def prepare(self, text: str, like: Array, tasks: Sequence[Task]) -> Callable[[], None]:
         """Compile and allocate now. The result is for after the check."""
-        like = arrays_of(stages)[0]
         lowering = self._lowering(like)
-        for stage in stages:
-            for task in stage:
-                lowering.add(task)
+        for task in tasks:
+            lowering.add(task)
 
         def backend() -> Backend | None:
             if self.backend is None:
@@ -171,8 +196,7 @@ class Driver:
             if self.backend:
                 return self.backend
             # Every rank takes its pairs in one global order, so they cannot wait in a circle.
-            pairs = {peer: self._pair(peer) for peer in sorted(dict(halves))}
-            return self.kind.of_pairs(pairs)  # type: ignore[attr-defined]
+            return _Pairs(self.kind, {peer: self._pair(peer) for peer in sorted(dict(halves))})
 
         return self._work(lowering, halves[0][1], f"a message {[(p, a.nbytes) for p, a in halves]}", backend)
 

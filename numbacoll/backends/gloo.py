@@ -1,4 +1,4 @@
-"""PyTorch's Gloo, joined through the tracker."""
+"""PyTorch's Gloo, joined through a tracker that rank 0 runs for the occasion."""
 
 import contextlib
 import datetime
@@ -29,38 +29,22 @@ def _tensor(array: np.ndarray) -> Any:
 
 
 class GlooBackend(Backend):
-    _joined: Client | None = None
-
-    @classmethod
-    def through(cls, tracker: Client | None) -> type["GlooBackend"]:
-        return type(cls.__name__, (cls,), {"_joined": tracker})
-
     def __init__(self, setup: Setup) -> None:
-        """After `split` or `shrink` the tracker may be gone, so rank 0 runs one for the occasion."""
         super().__init__(setup)
         self._address, self._cleanup = setup.address, contextlib.ExitStack()
         self._group: Any = None
-        if self._joined is None:
-            own = None
-            if self.rank == 0:
-                tracker = self._cleanup.enter_context(
-                    Tracker(setup.address, token=(token := secrets.token_hex(16)))
-                )
-                own = [tracker.address, token]
-            self._meeting = msgpack.unpackb(setup.allgather(msgpack.packb(own))[0])
+        own = None
+        if self.rank == 0:
+            token = secrets.token_hex(16)
+            own = [self._cleanup.enter_context(Tracker(setup.address, token=token)).address, token]
+        self._tracker, self._token = msgpack.unpackb(setup.allgather(msgpack.packb(own))[0])
 
     def connect(self) -> None:
-        client = self._joined
-        if client is None:
-            client = self._cleanup.enter_context(contextlib.closing(Client(*self._meeting, patience=10)))  # type: ignore[misc]
-            terms = {
-                "job": "gloo",
-                "world_size": self.world_size,
-                "rank": self.rank,
-                "backend": "gloo",
-                "exact": False,
-            }
-            client.join(Member("", 0, "", "", 0), None, **terms)
+        client = self._cleanup.enter_context(
+            contextlib.closing(Client(self._tracker, self._token, patience=10))
+        )
+        terms = {"job": "gloo", "world_size": self.world_size, "rank": self.rank}
+        client.join(Member("", 0, "", "", 0), None, backend="gloo", exact=False, **terms)
         self._store = Store(client)  # PyTorch does not keep a Python store alive
         group = torch.distributed.ProcessGroupGloo
         options = group._Options()

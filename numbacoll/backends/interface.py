@@ -1,6 +1,7 @@
 """`Backend`: what a communication library must supply. Checking, failures and most algorithms stay ours."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -54,6 +55,11 @@ class Backend(abc.ABC):
             self.exchange([(peer, buffer) for peer in range(self.world_size) if peer != root], [], stream)
         else:
             self.exchange([], [(root, buffer)], stream)
+
+    @classmethod
+    def group(cls) -> contextlib.AbstractContextManager[object]:
+        """Around calls, on one communicator or several, that the library may enqueue as one."""
+        return contextlib.nullcontext()
 
     def copy(self, target: Any, source: Any) -> None:
         """Needed only on a device that numbacoll has no kernels for."""

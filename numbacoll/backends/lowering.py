@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..algorithms import order
-from ..algorithms.tasks import Copy, Move, Reduce, Task
 from ..arrays import intake, layout
 from ..arrays.device import CPU, CUDA
 from ..arrays.intake import Array
-from ..kernels import jobs
+from ..kernels import dispatch, jobs
 from ..kernels.jobs import Job
-from ..numerics import dtypes, formulas, ops
+from ..numerics import combining_tree, dtypes, formulas, ops
 from ..numerics.dtypes import BYTE, DType
 from .interface import Backend
+from .tasks import Broadcast, Copy, Move, Reduce, Task
 
 SCRATCH_BYTES = 32 << 20
 
@@ -43,7 +42,7 @@ class Lowering:
 
     def _kernel(self, job: Job) -> None:
         if job.out.size:
-            run = job.bind()
+            run = dispatch.bind(job)
             self.actions.append(lambda backend, stream: run())
 
     def _copy(self, target: Array, source: Array) -> None:
@@ -83,6 +82,8 @@ class Lowering:
             self._copy(task.target, task.source)
         elif isinstance(task, Move):
             self._move(task)
+        elif isinstance(task, Broadcast):
+            self._broadcast(task)
         elif task.source.size:
             self._reduce(task)
         self._write_back()
@@ -92,14 +93,16 @@ class Lowering:
         self._exchange(sends, [] if target is None else [(src, self._contiguous(target, False, True))])
         self._write_back()
 
+    def _broadcast(self, task: Broadcast) -> None:
+        buffer = _bytes(self._contiguous(task.array, self._rank == task.root, self._rank != task.root))
+        if buffer.size:
+            self.actions.append(lambda backend, stream: backend.broadcast(buffer, task.root, stream))
+
     def _move(self, task: Move) -> None:
-        flat = {id(array): self._contiguous(array, True, False) for array in task.reads}
-        flat |= {id(array): self._contiguous(array, False, True) for array in task.writes}
-        if task.kind == "broadcast":
-            buffer = _bytes(next(iter(flat.values())))
-            if buffer.size:
-                self.actions.append(lambda backend, stream: backend.broadcast(buffer, task.root, stream))
-            return
+        flat: dict[int, Array] = {}
+        for runs, written in ((task.sends, False), (task.receives, True)):
+            arrays = {id(run.array): run.array for run in runs}
+            flat |= {key: self._contiguous(array, not written, written) for key, array in arrays.items()}
         sends, receives = (
             [(run.peer, _bytes(flat[id(run.array)], run.offset, run.length)) for run in runs]
             for runs in (task.sends, task.receives)
@@ -179,10 +182,10 @@ class Lowering:
         leaves = [shares[r] if r == self._rank else buffer(dtype) for r in range(self._size)]
         self._exchange(list(enumerate(shares)), list(enumerate(leaves)))
 
-        def fold(tree: order.Subtree, into: Array | None) -> Array:
+        def fold(tree: combining_tree.Subtree, into: Array | None) -> Array:
             if tree[1] - tree[0] == 1:
                 return leaves[tree[0]]
-            left, right = (fold(child, None) for child in order.children(tree))
+            left, right = (fold(child, None) for child in combining_tree.children(tree))
             divide = op == "avg" and into is not None
             into = buffer(wide) if into is None else into
             divisor = [ops.divisor_dtype(dtype).type(self._size)] * divide

@@ -1,9 +1,10 @@
 """NCCL, through CuPy."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -57,7 +58,7 @@ class NcclBackend(Backend):
         seats: dict[Any, int] = {}
         for rank, (_, seat, sharing) in enumerate(entries):
             if (other := seats.setdefault(tuple(seat), rank)) != rank and not sharing:
-                raise errors.Error(
+                raise errors.UnanimousError(
                     f"ranks {other} and {rank} are both on the GPU at {seat[1]}, which NCCL refuses; give "
                     "each rank its own device, or for testing give each process its own NCCL_HOSTID and "
                     "set NCCL_SOCKET_IFNAME=lo (or, from NCCL 2.30, set NCCL_MULTI_RANK_GPU_ENABLE=1)"
@@ -88,14 +89,19 @@ class NcclBackend(Backend):
     def exchange(
         self, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]], stream: int
     ) -> None:
-        _Group({peer: (self._comm, peer) for peer, _ in (*sends, *receives)}, self._nccl).exchange(
-            sends, receives, stream
-        )
+        with self.group():
+            for method, transfers in ((self._comm.send, sends), (self._comm.recv, receives)):
+                for peer, buffer in transfers:
+                    method(buffer.pointer, buffer.size, self._nccl.NCCL_UINT8, peer, stream)
 
-    @staticmethod
-    def of_pairs(pairs: Mapping[int, "NcclBackend"]) -> "_Group":
-        """What exchanges with each peer over a communicator of those two alone."""
-        return _Group({peer: (pair._comm, 1 - pair.rank) for peer, pair in pairs.items()}, library())
+    @classmethod
+    @contextlib.contextmanager
+    def group(cls) -> Iterator[None]:
+        _LIBRARY.groupStart()
+        try:
+            yield
+        finally:
+            _LIBRARY.groupEnd()
 
     def check(self) -> None:
         with self._lock:
@@ -116,21 +122,4 @@ class NcclBackend(Backend):
         self._end("destroy")
 
 
-class _Group(NamedTuple):
-    routes: Mapping[int, tuple[Any, int]]  # for each peer: a communicator, and the peer's rank in it
-    nccl: Any
-
-    def exchange(
-        self, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]], stream: int
-    ) -> None:
-        self.nccl.groupStart()
-        try:
-            for method, transfers in (("send", sends), ("recv", receives)):
-                for peer, buffer in transfers:
-                    comm, rank = self.routes[peer]
-                    getattr(comm, method)(buffer.pointer, buffer.size, self.nccl.NCCL_UINT8, rank, stream)
-        finally:
-            self.nccl.groupEnd()
-
-
-library()
+_LIBRARY = library()

@@ -1,22 +1,24 @@
 """Which back end a name means, and which one a call's arrays go to."""
 
 import importlib
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from numbacoll_tracker.client import Client
 
 from .. import errors
-from ..arrays import gpu, intake
+from ..algorithms import steps
+from ..algorithms.messages import MessageStep
+from ..algorithms.steps import Step, Work
+from ..algorithms.uneven import Exchange
+from ..arrays import gpu, views
+from ..arrays.arena import keep
+from ..arrays.buffers import Buffer
 from ..arrays.device import CPU, CUDA
-from ..arrays.intake import Array
-from ..calls.messages import Message
-from ..kernels import jobs
+from ..jit.structs import PyObject
 from ..kernels.cuda import streams
-from .cpu import CpuBackend
-from .driver import Driver
+from .carrier import Carrier
+from .device_copies import launch_copies
+from .driver import Driver, Peers
 from .interface import Backend
+from .tasks import Translation
 
 ENTRY_POINTS = "numbacoll.backends"
 _OWN = ("auto", "shm", "tcp")
@@ -70,9 +72,10 @@ def _gpu_index(device: int | None, local_rank: int) -> int:
 
 
 class Router:
-    def __init__(self, cpu: CpuBackend, options: Options, first_local_rank: int) -> None:
+    def __init__(self, peers: Peers, options: Options, first_local_rank: int) -> None:
         """A rank keeps the GPU of its `first_local_rank`, from `init`, through `split` and `shrink`."""
-        self._cpu, self._options, self.first_local_rank = cpu, options, first_local_rank
+        self._peers, self._options, self.first_local_rank = peers, options, first_local_rank
+        self.takes_host_arrays = options.backend not in _OWN  # or else refuses them
         self._driver: Driver | None = None
 
     def device(self) -> int:
@@ -83,25 +86,16 @@ class Router:
         index = (
             self.device() if kind.device_kind == CUDA else self.first_local_rank if device is None else device
         )
-        self._driver = Driver(self._cpu, name, kind, index, self._options.exact)
+        self._driver = Driver(self._peers, name, kind, index, self._options.exact)
         return self._driver
 
-    def start(self, tracker: Client | None) -> None:
+    def start(self) -> None:
         """A back end that was asked for by name joins now. With "auto", NCCL waits for a GPU array."""
-        name = self._options.backend
-        if name not in _OWN:
-            driver = self._create(name)
-            if name == "gloo":
-                driver.kind = driver.kind.through(tracker)  # type: ignore[attr-defined]
-            driver.connect()
+        if self._options.backend not in _OWN:
+            self._create(self._options.backend).connect()
 
-    def driver(self, arrays: Sequence[Array]) -> Driver | None:
-        """None for our own CPU path. The first array decides; the rest are known to be with it."""
-        if not arrays:
-            return None
-        (kind, index), name = intake.device_of(arrays[0]), self._options.backend
-        if kind == CPU and name in _OWN:
-            return None
+    def _driver_for(self, buffer: Buffer) -> Driver:
+        (kind, index), name = views.device_of(buffer), self._options.backend
         driver = self._create("nccl") if (kind, name, self._driver) == (CUDA, "auto", None) else self._driver
         if driver is None or driver.kind.device_kind != kind:
             advice = "use backend='auto', which takes both" if kind in (CPU, CUDA) else "that needs a plug-in"
@@ -112,28 +106,40 @@ class Router:
             )
         return driver
 
-    def copy(self, pairs: Sequence[Any]) -> None:
-        for source, target in pairs:
-            jobs.copy(target, source).bind()()
+    def lower(self, work: Work, subject: Buffer, text: str, in_background: bool) -> None:
+        """Hand a call's steps on arrays to the back end. `subject` is one array; the rest are with it.
+
+        Everything is compiled and allocated now, so that nothing can fail on one rank alone after the check.
+        """
+        driver, listed = self._driver_for(subject), steps.listed(work.first)
+        if listed[0].kind == steps.SIZES:
+            Exchange(listed[0].argument).carries = False
+        elif listed[-1].kind in (steps.MESSAGE, steps.COPY):  # the latter is a message to this rank itself
+            launch_copies(work)
+            if listed[-1].kind == steps.MESSAGE:
+                message = MessageStep(listed[-1].address)
+                carrier = Carrier(driver, message)
+                message.carrier = keep(work.arena, PyObject(id(carrier)))
+        else:
+            self._lower_collective(work, driver, subject, text, in_background)
+
+    def _lower_collective(
+        self, work: Work, driver: Driver, subject: Buffer, text: str, in_background: bool
+    ) -> None:
+        listed, channel = steps.listed(work.first), self._peers.channel
+        translation = Translation(channel.rank, channel.size)
+        tasks = [task for step in listed if not step.internal for task in translation.tasks(step)]
+        like = translation.array(subject)
+        job = driver.prepare(text, like, tasks)
+        job = streams.carried([like], job) if in_background else job
+        opening: list[Step] = [step for step in listed if step.internal] or [steps.add_check(work)]
+        steps.relink(work, [*opening, steps.add_python(work, PyObject(id(job)))])
 
     def synchronize(self) -> None:
         if self._driver:
             self._driver.synchronize()
 
     # For programs on a GPU
-
-    def unchecked_message(self, message: Message, rank: int) -> Callable[[], None]:
-        _, source, dst, target, src, copies = message
-        pairs: list[Any] = [*copies, *([(source, target)] if dst == rank else [])]
-        steps = [jobs.copy(into, array).bind() for array, into in pairs]
-        if dst != rank and (driver := self.driver([a for a in (source, target) if a is not None])):
-            steps.append(driver.message(source, dst, target, src))
-
-        def run() -> None:
-            for step in steps:
-                step()
-
-        return run
 
     def launch(self, graph: streams.Graph) -> None:
         if self._driver is None:

@@ -1,1 +1,1 @@
-"""From a communicator method's arguments to a checked request. Nothing here talks to another rank."""
+"""The doors into the engine: a method's arguments bind to steps, which run as one transaction."""

@@ -1,48 +1,81 @@
-"""send, recv and sendrecv."""
+"""Binds send, recv and sendrecv. All three take `x, dst, out, src`."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NoReturn
 
-from ..algorithms.tasks import Task
-from ..arrays import intake, layout
-from ..arrays.intake import Array
-from .request import Request, World
+from .. import errors
+from ..algorithms import messages, steps
+from ..algorithms.messages import NO_PEER, MessageStep
+from ..algorithms.steps import add_copy, add_step
+from ..arrays.buffers import NO_BUFFER, Buffer, signature_of
+from ..arrays.describe import OUT, X, describe, require_one_device, writeable
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, inline, text
+from ..jit.intrinsics import address_of
+from .binding import protected
+from .call import MESSAGE, OUTSIDE, Call, checked_peer, method, peer
 
-
-class Message(NamedTuple):
-    """A half whose peer is None is skipped, and has no array."""
-
-    text: str
-    source: Array | None
-    dst: int | None
-    target: Array | None
-    src: int | None
-    copies: list[Task]
+_DST, _SRC = text("dst"), text("src")
 
 
-def check(world: World, x: Any, dst: Any, out: Any, src: Any) -> Message:
-    dst = None if dst is None else world.peer(dst, "dst")
-    src = None if src is None else world.peer(src, "src")
-    if (dst == world.rank) != (src == world.rank):
-        raise ValueError(
-            f"rank {world.rank} would wait for itself; use sendrecv with both dst and src as itself"
-        )
-    source = None if dst is None else intake.view(x, "x")
-    target = None if src is None else intake.target(out, "out")
-    halves = [f"sends {intake.describe(source)} to rank {dst}"] if source is not None else []
-    halves += [f"receives {intake.describe(target)} from rank {src}"] if target is not None else []
-    request = Request(" and ".join(halves))
-    if source is not None and target is not None:
-        intake.common_device([("x", source), ("out", target)])
-        if layout.overlap(source, target):
-            source = request.copy_of(source)
-    return Message(request.text, source, dst, target, src, request.copies)
+@callback
+def _waits_for_itself(rank: int) -> NoReturn:
+    raise ValueError(f"rank {rank} would wait for itself; use sendrecv with both dst and src as itself")
 
 
-def valid_peers(world: World, *peers: Any) -> list[int | None]:
-    """Those that are waiting for a call that turned out bad, and must be told."""
-    valid: list[int | None] = [None] * len(peers)
-    for i, peer in enumerate(peers):
+@callback
+def _unlike_itself(call: Call, step: MessageStep) -> NoReturn:
+    name = call.shared.owner.value.channel.node.name(step.dst)
+    raise errors.MismatchError(f"{name} {messages.text_of(step)}", [step.dst])
+
+
+@inline
+def _add_message(call: Call, source: Buffer, dst: int, target: Buffer, src: int) -> MessageStep:
+    run = address_of(messages.exchange)
+    step = MessageStep(add_step(call, steps.MESSAGE, run, source, target, MessageStep.BYTES).address)
+    step.dst, step.src = dst, src
+    return step
+
+
+@compiled
+def _sendrecv(call: Call) -> None:
+    args, me = call.args, call.engine.rank
+    dst = NO_PEER if args[1] == py.NONE else peer(call, args[1], _DST)
+    src = NO_PEER if args[3] == py.NONE else peer(call, args[3], _SRC)
+    if (dst == me) != (src == me):
+        _waits_for_itself(me)
+    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, args[0], X)
+    target = NO_BUFFER if src == NO_PEER else writeable(describe(call.arena, args[2], OUT))
+    call.subject, call.result = source if source else target, args[2]
+    call.has_scalars = bool(source) and source.is_scalar
+    if source and target:
+        require_one_device(source, target)
+        source = protected(call, source, target)
+    if dst != me:
+        _add_message(call, source, dst, target, src)
+    elif signature_of(source) == signature_of(target):
+        add_copy(call, target, source)
+    else:
+        _unlike_itself(call, _add_message(call, source, dst, target, src))
+
+
+@compiled
+def _refusal(call: Call) -> None:
+    args = call.args
+    _add_message(call, NO_BUFFER, py.as_word(args[0]), NO_BUFFER, py.as_word(args[1])).refusal = args[2]
+
+
+def waiting_peers(call: Call) -> list[int]:
+    """The `dst` and `src` of a call that turned out bad, if they are other ranks."""
+    peers = [NO_PEER, NO_PEER]
+    for i, given in enumerate((call.args[1].value, call.args[3].value)):
         with contextlib.suppress(TypeError, ValueError):
-            valid[i] = None if world.peer(peer, "") == world.rank else int(peer)
-    return valid
+            rank = checked_peer(given, "", call.engine.size)
+            peers[i] = NO_PEER if rank == call.engine.rank else rank
+    return peers
+
+
+SEND = method("send", _sendrecv, MESSAGE, OUTSIDE)
+RECV = method("recv", _sendrecv, MESSAGE, OUTSIDE)
+SENDRECV = method("sendrecv", _sendrecv, MESSAGE)
+REFUSAL = method("refusal", _refusal, MESSAGE)  # takes `dst, src, text`

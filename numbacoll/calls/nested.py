@@ -1,167 +1,233 @@
-"""allreduce, reduce and broadcast: the calls that also take numbers and nested structures."""
+"""Binds allreduce, reduce and broadcast of a number or a nest. Small arrays are joined, and travel as one."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NoReturn
 
-import numpy as np
+from ..arrays import kinds, nests, numbers
+from ..arrays.arena import adopt, allocate
+from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, join, signature_of
+from ..arrays.describe import OUT, X, describe, require_one_device, writeable
+from ..arrays.nests import Leaf, Nest, Ranked, Ranking
+from ..arrays.numbers import Numbers
+from ..arrays.overlap import coincide, overlap
+from ..arrays.results import result_for, scalar_in
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, inline
+from ..jit.intrinsics import address_of
+from ..jit.structs import PyObject, Struct
+from . import python_numbers
+from .binding import add_broadcast, add_reduce, private_copy, receives
+from .call import Call, sign
 
-from ..algorithms import tasks
-from ..algorithms.tasks import Reduce
-from ..arrays import intake, layout, numbers, trees
-from ..arrays.intake import Array
-from ..numerics import dtypes, ops
-from .request import Request, World, result_array
-
-
-def allreduce(world: World, op: Any, root: None, x: Any, out: Any) -> Request:
-    ops.check_name(op)
-    return _reduction(world, f"allreduce({op})", op, None, x, out)
-
-
-def reduce(world: World, op: Any, root: Any, x: Any, out: Any) -> Request:
-    ops.check_name(op)
-    root = world.peer(root, "root")
-    return _reduction(world, f"reduce({op}, root={root})", op, root, x, out)
+SMALL_BYTES = 32 << 10  # up to here, two more copies cost less than a step of its own
 
 
-def _title(name: str, leaves: Sequence[tuple[str, Any]], parts: Sequence[str]) -> str:
-    if [path for path, _ in leaves] == ["x"]:
-        return f"{name} {parts[0]}"
-    return f"{name} {{{', '.join(f'{path}: {part}' for (path, _), part in zip(leaves, parts))}}}"
+class _Leaves(Struct):
+    """A call's leaves, in the order that all ranks share."""
+
+    ranking: Ranking
+    count: int
+    results: Nest  # `out`, or else `x`
+    number_count: int
+    mine: Buffer  # this rank's Python numbers
+    everyone: Numbers
 
 
-def _reduction(world: World, name: str, op: ops.Op, root: int | None, x: Any, out: Any) -> Request:
-    receives = root in (None, world.rank)
-    leaves = trees.flatten(x, "x")
-    outs = trees.flatten(out, "x") if out is not None and receives else [(path, None) for path, _ in leaves]
-    if [path for path, _ in outs] != [path for path, _ in leaves]:
-        raise ValueError("out must have the same structure as x")
-    request, parts = Request(""), []
-    results: list[Any] = []
-    plain: list[int] = []  # where the Python numbers are among the leaves
-    jobs: list[tuple[Array, Array | None]] = []
-    for (path, leaf), (_, into) in zip(leaves, outs):
-        if numbers.is_number(leaf) and (into is None or numbers.is_number(into)):
-            numbers.check(leaf, path, op)
-            plain.append(len(results))
-            parts.append("number")
-            results.append(leaf)
-            continue
-        scalar = isinstance(leaf, (np.generic, *intake.NUMBERS))
-        if scalar and (into is None or isinstance(into, np.generic)):
-            source: Array = np.array(leaf)
-            dtypes.check(source.dtype, path)
-            target, result, request.scalars = source, _Scalar(source), True
-        elif into is None:
-            source = target = intake.target(leaf, path) if receives else intake.view(leaf, path)
-            result = leaf
-        else:
-            source = intake.view(leaf, path)
-            result, target = result_array(leaf, source, into, source.shape)
-            request.scalars |= scalar
-        ops.check(op, source.dtype)
-        jobs.append((source, target if receives else None))
-        parts.append(intake.describe(source))
-        results.append(result)
-
-    request.text = _title(name, leaves, parts)
-    request.tasks = [Reduce(kept, job[1], op, root) for kept, job in zip(_unshared(request, jobs), jobs)]
-    given = [results[i] for i in plain]
-    mine = numbers.encode(given)
-    everyone = np.empty(world.size * mine.size, np.uint8)
-    if plain:
-        request.numbers.append(tasks.gather(world.size, mine, everyone, None))
-        request.scalars = True
-
-    def finish() -> Any:
-        if not receives:
-            return None
-        values = numbers.decode(everyone)
-        for k, i in enumerate(plain):
-            results[i] = numbers.like(given[k], numbers.reduce(values[k :: len(plain)], op))
-        return trees.rebuild(x if out is None else out, map(_Scalar.read, results))
-
-    request.finish = finish
-    fits = type(x) in (bool, float) or (type(x) is int and abs(x) < 2**63)
-    if fits and out is None and root is None:
-        request.refill = _refiller(op, mine, everyone)
-    return request
+@compiled
+def _leaves_of(call: Call, x: PyObject) -> _Leaves:
+    leaves = _Leaves(allocate(call.arena, _Leaves.BYTES))
+    call.nest = leaves.results = nests.flatten(call.arena, x, X)
+    leaves.ranking, leaves.count = nests.by_path(call.arena, call.nest), call.nest.count
+    call.argument = leaves.address
+    return leaves
 
 
-def _refiller(op: ops.Op, mine: np.ndarray, everyone: np.ndarray) -> Callable[[Any], Callable[[], Any]]:
-    def finish() -> Any:
-        return numbers.reduce(numbers.decode(everyone), op)
-
-    def refill(x: Any) -> Callable[[], Any]:
-        mine.data[:] = numbers.pack(x)
-        return finish
-
-    return refill
+@callback
+def _structures_differ() -> NoReturn:
+    raise ValueError("out must have the same structure as x")
 
 
-class _Scalar:
-    """A NumPy scalar's stand-in, which the call can write."""
+@compiled
+def _pair_with(call: Call, leaves: _Leaves, out: PyObject) -> None:
+    leaves.results = nests.flatten(call.arena, out, OUT)
+    ranking = nests.by_path(call.arena, leaves.results)
+    if leaves.results.count != leaves.count:
+        _structures_differ()
+    for i in range(leaves.count):
+        if ranking[i].key != leaves.ranking[i].key:
+            _structures_differ()
+        leaves.ranking[i].leaf.partner = ranking[i].leaf
 
-    def __init__(self, array: Any) -> None:
-        self.array = array
 
-    @staticmethod
-    def read(result: Any) -> Any:
-        return result.array[()] if isinstance(result, _Scalar) else result
+@inline
+def _take_array(call: Call, leaf: Leaf) -> Buffer:
+    source = leaf.source = describe(call.arena, leaf.given, X, call.nest.tree)
+    call.subject = call.subject if call.subject else source
+    require_one_device(call.subject, source)
+    call.has_scalars |= source.is_scalar
+    return source
 
 
-def _unshared(request: Request, jobs: Sequence[tuple[Array, Array | None]]) -> list[Array]:
-    """Each job's source, copied if any job but its own, element for element, would overwrite it."""
-    if len(jobs) == 1:
-        return [request.protect(jobs[0][0], [jobs[0][1]], in_place=True)]
-    intake.common_device((f"leaf {i}", source) for i, (source, _) in enumerate(jobs))
-    arrays = [(i, True, source is target, source) for i, (source, target) in enumerate(jobs)]
-    arrays += [(i, False, True, t) for i, (source, t) in enumerate(jobs) if t is not None and t is not source]
-    endangered = set()
-    for pair in layout.overlapping_pairs([array for *_, array in arrays]):
-        for (i, read, _, a), (j, _, written, b) in (
-            [arrays[k] for k in order] for order in (pair, pair[::-1])
+@inline
+def _take_number(call: Call, leaves: _Leaves, leaf: Leaf) -> None:
+    leaf.is_number, call.has_scalars = True, True
+    leaves.number_count += 1
+
+
+@compiled
+def _sign_and_store(call: Call, leaves: _Leaves) -> None:
+    """A lone array has path 0, and signs as it does outside a nest."""
+    leaves.mine, k = python_numbers.room_for(call.arena, leaves.number_count), 0
+    for i in range(leaves.count):
+        leaf = leaves.ranking[i].leaf
+        sign(call, leaf.path ^ (python_numbers.SIGNATURE if leaf.is_number else signature_of(leaf.source)))
+        if leaf.is_number:
+            number, k = Numbers(leaves.mine.data)[k], k + 1
+            numbers.store(number, leaf.given, X, call.nest.tree)
+            if call.op:
+                python_numbers.check_op(call.op, number)
+
+
+@inline
+def _buffer_of(leaf: Leaf) -> Buffer:
+    return leaf.source if leaf.source else leaf.target
+
+
+@inline
+def _note_danger(reader: Leaf, writer: Leaf) -> None:
+    if reader.source and writer.target and overlap(reader.source, writer.target):
+        reader.is_endangered |= reader.partner != writer or not coincide(reader.source, writer.target)
+
+
+@compiled
+def _protect_sources(call: Call, leaves: _Leaves) -> None:
+    """Copy each source that any target but its own, element for element, would overwrite."""
+    by_address, count = Ranking(allocate(call.arena, 2 * leaves.count * Ranked.BYTES)), 0
+    for i in range(2 * leaves.count):
+        leaf = leaves.ranking[i >> 1].leaf
+        if not leaf.is_number and not (i & 1 and leaf.partner == leaf):
+            leaf = leaf.partner if i & 1 else leaf
+            if _buffer_of(leaf):
+                by_address[count].key, by_address[count].leaf = _buffer_of(leaf).low, leaf
+                count += 1
+    nests.sort(by_address, count)
+    for i in range(count):
+        first, j = by_address[i].leaf, i + 1
+        while j < count and by_address[j].key < _buffer_of(first).high:
+            _note_danger(first, by_address[j].leaf)
+            _note_danger(by_address[j].leaf, first)
+            j += 1
+    for i in range(leaves.count):
+        leaf = leaves.ranking[i].leaf
+        if leaf.is_endangered:
+            leaf.source = private_copy(call, leaf.source)
+
+
+@inline
+def _target_of(leaf: Leaf) -> Buffer:
+    return leaf.target if leaf.target else leaf.partner.target
+
+
+@compiled
+def _add_reductions(call: Call, leaves: _Leaves) -> None:
+    """One step for the small arrays of each dtype, and then one for each large array."""
+    small_dtypes = 0
+    for i in range(leaves.count):
+        source = leaves.ranking[i].leaf.source
+        small_dtypes |= 1 << source.element.index if source and source.size <= SMALL_BYTES else 0
+    index = 0
+    while small_dtypes >> index:
+        if small_dtypes >> index & 1:
+            sources, count = Buffers(allocate(call.arena, 16 * leaves.count)), 0
+            targets = Buffers(sources.address + 8 * leaves.count)
+            for i in range(leaves.count):
+                leaf = leaves.ranking[i].leaf
+                if leaf.source and leaf.source.size <= SMALL_BYTES and leaf.source.element.index == index:
+                    sources[count], targets[count] = leaf.source, _target_of(leaf)
+                    count += 1
+            target = join(call.arena, targets, count) if receives(call) else NO_BUFFER
+            add_reduce(call, join(call.arena, sources, count), target)
+        index += 1
+    for i in range(leaves.count):
+        leaf = leaves.ranking[i].leaf
+        if leaf.source and leaf.source.size > SMALL_BYTES:
+            add_reduce(call, leaf.source, _target_of(leaf))
+
+
+@compiled
+def _take_for_reduction(call: Call, leaves: _Leaves, leaf: Leaf) -> None:
+    into, source = py.NONE if leaf.partner == leaf else leaf.partner.given, _take_array(call, leaf)
+    if source.is_scalar and (into == py.NONE or kinds.kind_of(into).is_numpy_scalar):
+        leaf.target = source if receives(call) else NO_BUFFER
+    elif into == py.NONE:
+        leaf.target = writeable(source) if receives(call) else NO_BUFFER
+        call.has_scalars |= leaf.partner != leaf  # so the nest of results is not simply `out`
+        leaf.partner.result = leaf.given
+    else:
+        leaf.partner.target = result_for(
+            call.arena, source, into, source.ndim, source.shape, leaves.results.tree
+        )
+
+
+@compiled
+def bind_reduction(call: Call, x: PyObject, out: PyObject) -> None:
+    leaves = _leaves_of(call, x)
+    if out != py.NONE:
+        _pair_with(call, leaves, out)
+    for i in range(leaves.count):
+        leaf = leaves.ranking[i].leaf
+        into = leaf.partner.given
+        if kinds.kind_of(leaf.given).is_number and (
+            leaf.partner == leaf or into == py.NONE or kinds.kind_of(into).is_number
         ):
-            if read and written and not (i == j and layout.coincide(a, b)):
-                endangered.add(i)
-    return [request.copy_of(source) if i in endangered else source for i, (source, _) in enumerate(jobs)]
-
-
-def broadcast(world: World, op: None, root: Any, x: Any, out: None) -> Request:
-    root = world.peer(root, "root")
-    leaves = trees.flatten(x, "x")
-    request, parts = Request(""), []
-    results: list[Any] = []
-    plain: list[int] = []
-    arrays: list[tuple[str, Array]] = []
-    for path, leaf in leaves:
-        if numbers.is_number(leaf):
-            numbers.check(leaf, path, None)
-            plain.append(len(results))
-            parts.append("number")
-            results.append(leaf)
-            continue
-        if isinstance(leaf, np.generic):
-            array: Array = np.array(intake.view(leaf, path))
-            results.append(_Scalar(array))
-            request.scalars = True
+            _take_number(call, leaves, leaf)
         else:
-            array = intake.view(leaf, path) if world.rank == root else intake.target(leaf, path)
-            results.append(leaf)
-        arrays.append((path, array))
-        parts.append(intake.describe(array))
-        request.tasks.append(tasks.broadcast(world.rank, world.size, array, root))
-    intake.common_device(arrays)
-    request.text = _title(f"broadcast(root={root})", leaves, parts)
-    packed = numbers.encode([results[i] for i in plain])
-    if plain:
-        request.numbers.append(tasks.broadcast(world.rank, world.size, packed, root))
-        request.scalars = True
+            _take_for_reduction(call, leaves, leaf)
+    _sign_and_store(call, leaves)
+    if leaves.number_count < leaves.count:
+        if receives(call):
+            _protect_sources(call, leaves)
+        _add_reductions(call, leaves)
+    if leaves.number_count:
+        leaves.everyone = python_numbers.add_allgather(call, leaves.mine)
+    if receives(call):
+        call.result = x if out == py.NONE else out
+        call.finish = address_of(_put_scalars_back) if call.has_scalars else 0
 
-    def finish() -> Any:
-        for i, value in zip(plain, numbers.decode(packed)):
-            results[i] = numbers.like(results[i], value)
-        return trees.rebuild(x, map(_Scalar.read, results))
 
-    request.finish = finish
-    return request
+@compiled
+def bind_broadcast(call: Call, x: PyObject) -> None:
+    leaves, count = _leaves_of(call, x), 0
+    small = Buffers(allocate(call.arena, 8 * leaves.count))
+    for i in range(leaves.count):
+        leaf = leaves.ranking[i].leaf
+        if kinds.kind_of(leaf.given).is_number:
+            _take_number(call, leaves, leaf)
+            continue
+        array = _take_array(call, leaf)
+        leaf.target = array if array.is_scalar or call.engine.rank == call.root else writeable(array)
+        if array.size > SMALL_BYTES:
+            add_broadcast(call, array)
+        else:
+            small[count], count = array, count + 1
+    _sign_and_store(call, leaves)
+    if count:
+        add_broadcast(call, join(call.arena, small, count))
+    if leaves.number_count:
+        add_broadcast(call, leaves.mine).internal = True
+    call.result, call.finish = x, address_of(_put_scalars_back) if call.has_scalars else 0
+
+
+@compiled
+def _put_scalars_back(call: Call) -> None:
+    leaves, arena, k = _Leaves(call.argument), call.arena, 0
+    for i in range(leaves.count):
+        leaf = leaves.ranking[i].leaf
+        if leaf.is_number:
+            if call.op:
+                value = python_numbers.combine(call, leaves.everyone[k], leaves.number_count)
+            else:
+                value = adopt(arena, numbers.load(Numbers(leaves.mine.data)[k]))
+            leaf.partner.result, k = python_numbers.like(arena, leaf.given, value), k + 1
+        elif leaf.target and leaf.target.is_scalar:
+            leaf.partner.result = scalar_in(arena, leaf.target)
+    call.result = nests.rebuild(arena, leaves.results)

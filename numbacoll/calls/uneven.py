@@ -1,145 +1,247 @@
-"""The calls whose sizes are discovered: scatter, and the forms that take or give lists of arrays."""
+"""Binds the calls whose sizes are discovered: scatter, and the forms that take or give lists of arrays."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ..algorithms.tasks import Move, Run
-from ..arrays import intake
-from ..arrays.intake import Array, Family
+from ..algorithms import steps, uneven
+from ..algorithms.steps import EVERY_RANK, add_step
+from ..algorithms.uneven import NOTE_WORDS, Block, Blocks, Exchange
+from ..arrays import views
+from ..arrays.arena import adopt, allocate
+from ..arrays.buffers import (
+    MAX_DIMENSIONS,
+    NO_BUFFER,
+    Buffer,
+    Element,
+    element_named,
+    row_bytes,
+    signature_of,
+)
+from ..arrays.describe import NDARRAY, X, describe, require_one_device
+from ..arrays.results import new_array, scalar_in
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, constant, inline, text
+from ..jit.intrinsics import address_of, copy_bytes, on_stack
+from ..jit.structs import PyObject, Struct, Words
 from ..numerics import dtypes
-from .request import Request, Uneven, World, first_axis
+from .binding import is_one_array, needs_entry_for_each_rank, needs_first_axis, receives
+from .call import BINDING, Call, method, sign, take_root
 
-Shape = tuple[int, ...]
-
-
-def _pattern(array: Array) -> str:
-    return intake.describe(array, ("*", *array.shape[1:]))
-
-
-def _parts(world: World, parts: Any) -> list[Array]:
-    if len(parts) == 1 and isinstance(parts[0], type):
-        raise TypeError(f"parts must be a list of arrays, not {parts[0].__name__}")
-    if len(parts) != world.size:
-        raise ValueError(f"parts must have one array for each of the {world.size} ranks, not {len(parts)}")
-    arrays = [intake.view(part, f"parts[{i}]") for i, part in enumerate(parts)]
-    intake.common_device((f"parts[{i}]", array) for i, array in enumerate(arrays))
-    for i, array in enumerate(arrays):
-        first_axis(array, f"parts[{i}]")
-        if _pattern(array) != _pattern(arrays[0]):
-            raise (TypeError if array.dtype != arrays[0].dtype else ValueError)(
-                f"parts[{i}] is {_pattern(array)} but parts[0] is {_pattern(arrays[0])}; "
-                "only first axes may differ"
-            )
-    return arrays
+_PARTS = text("parts")
+_DISCOVERS = ", since it discovers its sizes when it runs"
+_elements: dict[int, int] = {}
+_ELEMENTS = constant("elements by index", _elements)
 
 
-def _listed(
-    text: str, like: Any, model: Array, lengths: Sequence[int], move: Move, positions: Sequence[int]
-) -> Request:
-    """Complete `move` with a part from each rank. Parts are views of one array, which is quicker to make."""
-    edges = list(itertools.accumulate(lengths, initial=0))
-    whole = Family.of(like, model).empty((edges[-1], *model.shape[1:]), model.dtype)
-    target, row = intake.view(whole, "the result"), _row_bytes(model)
-    receives = [Run(r, target, edges[r] * row, n * row, positions[r]) for r, n in enumerate(lengths)]
-    cuts = tuple(itertools.starmap(slice, itertools.pairwise(edges)))
-    return Request(text, lambda: whole, [move._replace(receives=receives)], cuts=cuts)
+@compiled
+def add_sizes(call: Call, sender: int, receiver: int, same: bool, resume: int) -> Exchange:
+    """The first step, for the caller to complete. `resume(call)` makes room, and calls `add_data`."""
+    exchange, size = Exchange(allocate(call.arena, Exchange.BYTES)), call.engine.size
+    exchange.sender, exchange.receiver, exchange.same, exchange.carries = sender, receiver, same, True
+    exchange.receives = Blocks(allocate(call.arena, (size + (1 if same else size)) * Block.BYTES))
+    exchange.sends = Blocks(exchange.receives[size].address)
+    step = add_step(call, steps.SIZES, address_of(uneven.announce), NO_BUFFER, NO_BUFFER)
+    step.argument = call.argument = exchange.address
+    call.resume = resume
+    return exchange
 
 
-def _row_bytes(array: Array) -> int:
-    return math.prod(array.shape[1:]) * array.itemsize
+@inline
+def add_data(call: Call) -> None:
+    add_step(call, steps.UNEVEN, address_of(uneven.move), NO_BUFFER, NO_BUFFER).argument = call.argument
 
 
-def allgatherv(world: World, op: None, root: None, x: Any, out: None) -> Uneven:
-    return _gatherv(world, "allgatherv", None, x)
+@inline
+def _expect_second_check(call: Call, device: int) -> None:
+    """Another library's work is prepared once the sizes are known, which too may fail on one rank alone."""
+    if device or call.shared.has_backend:
+        call.stage, call.has_check = BINDING, True
 
 
-def gatherv(world: World, op: None, root: Any, x: Any, out: None) -> Uneven:
-    root = world.peer(root, "root")
-    return _gatherv(world, f"gatherv(root={root})", root, x)
+@compiled
+def _list_result(call: Call) -> None:
+    """The parts are views of one array, which is quicker to make."""
+    exchange, model, size = Exchange(call.argument), call.subject, call.engine.size
+    _expect_second_check(call, model.device)
+    add_data(call)
+    if not receives(call):
+        return
+    shape = on_stack(Words, MAX_DIMENSIONS)
+    copy_bytes(shape.address, model.shape.address, 8 * model.ndim)
+    shape[0] = 0
+    for rank in range(size):
+        shape[0] += exchange.receives[rank].rows
+    whole, start = new_array(call.arena, model, model.element, model.ndim, shape), 0
+    call.result = adopt(call.arena, py.new_list(0))
+    for rank in range(size):
+        block = exchange.receives[rank]
+        block.buffer, block.offset = whole, start * exchange.row_bytes
+        py.append(call.result, adopt(call.arena, py.get_slice(whole.given, start, start + block.rows)))
+        start += block.rows
 
 
-def _gatherv(world: World, name: str, root: int | None, x: Any) -> Uneven:
-    source = intake.view(x, "x")
-    claim, text = first_axis(source, "x"), f"{name} {_pattern(source)}"
-    receives = root in (None, world.rank)
-
-    def resolve(lengths: list[int]) -> Request:
-        sends = [Run(r, source, 0, source.nbytes) for r in (range(world.size) if root is None else [root])]
-        move = Move("gatherv", [source], [length * _row_bytes(source) for length in lengths], sends, [])
-        return (
-            _listed(text, x, source, lengths, move, [0] * world.size)
-            if receives
-            else Request(text, tasks=[move])
-        )
-
-    return Uneven(text, claim, resolve)
+@compiled
+def _bind_gatherv(call: Call) -> None:
+    source = call.subject = describe(call.arena, call.args[0], X)
+    rows, exchange = (
+        needs_first_axis(source),
+        add_sizes(call, EVERY_RANK, call.root, True, address_of(_list_result)),
+    )
+    exchange.sends[0].buffer, exchange.sends[0].rows, exchange.row_bytes = source, rows, row_bytes(source)
+    sign(call, signature_of(source, 1))
 
 
-def alltoallv(world: World, op: None, root: None, *parts: Any) -> Uneven:
-    sources = _parts(world, parts)
-    model, text = sources[0], f"alltoallv {_pattern(sources[0])}"
-    row = _row_bytes(model)
-
-    def resolve(table: list[list[int]]) -> Request:
-        sends = [Run(rank, source, 0, source.nbytes) for rank, source in enumerate(sources)]
-        move = Move("alltoallv", sources, [row * sum(lengths) for lengths in table], sends, [])
-        positions = [row * sum(lengths[: world.rank]) for lengths in table]
-        return _listed(text, parts[0], model, [lengths[world.rank] for lengths in table], move, positions)
-
-    return Uneven(text, [source.shape[0] for source in sources], resolve)
+@compiled
+def _gatherv(call: Call) -> None:
+    take_root(call, call.args[1])
+    _bind_gatherv(call)
 
 
-def spread(parts: Any) -> Any:
-    """A list's arrays as a call's arguments. Anything else becomes its type, for `_parts` to refuse."""
-    return () if parts is None else parts if isinstance(parts, (list, tuple)) else (type(parts),)
+@callback
+def _as_parts(parts: Any, size: int) -> Any:
+    if not isinstance(parts, list | tuple | None):
+        raise TypeError(f"parts must be a list of arrays, not {type(parts).__name__}")
+    if len(parts or ()) != size:
+        raise ValueError(f"parts must have one array for each of the {size} ranks, not {len(parts or ())}")
+    return tuple(parts or ())
 
 
-def scatter(world: World, op: None, root: Any, x: Any, out: None) -> Uneven:
-    root = world.peer(root, "root")
-    if world.rank != root:
-        return _scatter(world, "scatter", root, [], [], [])
-    source = intake.view(np.array(x) if isinstance(x, list | tuple) and all(map(np.isscalar, x)) else x, "x")
-    first_axis(source, "x", world.size)
-    return _scatter(world, "scatter", root, [x], [source], [source.shape[1:]] * world.size)
+@callback
+def _parts_differ(first: Buffer, other: Buffer, index: int) -> NoReturn:
+    raise (TypeError if other.element != first.element else ValueError)(
+        f"parts[{index}] is {views.pattern_of(other)} but parts[0] is {views.pattern_of(first)}; "
+        "only first axes may differ"
+    )
 
 
-def scatterv(world: World, op: None, root: Any, *parts: Any) -> Uneven:
-    root = world.peer(root, "root")
-    sources = _parts(world, parts) if world.rank == root else []
-    return _scatter(world, "scatterv", root, parts if sources else [], sources, [s.shape for s in sources])
+@compiled
+def _take_parts(call: Call, exchange: Exchange, given: PyObject) -> None:
+    kind, size = py.type_of(given), call.engine.size
+    is_plain = (kind == py.LIST and py.list_size(given) == size) or (
+        kind == py.TUPLE and py.tuple_size(given) == size
+    )
+    parts = adopt(call.arena, py.as_tuple(given) if is_plain else _as_parts(given, size))
+    for rank in range(size):
+        part = describe(call.arena, py.tuple_item(parts, rank), _PARTS, parts)
+        first = call.subject = call.subject if rank else part
+        require_one_device(first, part)
+        exchange.sends[rank].buffer, exchange.sends[rank].rows = part, needs_first_axis(part)
+        if signature_of(part, 1) != signature_of(first, 1):
+            _parts_differ(first, part, rank)
+    exchange.row_bytes = row_bytes(call.subject)
 
 
-def _scatter(
-    world: World, name: str, root: int, given: Sequence[Any], sources: list[Array], shapes: list[Shape]
-) -> Uneven:
-    """Only the root claims anything: the dtype, each rank's shape, and the kind of array."""
-    text, claim, own = f"{name}(root={root})", None, None
-    if sources:
-        own = Family.of(given[0], sources[0])
-        claim = [dtypes.name(sources[0].dtype), list(map(list, shapes)), own.torch, own.kind]
+@compiled
+def _alltoallv(call: Call) -> None:
+    _take_parts(call, add_sizes(call, EVERY_RANK, EVERY_RANK, False, address_of(_list_result)), call.args[0])
+    sign(call, signature_of(call.subject, 1))
 
-    def resolve(claims: list[Any]) -> Request:
-        dtype_name, shapes, torch, kind = claims[root]
-        dtype = dtypes.named(dtype_name)
-        sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
-        if name == "scatter":
-            sends = [
-                Run(rank, source, rank * size, size) for source in sources for rank, size in enumerate(sizes)
-            ]
-        else:
-            sends = [Run(rank, source, 0, source.nbytes) for rank, source in enumerate(sources)]
 
-        family = own or Family(torch, kind, 0 if kind == "cpu" else world.device())
-        result = family.empty(tuple(shapes[world.rank]), dtype)
-        receive = Run(root, intake.view(result, "the result"), 0, sizes[world.rank], sum(sizes[: world.rank]))
-        move = Move(
-            name, sources, [sum(sizes) * (rank == root) for rank in range(world.size)], sends, [receive]
-        )
-        scalar = type(result) is np.ndarray and not result.ndim
-        return Request(text, lambda: result[()] if scalar else result, [move], scalars=scalar)
+class _Note(Struct):
+    """What the root of a scatter tells the others of its array. Its shape follows."""
 
-    return Uneven(text, claim, resolve)
+    element: int
+    is_tensor: bool
+    device: int
+    ndim: int
+
+
+@inline
+def _write_note(call: Call, exchange: Exchange) -> None:
+    model, note = call.subject, _Note(allocate(call.arena, 8 * NOTE_WORDS))
+    note.element, note.is_tensor, note.device, note.ndim = (
+        model.element.index,
+        model.is_tensor,
+        model.device,
+        model.ndim,
+    )
+    copy_bytes(note.address + _Note.BYTES, model.shape.address, 8 * model.ndim)
+    exchange.note, exchange.note_words = Words(note.address), _Note.BYTES // 8 + model.ndim
+
+
+@callback
+def _learn_element(index: int) -> int:
+    _elements[index] = element_named(dtypes.NAMES[index]).address
+    return _elements[index]
+
+
+@callback
+def _own_gpu(call: Call) -> int:
+    return call.shared.owner.value.router.device()
+
+
+@compiled
+def _scattered_result(call: Call, keeps_first_axis: bool) -> Buffer:
+    exchange, like, shape = Exchange(call.argument), on_stack(Buffer), on_stack(Words, MAX_DIMENSIONS)
+    note, block = _Note(exchange.note.address), exchange.receives[call.root]
+    _expect_second_check(call, note.device)
+    known = py.recall_by_number(_ELEMENTS, note.element)
+    like.element, like.ndim, like.shape = (
+        Element(known if known else _learn_element(note.element)),
+        note.ndim,
+        shape,
+    )
+    like.is_tensor, like.device = note.is_tensor, note.device
+    like.device_index = call.subject.device_index if call.subject else _own_gpu(call) if note.device else 0
+    copy_bytes(shape.address, note.address + _Note.BYTES, 8 * note.ndim)
+    shape[0], exchange.row_bytes, skipped = block.rows, row_bytes(like), 0 if keeps_first_axis else 1
+    block.buffer = new_array(
+        call.arena, like, like.element, like.ndim - skipped, Words(shape.address + 8 * skipped)
+    )
+    call.subject, call.result = block.buffer, block.buffer.given
+    add_data(call)
+    return block.buffer
+
+
+@compiled
+def _resume_scatterv(call: Call) -> None:
+    _scattered_result(call, True)
+
+
+@compiled
+def _as_scalar(call: Call) -> None:
+    call.result = scalar_in(call.arena, call.subject)
+
+
+@compiled
+def _resume_scatter(call: Call) -> None:
+    result = _scattered_result(call, False)
+    if not result.ndim and py.type_of(result.given) == NDARRAY:
+        call.finish = address_of(_as_scalar)
+
+
+@compiled
+def _scatterv(call: Call) -> None:
+    take_root(call, call.args[1])
+    exchange = add_sizes(call, call.root, EVERY_RANK, False, address_of(_resume_scatterv))
+    if call.engine.rank == call.root:
+        _take_parts(call, exchange, call.args[0])
+        _write_note(call, exchange)
+
+
+@callback
+def _scalars_as_array(x: Any) -> Any:
+    return np.array(x) if isinstance(x, list | tuple) and all(map(np.isscalar, x)) else x
+
+
+@compiled
+def _scatter(call: Call) -> None:
+    take_root(call, call.args[1])
+    x, exchange = call.args[0], add_sizes(call, call.root, EVERY_RANK, False, address_of(_resume_scatter))
+    if call.engine.rank == call.root:
+        x = x if is_one_array(x) else adopt(call.arena, _scalars_as_array(x))
+        source = call.subject = describe(call.arena, x, X)
+        needs_entry_for_each_rank(call, source)
+        exchange.row_bytes = row_bytes(source)
+        for rank in range(call.engine.size):
+            block = exchange.sends[rank]
+            block.buffer, block.offset, block.rows = source, rank * exchange.row_bytes, 1
+        _write_note(call, exchange)
+
+
+ALLGATHERV = method("allgatherv", _bind_gatherv, not_recordable=_DISCOVERS)
+GATHERV = method("gatherv", _gatherv, not_recordable=_DISCOVERS)
+ALLTOALLV = method("alltoallv", _alltoallv, not_recordable=_DISCOVERS)
+SCATTER = method("scatter", _scatter, not_recordable=_DISCOVERS)
+SCATTERV = method("scatterv", _scatterv, not_recordable=_DISCOVERS)

@@ -10,8 +10,8 @@ import click
 
 from .. import __version__
 from ..arrays import gpu
-from ..jit import cache
-from ..kernels.cpu import cores, loader
+from ..jit import cache, linker
+from ..kernels.cpu import cores
 
 _FEATURES = ("avx2", "avx512f", "fma", "f16c", "neon", "sve")
 
@@ -21,7 +21,7 @@ def _versions(*names: str) -> str:
 
 
 def _cpu() -> str:
-    name, features = loader.target()
+    name, features = linker.target()
     present = [feature for feature in _FEATURES if f"+{feature}" in features.split(",")]
     extensions = " ".join(present) or "no vector extensions"
     return f"{name}, {cores.available()} cores, {cores.threads()} threads for math; {extensions}"

@@ -1,40 +1,51 @@
 """The built-in elementwise calls: the scaled forms and floor division."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from ..arrays import intake, scales
-from ..kernels.jobs import Operand
+from ..arrays import scales
 from ..numerics import dtypes, formulas
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
-from .operation import Operation, Typed, operand, weak_type
+from .operation import Operation
+from .typed import Input, Typed, strong, weak_type
+
+X = TypeVar("X")
+Out = TypeVar("Out")
+Rounding = Literal["nearest", "stochastic"]
+
+_NO_SEED = "stochastic rounding needs seed=, an integer or a one-element integer array"
 
 
-def _seed(seed: Any) -> Operand:
+def _seed(seed: Any) -> Input:
     if isinstance(seed, int | np.integer):
-        return scales.wrapped(int(seed))
-    array = None if seed is None else scales.one_element(seed, "seed")
-    if array is None or array.dtype.kind not in "iu":
-        raise TypeError("stochastic rounding needs seed=, an integer or a one-element integer array")
-    return array
+        return Input(dtypes.INT64, scales.wrapped)
+    if not isinstance(seed, np.dtype) or seed.kind not in "iu":
+        raise TypeError(_NO_SEED)
+    return Input(seed)
+
+
+def _scale(value: Any, label: str, work: DType) -> Input:
+    if isinstance(value, np.dtype):
+        scales.check_dtype(value, label, work)
+        return Input(value)
+    scales.converted(value, label, work)
+    return Input(work, functools.partial(scales.converted, label=label, work=work))
 
 
 def _scaled(form: str, x: Any, y: Any, a: Any, b: Any, *seed: Any) -> Typed:
-    first = (
-        intake.view(x, "x") if weak_type(x) is None and not isinstance(x, np.generic) else np.asarray(x)[()]
-    )
-    dtypes.check(first.dtype, "x")
+    first = strong(x if weak_type(x) is None else np.asarray(x)[()], "x")
     if (weak := weak_type(y)) is None:
-        second = operand(y, "y")
+        second = strong(y, "y")
     else:  # as precise as the arithmetic, and no more
-        second = scales.scale(
-            y, "y", formulas.scale_dtype(first.dtype, first.dtype if weak is not complex else np.dtype(weak))
+        second = _scale(
+            y, "y", formulas.scale_dtype(first.dtype, np.dtype(weak) if weak is complex else first.dtype)
         )
     work = formulas.scale_dtype(first.dtype, second.dtype)
-    inputs = [first, second, scales.scale(a, "a", work), scales.scale(b, "b", work), *map(_seed, seed)]
+    inputs = [first, second, _scale(a, "a", work), _scale(b, "b", work), *map(_seed, seed)]
 
     def formula(out: DType) -> Formula:
         nearest = formulas.scaled(form, *(x.dtype for x in inputs[:4]), out)  # type: ignore[call-arg]
@@ -42,76 +53,115 @@ def _scaled(form: str, x: Any, y: Any, a: Any, b: Any, *seed: Any) -> Typed:
             raise TypeError(f"stochastic rounding is for float16 and bfloat16 results, not {out}")
         return formulas.stochastic(nearest, inputs[4].dtype) if seed else nearest
 
-    whole = work.kind == "f" or all(isinstance(v, int | np.integer) or not np.isscalar(v) for v in (y, a, b))
-    return Typed(inputs, 2, first.dtype, formula, whole)
+    return Typed(inputs, 2, first.dtype, formula, indexed=bool(seed))
 
 
-def _scaled_operations(form: str) -> tuple[Any, Any]:
-    typed = functools.partial(_scaled, form)
-    nearest, stochastic = Operation("xyab", typed), Operation([*"xyab", "seed"], typed)
+def _by_chance(form: str) -> Callable[..., Any]:
+    operation = Operation([*"xyab", "seed"], functools.partial(_scaled, form))
 
-    def by_chance(x: Any, y: Any, a: Any, b: Any, out: Any, rounding: str, seed: Any) -> Any:
+    def run(x: Any, y: Any, a: Any, b: Any, out: Any, rounding: str, seed: Any) -> Any:
         if rounding != "stochastic":
             problem = "seed= is only for rounding='stochastic'" if rounding == "nearest" else None
             raise ValueError(problem or f"rounding must be 'nearest' or 'stochastic', not {rounding!r}")
-        return stochastic.call(x, y, a, b, seed, out=x if out is None else out)
+        if seed is None:
+            raise TypeError(_NO_SEED)
+        return operation.run(x if out is None else out, x, y, a, b, seed)
 
-    return nearest.call, by_chance
-
-
-_add, _add_by_chance = _scaled_operations("scaled_add")
-_subtract, _subtract_by_chance = _scaled_operations("scaled_subtract")
-_decay, _decay_by_chance = _scaled_operations("decay_add")
+    return run
 
 
+_FORMS = ("scaled_add", "scaled_subtract", "decay_add")
+_add, _subtract, _decay = (Operation("xyab", functools.partial(_scaled, form)) for form in _FORMS)
+_add_by_chance, _subtract_by_chance, _decay_by_chance = map(_by_chance, _FORMS)
+
+
+@overload
 def scaled_add(
-    x: Any, y: Any, *, a: Any = 1, b: Any = 1, out: Any = None, rounding: str = "nearest", seed: Any = None
+    x: X, y: Any, *, a: Any = ..., b: Any = ..., out: None = None, rounding: Rounding = ..., seed: Any = ...
+) -> X: ...
+@overload
+def scaled_add(
+    x: Any, y: Any, *, a: Any = ..., b: Any = ..., out: Out, rounding: Rounding = ..., seed: Any = ...
+) -> Out: ...
+def scaled_add(
+    x: Any,
+    y: Any,
+    *,
+    a: Any = 1,
+    b: Any = 1,
+    out: Any = None,
+    rounding: Rounding = "nearest",
+    seed: Any = None,
 ) -> Any:
     """`a*x + b*y`, into `x` unless `out` is given. Scales are numbers or one-element arrays."""
     if rounding == "nearest" and seed is None:
-        return _add(x, y, a, b, out=x if out is None else out)
+        return _add.run(x if out is None else out, x, y, a, b)
     return _add_by_chance(x, y, a, b, out, rounding, seed)
 
 
+@overload
 def scaled_subtract(
-    x: Any, y: Any, *, a: Any = 1, b: Any = 1, out: Any = None, rounding: str = "nearest", seed: Any = None
+    x: X, y: Any, *, a: Any = ..., b: Any = ..., out: None = None, rounding: Rounding = ..., seed: Any = ...
+) -> X: ...
+@overload
+def scaled_subtract(
+    x: Any, y: Any, *, a: Any = ..., b: Any = ..., out: Out, rounding: Rounding = ..., seed: Any = ...
+) -> Out: ...
+def scaled_subtract(
+    x: Any,
+    y: Any,
+    *,
+    a: Any = 1,
+    b: Any = 1,
+    out: Any = None,
+    rounding: Rounding = "nearest",
+    seed: Any = None,
 ) -> Any:
     """`a*x - b*y`; see `scaled_add`."""
     if rounding == "nearest" and seed is None:
-        return _subtract(x, y, a, b, out=x if out is None else out)
+        return _subtract.run(x if out is None else out, x, y, a, b)
     return _subtract_by_chance(x, y, a, b, out, rounding, seed)
 
 
+@overload
 def decay_add(
-    x: Any, y: Any, *, a: Any, b: Any, out: Any = None, rounding: str = "nearest", seed: Any = None
+    x: X, y: Any, *, a: Any, b: Any, out: None = None, rounding: Rounding = ..., seed: Any = ...
+) -> X: ...
+@overload
+def decay_add(
+    x: Any, y: Any, *, a: Any, b: Any, out: Out, rounding: Rounding = ..., seed: Any = ...
+) -> Out: ...
+def decay_add(
+    x: Any, y: Any, *, a: Any, b: Any, out: Any = None, rounding: Rounding = "nearest", seed: Any = None
 ) -> Any:
     """`x - a*x + b*y`; see `scaled_add`."""
     if rounding == "nearest" and seed is None:
-        return _decay(x, y, a, b, out=x if out is None else out)
+        return _decay.run(x if out is None else out, x, y, a, b)
     return _decay_by_chance(x, y, a, b, out, rounding, seed)
 
 
 def _floor_divide(*operands: Any) -> Typed:
     weak = list(map(weak_type, operands))
-    strong = {i: operand(x, "xy"[i]) for i, x in enumerate(operands) if weak[i] is None}
-    result = dtypes.promote((x.dtype for x in strong.values()), filter(None, weak))
+    given = {i: strong(x, "xy"[i]) for i, x in enumerate(operands) if weak[i] is None}
+    result = dtypes.promote((x.dtype for x in given.values()), filter(None, weak))
     if result.kind == "c":
         raise TypeError("floor_divide needs real numbers, not complex ones")
     result = np.dtype(np.int8) if result.kind == "b" else result
-    with np.errstate(over="ignore"):  # an integer that does not fit raises, as in NumPy
-        x, y = (strong[i] if i in strong else result.type(value) for i, value in enumerate(operands))
-    fits = (
-        result.kind == "i"
-        and result.itemsize > 1
-        and all(abs(v) < 2**15 for v, w in zip(operands, weak) if w)
+    # An integer that does not fit raises, as in NumPy.
+    convert = (
+        np.errstate(over="ignore")(lambda x: result.type(x)) if dtypes.kind(result) == "f" else result.type
     )
-    formula = functools.partial(formulas.floor_divide, x.dtype, y.dtype, result)
-    return Typed([x, y], 2, result, formula, not any(weak) or dtypes.kind(result) == "f" or fits)
+    x, y = (given.get(i, Input(result, convert)) for i in range(2))
+    return Typed([x, y], 2, result, functools.partial(formulas.floor_divide, x.dtype, y.dtype, result))
 
 
-_divide = Operation("xy", _floor_divide).call
+_divide = Operation("xy", _floor_divide)
 
 
+@overload
+def floor_divide(x: Any, y: Any, *, out: None = None) -> Any: ...
+@overload
+def floor_divide(x: Any, y: Any, *, out: Out) -> Out: ...
 def floor_divide(x: Any, y: Any, *, out: Any = None) -> Any:
     """`x // y` with NumPy's values, and without its warnings."""
-    return _divide(x, y, out=out)
+    return _divide.run(out, x, y)

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from ..kernels.jobs import Operand
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
 from ..numerics.user_functions import UserFunction
-from .operation import Operation, Typed, operand, weak_type
+from .operation import Operation
+from .typed import Input, Typed, strong, weak_type
+
+Out = TypeVar("Out")
 
 MAX_OPERANDS = 8
 
@@ -51,26 +53,29 @@ class Elementwise(UserFunction):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function, range(1, MAX_OPERANDS + 1))
         self._labels = self.function.__code__.co_varnames[: self.arity]
-        self._call = Operation(self._labels, self._typed_call).call
+        self._operation = Operation(self._labels, self._typed_call)
 
-    # Calling an instance reaches `Operation.call` with no Python frame in between.
-    __call__: Callable[..., Any] = property(lambda self: self._call)  # type: ignore[assignment]
+    @overload
+    def __call__(self, *operands: Any, out: None = None) -> Any: ...
+    @overload
+    def __call__(self, *operands: Any, out: Out) -> Out: ...
+    def __call__(self, *operands: Any, out: Any = None) -> Any:
+        return self._operation.run(out, *operands)
 
     def _typed_call(self, *operands: Any) -> Typed:
         weak = list(map(weak_type, operands))
-        strong = {i: operand(x, self._labels[i]) for i, x in enumerate(operands) if weak[i] is None}
-        promoted = dtypes.promote((x.dtype for x in strong.values()), filter(None, weak))
-        inputs: list[Operand] = [
-            strong[i] if i in strong else _number(x, self._labels[i], promoted)
-            for i, x in enumerate(operands)
-        ]
-        values = tuple(self.value_dtype(x.dtype) if i in strong else x.dtype for i, x in enumerate(inputs))
+        given = {i: strong(x, self._labels[i]) for i, x in enumerate(operands) if weak[i] is None}
+        promoted = dtypes.promote((x.dtype for x in given.values()), filter(None, weak))
+        inputs = []
+        for i, x in enumerate(operands):
+            convert = functools.partial(_number, label=self._labels[i], promoted=promoted)
+            inputs.append(given[i] if i in given else Input(convert(x).dtype, convert))
+        values = tuple(self.value_dtype(x.dtype) if i in given else x.dtype for i, x in enumerate(inputs))
         function, returned = self.specialise(values, promoted)
         formula = functools.partial(Formula, function, tuple(x.dtype for x in inputs), values)
-        by_type = not (promoted == dtypes.UINT64 and int in weak)
-        return Typed(inputs, len(inputs), _result_dtype(promoted, returned), formula, by_type)
+        return Typed(inputs, len(inputs), _result_dtype(promoted, returned), formula)
 
 
-def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+def elementwise(function: Callable[..., Any]) -> Elementwise:
     """Compile a function of one to eight scalars into `f(*operands, out=None)` over broadcast arrays."""
     return Elementwise(function)

@@ -1,169 +1,169 @@
-"""`Operation`: checks an elementwise call once, and sends each repeat of it straight to the kernel."""
+"""`Operation`: the door of an elementwise call, which checks its operands and runs its kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
-import numpy as np
+from ..algorithms import steps
+from ..algorithms.steps import Work
+from ..arrays import kinds, scales
+from ..arrays.arena import STACK_WORDS, Arena, adopt, allocate, begin_with, keep, release
+from ..arrays.buffers import NO_BUFFER, Buffer, Buffers
+from ..arrays.describe import NDARRAY, OUT, describe
+from ..arrays.numbers import constant_of
+from ..arrays.overlap import coincide, overlap
+from ..arrays.results import scalar_in, twin
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, inline
+from ..jit.intrinsics import address_of, copy_bytes, fails, mix, on_stack, unwind
+from ..jit.structs import Array, Float32, PyObject, Words
+from ..kernels import sweeps
+from ..kernels.cpu.frames import MAX_OPERANDS
+from . import on_cpu, on_gpu, outputs, recording
+from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, SHORT, Conversion, Plan, Typed, plan_of
 
-from ..arrays import gpu, intake, layout
-from ..arrays.device import CPU, CUDA
-from ..arrays.intake import Array, Family
-from ..kernels import jobs
-from ..kernels.cpu import catalogue, frames, sweeps
-from ..kernels.jobs import Job, Operand
-from ..numerics import dtypes
-from ..numerics.dtypes import DType
-from ..numerics.formulas import Formula
-from . import recording
-from .recording import RECORDERS, Step
-
-MAX_PLANS = 512
-
-
-class Typed(NamedTuple):
-    """What a particular operation makes of its arguments."""
-
-    inputs: list[Operand]
-    broadcast: int  # how many of them give the shape; the rest are scales
-    result: DType
-    formula: Callable[[DType], Formula]  # given the output's dtype
-    by_type: bool = True  # whether any numbers of the same types would do as well
-
-
-class Work(NamedTuple):
-    steps: list[Callable[[], None]]
-
-    def run(self) -> None:
-        for step in self.steps:
-            step()
+_KEEP_GIL = 16 << 10  # bytes of output; below this, letting go of the GIL costs more than the work
+_Singles, _Doubles = Array[Float32], Array[float]
+_OPERATION, _LABELS, _PLANS = range(3)  # the door's owner is a tuple of these
 
 
 class Operation:
     def __init__(self, labels: Sequence[str], typed: Callable[..., Typed]) -> None:
-        self._labels, self._typed = labels, typed
-        self._repeats: dict[int, tuple[Any, ...]] = {}
-        self._gpu_repeats: dict[Any, Callable[..., Any]] = {}
-        self._fingerprint: Callable[..., int] = lambda *operands: 0  # the real one loads on first use
+        self.labels, self.typed = tuple(labels), typed
+        self.plans: dict[int, int] = {}  # by a hash of the operands' types
+        self.kept: list[object] = []
 
-    def call(self, *operands: Any, out: Any = None) -> Any:
-        repeat = self._repeats.get(self._fingerprint(out, *operands))
-        if repeat is None or RECORDERS:
-            return self._first(operands, out)
-        run, plan, size, fresh = repeat
-        if fresh:
-            out = np.empty(*fresh)
-        if run(plan, 0, size, out, *operands):
-            raise sweeps.raised()
-        return out
-
-    def _gpu_key(self, operands: tuple[Any, ...], out: Any) -> Any:
-        return self._fingerprint(out, *operands), *map(gpu.layout_key, (out, *operands))
-
-    def _first(self, operands: tuple[Any, ...], out: Any) -> Any:
-        if self._gpu_repeats and not RECORDERS:
-            repeat = self._gpu_repeats.get(self._gpu_key(operands, out))
-            if repeat and (result := repeat(out, operands)) is not None:
-                return result
-        if len(operands) != len(self._labels):
-            raise TypeError(f"the function takes {len(self._labels)} operands, not {len(operands)}")
-        self._fingerprint = catalogue.fingerprint()
-        typed = self._typed(*operands)
-        result, target, fresh = self._output(typed, operands, out)
-        copies, inputs = _unshared(target, typed)
-        job = Job(typed.formula(target.dtype), target, inputs, out is None)
-
-        if recorder := recording.current():
-            reads = [x for x in typed.inputs if not isinstance(x, np.generic)]
-            recorder.steps.append(Step(Work([step.bind() for step in (*copies, job)]), reads, [target]))
-            return result
-        Work([step.bind() for step in (*copies, job)]).run()
-        if out is None and type(result) is np.ndarray and not result.ndim:
-            return result[()]
-        arrays = [
-            x for x, y in zip((result, *operands), (target, *inputs)) if sweeps.source_of(y) == frames.ARRAY
-        ]
-        small = all(type(x) in (int, bool) and -(2**63) <= x < 2**63 for x in operands if isinstance(x, int))
-        if typed.by_type and small and not copies:
-            if all(type(x) is np.ndarray for x in arrays):
-                _remember(self._repeats, self._fingerprint(out, *operands), (*sweeps.prepare(job), fresh))
-            elif all(map(gpu.is_cupy, arrays)):
-                from ..kernels.cuda import launch
-
-                _remember(self._gpu_repeats, self._gpu_key(operands, out), launch.repeater(job, fresh))
-        return result
-
-    def _output(self, typed: Typed, operands: Sequence[Any], out: Any) -> tuple[Any, Array, Any]:
-        """What to return, its view, and the arguments of `np.empty` if it is new."""
-        shaping = list(zip(self._labels, typed.inputs))[: typed.broadcast]
-        try:
-            shape = _broadcast([x.shape for _, x in shaping])
-        except ValueError:
-            listing = ", ".join(f"{label} has shape {x.shape}" for label, x in shaping if x.ndim)
-            raise ValueError(f"the operands do not broadcast: {listing}") from None
-        arrays = [(label, x) for label, x in zip(self._labels, typed.inputs) if not isinstance(x, np.generic)]
-        fresh, label = None, "out"
-        if out is None:
-            intake.common_device(arrays)
-            families = [
-                Family.of(x, y) for x, y in zip(operands, typed.inputs) if not isinstance(y, np.generic)
-            ]
-            family = max(families, default=Family())
-            full = [x for _, x in arrays if x.shape == shape]
-            if family == Family() and full and all(x.flags.fnc for x in full):  # type: ignore[union-attr]
-                fresh = (shape, typed.result, "F")
-                out = np.empty(*fresh)  # type: ignore[call-overload]
-            else:
-                fresh, out = (shape, typed.result), family.empty(shape, typed.result)  # type: ignore[assignment]
-        elif out is operands[0]:
-            label = self._labels[0]
-        target = intake.target(out, label)
-        kind, _ = intake.common_device([*arrays, (label, target)])
-        if kind not in (CPU, CUDA):
-            raise TypeError(f"elementwise math runs on the CPU and on CUDA GPUs, not on {kind}")
-        if target.shape != shape:
-            raise ValueError(f"{label} has shape {target.shape}, but the operands broadcast to {shape}")
-        if not dtypes.casts_same_kind(typed.result, target.dtype):
-            raise TypeError(f"{label} is {target.dtype}, which cannot hold a result of {typed.result}")
-        return out, target, fresh
+    @functools.cached_property
+    def run(self) -> Callable[..., Any]:
+        """`run(out, *operands)`"""
+        return _call.builtin((self, self.labels, self.plans))
 
 
-def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    """`np.broadcast_shapes`, which stops at 32 dimensions."""
-    result = []
-    for axis in range(-max(map(len, shapes)), 0):
-        (length,) = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1} or {1}
-        result.append(length)
-    return tuple(result)
+@callback
+def _wrong_count(operation: Any, count: int) -> NoReturn:
+    raise TypeError(f"the function takes {len(operation.labels)} operands, not {count}")
 
 
-def _unshared(target: Array, typed: Typed) -> tuple[list[Job], list[Operand]]:
-    """The inputs, each replaced by a copy if writing `target` would change it too early."""
-    copies, inputs = [], []
-    for k, x in enumerate(typed.inputs):
-        if not isinstance(x, np.generic):
-            if not layout.coincide(x, target) and layout.overlap(x, target):
-                copies.append(jobs.copy(intake.twin(x), x))
-                x = copies[-1].out
-            if k >= typed.broadcast:
-                x = layout.window(x, 0, (), x.dtype)
-        inputs.append(x)
-    return copies, inputs
+@callback
+def _learn_plan(operation: Any, key: int, args: py.Objects, operands: Buffers) -> Plan:
+    places = range(1, 1 + len(operation.labels))
+    samples = [operands[k].element.dtype.value if operands[k] else args[k].value for k in places]
+    plan, parts = plan_of(operation.typed(*samples), samples)
+    operation.kept.append((plan, parts, list(map(type, samples))))  # a type's address is in the key
+    operation.plans[key] = plan.address
+    return plan
 
 
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    if len(cache) >= MAX_PLANS:
-        cache.clear()
-    cache[key] = value
+@inline
+def _class_of(scalar: PyObject) -> int:
+    """All that a plan may depend on about a scalar."""
+    kind = py.type_of(scalar)
+    if kind == py.FLOAT or not py.is_subtype(kind, py.INT):
+        return kind.address
+    overflow = on_stack(py.Int32s, 1)
+    value = py.as_checked_word(scalar, overflow)
+    return mix(kind.address, 2 * overflow[0] if overflow[0] else -SHORT <= value < SHORT)
 
 
-def operand(x: Any, label: str) -> Operand:
-    """An operand that is not a Python number."""
-    if isinstance(x, np.generic):
-        dtypes.check(x.dtype, label)
-        return x
-    return intake.view(x, label)
+@inline
+def _converted(arena: Arena, conversion: Conversion, scalar: PyObject, label: PyObject) -> Buffer:
+    if conversion.way != AS_FLOAT and conversion.way != AS_INTEGER:
+        return describe(arena, adopt(arena, py.call_with(conversion.converter, scalar)), label)
+    buffer = constant_of(arena, conversion.element)
+    if conversion.way == AS_INTEGER:
+        Words(buffer.data)[0] = py.as_word(scalar)
+    elif buffer.size == 4:
+        _Singles(buffer.data)[0] = py.as_float(scalar)
+    else:
+        _Doubles(buffer.data)[0] = py.as_float(scalar)
+    return buffer
 
 
-def weak_type(x: Any) -> type | None:
-    """The type of a Python number, which does not widen the arrays beside it."""
-    return None if isinstance(x, np.generic) else next((t for t in intake.NUMBERS if isinstance(x, t)), None)
+@compiled
+def _take_inputs(arena: Arena, owner: PyObject, args: py.Objects, count: int, operands: Buffers) -> Plan:
+    """Fill in the operands, but for the first, which is the output."""
+    labels, key = py.tuple_item(owner, _LABELS), 0
+    if count != 1 + py.tuple_size(labels):
+        _wrong_count(py.tuple_item(owner, _OPERATION), count - 1)
+    for k in range(1, count):
+        if py.type_of(args[k]) != NDARRAY and kinds.kind_of(args[k]).reader == kinds.SCALAR:
+            operands[k], key = NO_BUFFER, mix(key, _class_of(args[k]))
+        else:
+            operands[k] = describe(arena, args[k], py.tuple_item(labels, k - 1))
+            key = mix(key, operands[k].element.index)
+    plan = Plan(py.recall_by_number(py.tuple_item(owner, _PLANS), key))
+    if not plan:
+        plan = _learn_plan(py.tuple_item(owner, _OPERATION), key, args, operands)
+    for k in range(1, count):
+        if plan.conversions[k - 1].way != AS_GIVEN:
+            operands[k] = _converted(arena, plan.conversions[k - 1], args[k], py.tuple_item(labels, k - 1))
+        elif k > plan.shaping:
+            scales.one_element(operands[k])
+    return plan
+
+
+@compiled
+def _bind(work: Work, owner: PyObject, args: py.Objects, count: int, operands: Buffers) -> None:
+    arena = work.arena
+    plan = _take_inputs(arena, owner, args, count, operands)
+    label = py.tuple_item(py.tuple_item(owner, _LABELS), 0) if args[0] == args[1] else OUT
+    out = operands[0] = outputs.output_for(arena, plan, args[0], operands, count, label)
+    in_place = False
+    for k in range(1, count):
+        if operands[k] == out or (overlap(operands[k], out) and coincide(operands[k], out)):
+            in_place = True
+        elif overlap(operands[k], out):  # as if the input were copied first
+            operands[k] = steps.add_copy(work, twin(arena, operands[k]), operands[k])
+    sweep = sweeps.arrange(arena, operands, count, plan.indexed)
+    if out.device:
+        on_gpu.add_launch(work, plan, sweep, operands, count)
+    else:
+        on_cpu.add_sweep(work, plan, sweep, out, args[0] != py.NONE and not in_place)
+
+
+@compiled
+def _bind_and_run(work: Work, owner: PyObject, args: py.Objects, count: int, result: py.Objects) -> None:
+    operands = on_stack(Buffers, MAX_OPERANDS)
+    _bind(work, owner, args, count, operands)
+    out = operands[0]
+    if out.device or out.size <= _KEEP_GIL:
+        steps.run(steps.NO_ENGINE, work.first)
+    else:
+        py.without_gil(address_of(steps.run), 0, work.first.address)
+    is_scalar = args[0] == py.NONE and not out.ndim and py.type_of(out.given) == NDARRAY
+    result[0] = scalar_in(work.arena, out) if is_scalar else out.given
+
+
+@callback
+def _record(work: Work, operands: Buffers, count: int) -> None:
+    recording.add(work, [operand for operand in operands.first(count)[1:] if not operand.is_scalar])
+
+
+@compiled
+def _bind_and_record(work: Work, owner: PyObject, args: py.Objects, count: int, result: py.Objects) -> None:
+    """The arena outlasts the call, so the record cannot refer to the `work` that the caller has."""
+    for k in range(count):
+        keep(work.arena, args[k])
+    keep(work.arena, owner)
+    lasting, operands = Work(allocate(work.arena, Work.BYTES)), on_stack(Buffers, MAX_OPERANDS)
+    _bind(work, owner, args, count, operands)
+    copy_bytes(lasting.address, work.address, Work.BYTES)
+    _record(lasting, operands, count)
+    result[0] = operands[0].given
+
+
+@compiled
+def _call(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    work, result = on_stack(Work), on_stack(py.Objects, 1)
+    if recording.is_recording():
+        body = address_of(_bind_and_record)
+    else:
+        body = address_of(_bind_and_run)
+        begin_with(work.arena, on_stack(Words, STACK_WORDS).address)
+    raised = fails(body, work, owner, args, count, result)
+    if not raised:
+        py.incref(result[0])
+    release(work.arena)
+    if raised:
+        unwind()
+    return result[0]

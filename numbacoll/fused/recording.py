@@ -1,26 +1,57 @@
-"""Which threads are recording a program, and what a recorded step is."""
+"""Which threads are recording a program, and what a recorded call is."""
 
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..arrays.intake import Array
+from ..algorithms import steps
+from ..algorithms.folding import ReduceStep
+from ..algorithms.steps import Step, Work
+from ..arrays import views
+from ..arrays.buffers import Buffer
+from ..jit import cpython as py
+from ..jit.functions import callback, constant, inline
 
 
-class Step(NamedTuple):
-    work: Any  # a collective's request, a message, or an elementwise job
-    reads: Sequence[Array]
-    writes: Sequence[Array]
+class Recorded(NamedTuple):
+    work: Work
+    held: object  # its arena's list
+    reads: list[Buffer]
+    writes: list[Buffer]
 
 
 class Recorder(NamedTuple):
     owner: object  # whose collectives it takes; None for `record()` without a communicator
-    steps: list[Step]
+    calls: list[Recorded]
 
 
-# By thread. It is almost always empty, which is all that the hot paths look at.
+# By thread. It is almost always empty, which is all that a call looks at.
 RECORDERS: dict[int, Recorder] = {}
+_RECORDERS = constant("recorders", RECORDERS)
 
 
 def current() -> Recorder | None:
     return RECORDERS.get(threading.get_ident())
+
+
+@callback
+def _has_recorder() -> bool:
+    return current() is not None
+
+
+@inline
+def is_recording() -> bool:
+    return py.dict_size(_RECORDERS) != 0 and _has_recorder()
+
+
+def _inputs(step: Step) -> list[Buffer]:
+    if step.kind == steps.REDUCE and (reduce := ReduceStep(step.address)).update:
+        return [step.source, step.target, reduce.a, reduce.b]
+    return views.parts_of(step.source)
+
+
+def add(work: Work, also_read: list[Buffer]) -> None:
+    """To this thread's recorder, with the buffers that its steps use."""
+    listed = steps.listed(work.first)
+    reads = [buffer for step in listed for buffer in _inputs(step)] + also_read
+    writes = [buffer for step in listed for buffer in views.parts_of(step.target)]
+    RECORDERS[threading.get_ident()].calls.append(Recorded(work, work.arena.held.value, reads, writes))

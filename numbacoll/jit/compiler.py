@@ -14,7 +14,7 @@ from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 
 from . import intrinsics, linker, numba_types
-from .functions import Declaration
+from .declarations import Declaration
 
 KERNEL_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
@@ -100,7 +100,9 @@ def _translated(declaration: Declaration[..., Any]) -> tuple[str, str]:
     """Its LLVM code, and its name there."""
     original: Any = declaration.function
     names = original.__globals__ | {"min": intrinsics.least, "max": intrinsics.greatest}
-    function = types.FunctionType(original.__code__, names, original.__name__)
+    # A bool is a word too, so that a variable keeps one type.
+    constants = tuple(int(c) if isinstance(c, bool) else c for c in original.__code__.co_consts)
+    function = types.FunctionType(original.__code__.replace(co_consts=constants), names, original.__name__)
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"

@@ -1,10 +1,10 @@
-"""CPython's C API, as compiled code calls it. All of it needs the GIL, apart from `take_gil`.
+"""CPython's C API, as compiled code calls it. All of it needs the GIL, apart from taking it.
 
 A result is a new reference, which the caller must drop or hand on, unless it says that it is borrowed.
 """
 
 from .functions import constant, external, inline
-from .intrinsics import on_stack, unwind
+from .intrinsics import fails, on_stack, unwind
 from .structs import Array, Int32, PyObject, Struct, Words
 
 Objects = Array[PyObject]
@@ -62,8 +62,12 @@ def release_gil() -> int: ...
 def take_gil(thread: int) -> None: ...
 
 
-@external("PyThread_get_thread_ident")
-def this_thread() -> int: ...
+@external("PyGILState_Ensure")
+def ensure_gil() -> Int32: ...
+
+
+@external("PyGILState_Release")
+def restore_gil(state: Int32) -> None: ...
 
 
 @external("PyErr_Occurred")
@@ -104,10 +108,15 @@ def take_exception() -> PyObject:
 
 
 @inline
-def throw(error: PyObject) -> None:
-    """Raise it, and drop the reference."""
+def set_exception(error: PyObject) -> None:
+    """It takes the reference over."""
     _set_exception(type_of(error), error)
     decref(error)
+
+
+@inline
+def throw(error: PyObject) -> None:
+    set_exception(error)
     unwind()
 
 
@@ -138,8 +147,9 @@ def get_slice(sequence: PyObject, start: int, stop: int) -> PyObject: ...
 def call_object(function: PyObject, args: Objects, count: int, keywords: PyObject = NULL) -> PyObject: ...
 
 
-@external("PyObject_VectorcallMethod", failure=0)
-def _call_method(name: PyObject, args: Objects, count: int, keywords: PyObject = NULL) -> PyObject: ...
+@external("PyObject_VectorcallMethod")
+def try_method(name: PyObject, args: Objects, count: int, keywords: PyObject = NULL) -> PyObject:
+    """Of the first of the arguments. It gives null if that raises."""
 
 
 @inline
@@ -154,7 +164,9 @@ def method_says(thing: PyObject, name: PyObject) -> bool:
     """Whether a method without arguments gives True."""
     args = on_stack(Objects, 1)
     args[0] = thing
-    answer = _call_method(name, args, 1)
+    answer = try_method(name, args, 1)
+    if not answer:
+        unwind()
     decref(answer)
     return answer == TRUE
 
@@ -249,6 +261,10 @@ def resize_bytearray(data: PyObject, size: int) -> Int32: ...
 def new_tuple(size: int) -> PyObject: ...
 
 
+@external("PySequence_Tuple", failure=0)
+def as_tuple(items: PyObject) -> PyObject: ...
+
+
 @external("PyTuple_Size")
 def tuple_size(items: PyObject) -> int: ...
 
@@ -315,6 +331,16 @@ class DictCursor(Struct):
 @inline
 def advance_cursor(table: PyObject, cursor: DictCursor) -> bool:
     return _next_in_dict(table, cursor.address, cursor.address + 8, cursor.address + 16) != 0
+
+
+@inline
+def without_gil(function: int, first: int, second: int = 0, third: int = 0) -> None:
+    """Call the compiled function at that address, which ignores the arguments that it does not take."""
+    thread = release_gil()
+    raised = fails(function, first, second, third)
+    take_gil(thread)
+    if raised:
+        unwind()
 
 
 # Tables that Python fills on first use, and compiled code reads. Their values are addresses.

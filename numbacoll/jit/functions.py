@@ -6,48 +6,18 @@ it would through Python: a callback or a C API call sets it, and every compiled 
 
 import ctypes
 import functools
-import inspect
 import sys
-import typing
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 from . import linker
-from .structs import Member, PyObject, Struct, StructType
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from .declarations import External, Inlined, InPython, P, R, Separate
+from .structs import PyObject, Struct
 
 _METH_FASTCALL = 0x80
 
 
-def _member(annotation: Any) -> Member:
-    """Whatever is not a number or a struct is a Python object."""
-    kind = typing.get_args(annotation)[0] if typing.get_origin(annotation) is typing.Annotated else annotation
-    native = kind in (int, bool, float) or isinstance(kind, StructType)
-    return Member.of(annotation if native else PyObject)
-
-
-class Declaration(Generic[P, R]):
-    def __init__(self, function: Callable[P, R]) -> None:
-        self.function = function
-        self.name = f"{function.__module__}.{function.__qualname__}"
-
-    @functools.cached_property
-    def parameters(self) -> list[Member]:
-        hints = typing.get_type_hints(self.function, include_extras=True)
-        return [_member(hints[name]) for name in inspect.signature(self.function).parameters]
-
-    @functools.cached_property
-    def result(self) -> Member | None:
-        hint = typing.get_type_hints(self.function, include_extras=True)["return"]
-        return None if hint in (type(None), typing.NoReturn) else _member(hint)
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        raise TypeError(f"only compiled code can call {self.name}")
-
-
-class inline(Declaration[P, R]):
+class inline(Inlined[P, R]):
     """A small function, of which each compiled caller gets a copy."""
 
 
@@ -60,7 +30,7 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-class compiled(Declaration[P, R]):
+class compiled(Separate[P, R]):
     """A function that is compiled, cached and loaded on its own, when it is first called.
 
     So a cold start compiles only what the program uses.
@@ -68,7 +38,7 @@ class compiled(Declaration[P, R]):
 
     def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(function)
-        self._slot = ctypes.c_int64()  # callers look here, and ask `load` while it is 0
+        self._slot = ctypes.c_int64()
         linker.keep_for_ever(self._slot)
         linker.define(f"{self.name}.slot", ctypes.addressof(self._slot))
         linker.define(f"{self.name}.load", linker.keep_for_ever(self.load))
@@ -109,7 +79,22 @@ class compiled(Declaration[P, R]):
         return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(self._method), owner, None)
 
 
-class callback(Declaration[P, R]):
+_early: list[compiled[..., Any]] = []
+
+
+def early(function: compiled[P, R]) -> compiled[P, R]:
+    """Marks one that nearly every program needs, for `load_early`."""
+    _early.append(function)
+    return function
+
+
+def load_early(backwards: bool) -> None:
+    """With a cold cache, processes that start at opposite ends share the compiling."""
+    for function in _early[:: -1 if backwards else 1]:
+        function.load()
+
+
+class callback(InPython[P, R]):
     """A Python function that compiled code calls, with or without the GIL.
 
     What is annotated as neither a number nor a struct is a `PyObject` to the compiled caller, who
@@ -130,26 +115,9 @@ class callback(Declaration[P, R]):
         return self.function(*args, **kwargs)
 
 
-class External(Declaration[P, R]):
-    def __init__(self, function: Callable[P, R], symbol: str, failure: int | None) -> None:
-        super().__init__(function)
-        self.symbol, self.failure = symbol, failure
-
-
 def external(symbol: str, failure: int | None = None) -> Callable[[Callable[P, R]], External[P, R]]:
     """A C function of this process. If it returns `failure`, it has set a Python exception."""
     return lambda function: External(function, symbol, failure)
-
-
-class Intrinsic(Declaration[P, R]):
-    def __init__(self, function: Callable[P, R], emit: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self.emit = emit
-
-
-def intrinsic(emit: Callable[..., Any]) -> Callable[[Callable[P, R]], Intrinsic[P, R]]:
-    """What Python cannot spell. `emit(builder, *arguments)` writes its LLVM instructions."""
-    return lambda function: Intrinsic(function, emit)
 
 
 def constant(symbol: str, value: object) -> PyObject:

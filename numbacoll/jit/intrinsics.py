@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from .functions import compiled, intrinsic
+from .declarations import Separate, intrinsic
 from .structs import Atomic, Struct
 
 S = TypeVar("S", bound=Struct)
@@ -167,7 +167,7 @@ def on_stack(struct: type[S], count: int = 1) -> S:
 
 
 @special
-def address_of(function: compiled[..., Any]) -> int:
+def address_of(function: Separate[..., Any]) -> int:
     """It is loaded now, if it has not been."""
 
 

@@ -10,19 +10,20 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, imputils, types
 from numba.core.registry import cpu_target
+from numba.core.typeconv import Conversion
 from numba.core.types.misc import VarArg
 from numba.core.typing import templates
 from numba.extending import models, register_model, typeof_impl
 
 from . import intrinsics
-from .functions import Declaration, External, Intrinsic, callback, compiled, inline
+from .declarations import Declaration, External, Inlined, InPython, Intrinsic, Separate
 from .intrinsics import I1, I8, I32, I64, call_symbol, pointer
 from .structs import Array, Member, PyObject, Struct, StructType, layout_of
 
 OUTCOME = ir.LiteralStructType(
     [I64, I1]
 )  # what a compiled function returns: its result, and whether it raised
-INLINED: dict[str, inline[..., Any]] = {}  # those that have been called, by symbol
+INLINED: dict[str, Inlined[..., Any]] = {}  # those that have been called, by symbol
 
 # Structs
 
@@ -31,6 +32,16 @@ class Reference(types.Type):
     def __init__(self, struct: Any) -> None:
         self.struct = struct
         super().__init__(f"{struct.__module__}.{struct.__name__}")
+
+    def can_convert_to(self, context: Any, other: types.Type) -> Conversion | None:
+        return (
+            Conversion.safe
+            if isinstance(other, Reference) and issubclass(self.struct, other.struct)
+            else None
+        )
+
+
+imputils.lower_cast(Reference, Reference)(lambda context, b, given, wanted, address: address)
 
 
 @register_model(Reference)
@@ -171,7 +182,7 @@ def _call_python(
     return b.load(answer)
 
 
-def _address_of(context: Any, b: ir.IRBuilder, function: compiled[..., Any]) -> ir.Value:
+def _address_of(context: Any, b: ir.IRBuilder, function: Separate[..., Any]) -> ir.Value:
     slot = pointer(b, _symbol(b, f"{function.name}.slot"))
     # The slot is stored only once the code is in place, and the acquiring load sees that code.
     with b.if_then(b.icmp_signed("==", b.load_atomic(slot, "acquire", 8), I64(0)), likely=False):
@@ -192,12 +203,12 @@ def _call_declared(context: Any, b: ir.IRBuilder, function: Declaration[..., Any
     result = function.result
     if isinstance(function, Intrinsic):
         return function.emit(b, *args)
-    if isinstance(function, compiled):
+    if isinstance(function, Separate):
         return _result(context, b, _call_at(b, OUTCOME, _address_of(context, b, function), *args))
-    if isinstance(function, inline):
+    if isinstance(function, Inlined):
         INLINED[function.name] = function
         return _result(context, b, call_symbol(b, function.name, OUTCOME, *args))
-    if isinstance(function, callback):
+    if isinstance(function, InPython):
         codes = "".join("O" if member.kind is PyObject else "L" for member in function.parameters)
         return _call_python(context, b, function.name, codes, args, bool(result and result.kind is PyObject))
     assert isinstance(function, External)
@@ -243,6 +254,9 @@ register_model(Function)(models.OpaqueModel)
 @functools.cache
 def _declared(function: Declaration[..., Any]) -> Function:
     python = inspect.signature(function.function)
+    python = python.replace(  # a bool is a word too
+        parameters=[p.replace(default=0) if p.default is False else p for p in python.parameters.values()]
+    )
     wanted = dict(zip(python.parameters, map(numba_type, function.parameters)))
     signature = numba_type(function.result)(*wanted.values()).replace(pysig=python)
 

@@ -1,26 +1,28 @@
-"""`Job`: a formula over broadcast operands, with its axes sorted and collapsed once for either target."""
+"""`Job`: a formula over broadcast operands, for Python to run on either target."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import layout
-from ..arrays.device import DeviceArray, c_strides
+from ..arrays.arena import Arena, lasting
 from ..arrays.intake import Array
-from ..arrays.layout import Axis
+from ..jit.structs import PyObject
 from ..numerics import formulas
 from ..numerics.formulas import Formula
+from . import sweeps
+from .cpu import catalogue, threads
 
 Operand = Array | np.generic
 
 
 class Walk(NamedTuple):
-    """Operands are in the order: output, inputs, and the index if the formula has one."""
+    """A `Sweep` in Python's terms."""
 
-    starts: list[int]  # from each operand's pointer to its first element
-    axes: list[Axis]  # innermost first; at least one
+    starts: list[int]
+    axes: list[tuple[int, tuple[int, ...]]]  # each one's length, and each operand's stride along it
 
     @property
     def size(self) -> int:
@@ -33,37 +35,26 @@ class Job(NamedTuple):
     formula: Formula
     out: Array
     inputs: Sequence[Operand]
-    fresh: bool = False  # `out` has just been allocated
+
+    def _sweep(self) -> tuple[sweeps.Sweep, object]:
+        """With what keeps it alive."""
+        arena, operands = Arena.new(), (self.out, *self.inputs)
+        held = lasting(arena)
+        held.append(operands)
+        return sweeps.arrange_arrays(arena, PyObject(id(operands)), self.formula.inputs[-1] is None), held
 
     def walk(self) -> Walk:
-        """Visit the output in memory order."""
-        shape = self.out.shape
-        table = [
-            (0,) * (len(shape) - x.ndim) + tuple(s if n > 1 else 0 for n, s in zip(x.shape, x.strides))
-            for x in (self.out, *self.inputs)
-        ]
-        if self.formula.inputs[-1] is None:
-            table.append(c_strides(shape, 1))
-        starts, axes = [0] * len(table), []
-        for length, strides in zip(shape, zip(*table)):
-            if strides[0] < 0:
-                starts = [start + (length - 1) * stride for start, stride in zip(starts, strides)]
-                strides = tuple(-stride for stride in strides)
-            axes.append((length, strides))
-        axes = layout.collapse(sorted(axes[::-1], key=lambda axis: axis[1][0]))
-        sizes = tuple(x.itemsize if x.ndim else 0 for x in self.inputs)
-        lone = (self.out.itemsize, *sizes, 1)[: len(table)]  # the same kernel as for many elements
-        return Walk(starts, axes if axes and 0 not in shape else [(math.prod(shape), lone)])
+        sweep, _held = self._sweep()
+        count = sweep.operand_count
+        strides = sweep.strides.first(count * sweep.axis_count)
+        lengths = sweep.lengths.first(sweep.axis_count)
+        axes = [(length, tuple(strides[i * count : (i + 1) * count])) for i, length in enumerate(lengths)]
+        return Walk(sweep.starts.first(count), axes)
 
-    def bind(self) -> Callable[[], None]:
-        """Compile and plan now; the result runs the job on the operands' contents at that time."""
-        if isinstance(self.out, DeviceArray):
-            from .cuda import launch
-
-            return launch.bind(self)
-        from .cpu import sweeps
-
-        return sweeps.bind(self)
+    def on_cpu(self) -> Callable[[], None]:
+        sweep, held = self._sweep()
+        sweep.kernel = catalogue.kernel(self.formula, sweeps.letters(sweep))
+        return functools.partial(lambda _held: threads.share_out(sweep), held)
 
 
 def copy(target: Array, source: Array) -> Job:

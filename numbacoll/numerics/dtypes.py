@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,19 +13,38 @@ INT16, INT64, UINT64 = np.dtype(np.int16), np.dtype(np.int64), np.dtype(np.uint6
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
 
-NAMES = (
-    "bool",
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-)
+
+class Row(NamedTuple):
+    """A dtype. To add one, give it a row here, and say in `elements` how it is loaded and stored."""
+
+    dlpack: tuple[int, int]  # its type code and its bits
+    computed_in: str | None = None  # for a half: the dtype that its arithmetic is done in
+    ranks_as: str | None = None  # for one that NumPy lacks: it promotes and casts as this one does
+
+
+_BITS = (8, 16, 32, 64)
+TABLE = {
+    "bool": Row((6, 8)),
+    **{f"int{bits}": Row((0, bits)) for bits in _BITS},
+    **{f"uint{bits}": Row((1, bits)) for bits in _BITS},
+    "float16": Row((2, 16), computed_in="float32"),
+    "bfloat16": Row((4, 16), computed_in="float32", ranks_as="float16"),
+    "float32": Row((2, 32)),
+    "float64": Row((2, 64)),
+    "complex64": Row((5, 64)),
+    "complex128": Row((5, 128)),
+}
+NAMES = tuple(TABLE)
+BY_DLPACK = {row.dlpack: name for name, row in TABLE.items()}
+_UNLISTED = Row((-1, 0))
 
 
 @functools.cache
 def named(name: str) -> DType:
-    if name == "bfloat16":
-        import ml_dtypes  # only here, so that a program without bfloat16 never waits for it
+    if TABLE.get(name, _UNLISTED).ranks_as:
+        import ml_dtypes  # only here, so that a program without its dtypes never waits for it
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
 
 
@@ -35,7 +54,7 @@ def name(dtype: DType) -> str:
     return dtype.name
 
 
-def check(dtype: DType, label: str) -> None:
+def check(dtype: DType, label: object) -> None:
     if name(dtype) not in NAMES:
         raise TypeError(f"{label} has dtype {dtype}; use bool, an integer, a float or a complex dtype")
     if not dtype.isnative:
@@ -49,12 +68,12 @@ def is_bfloat16(dtype: DType | None) -> bool:
 
 
 def is_half(dtype: DType) -> bool:
-    return name(dtype) in ("float16", "bfloat16")
+    return TABLE.get(name(dtype), _UNLISTED).computed_in is not None
 
 
 def _ranked(dtype: DType) -> DType:
-    """bfloat16 promotes and casts as float16 does."""
-    return FLOAT16 if is_bfloat16(dtype) else dtype
+    model = TABLE.get(name(dtype), _UNLISTED).ranks_as
+    return named(model) if model else dtype
 
 
 def kind(dtype: DType) -> str:
@@ -63,7 +82,8 @@ def kind(dtype: DType) -> str:
 
 def widened(dtype: DType) -> DType:
     """The dtype that arithmetic on this one is done in."""
-    return FLOAT32 if is_half(dtype) else dtype
+    wide = TABLE.get(name(dtype), _UNLISTED).computed_in
+    return named(wide) if wide else dtype
 
 
 def promote(strong: Iterable[DType], weak: Iterable[type] = ()) -> DType:

@@ -8,12 +8,11 @@ from llvmlite import ir
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
+from ..jit.compiler import KERNEL_OPTIONS
 from . import dtypes
 from .dtypes import BOOL, DType, is_bfloat16, is_half
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-COMPILE_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -21,7 +20,7 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 
 def inlined(function: F) -> F:
     """Let kernels for either target call this plain Python function, at no cost."""
-    return register_jitable(forceinline=True, **COMPILE_OPTIONS)(function)
+    return register_jitable(forceinline=True, **KERNEL_OPTIONS)(function)
 
 
 def on_gpu(builder: ir.IRBuilder) -> bool:

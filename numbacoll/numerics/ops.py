@@ -2,27 +2,51 @@
 
 import functools
 import hashlib
+import math
+import operator
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from . import dtypes
 from .dtypes import DType
 from .formulas import Formula
 from .user_functions import UserFunction
 
-# op -> dtype kind -> function in `scalar`
-_FUNCTIONS = {
-    "sum": {"b": "bit_or", "i": "add", "u": "add", "f": "add", "c": "add"},
-    "prod": {"b": "bit_and", "i": "multiply", "u": "multiply", "f": "multiply", "c": "multiply"},
-    "min": {"b": "bit_and", "i": "least", "u": "least", "f": "float_least"},
-    "max": {"b": "bit_or", "i": "greatest", "u": "greatest", "f": "float_greatest"},
-    "avg": {"f": "add", "c": "add"},
-    "band": dict.fromkeys("biu", "bit_and"),
-    "bor": dict.fromkeys("biu", "bit_or"),
-    "bxor": dict.fromkeys("biu", "bit_xor"),
+Name = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
+
+
+def _least(a: Any, b: Any) -> Any:
+    return a if a < b or a != a or (a == b and math.copysign(1, a) <= math.copysign(1, b)) else b
+
+
+def _greatest(a: Any, b: Any) -> Any:
+    return a if a > b or a != a or (a == b and math.copysign(1, a) >= math.copysign(1, b)) else b
+
+
+class Row(NamedTuple):
+    kernels: dict[str, str]  # for each kind of dtype that it takes, a function in `scalar`
+    on_numbers: Callable[[Any, Any], Any]
+    needs: str = "integers or bools"
+
+
+TABLE = {
+    "sum": Row({"b": "bit_or", **dict.fromkeys("iufc", "add")}, operator.add),
+    "prod": Row({"b": "bit_and", **dict.fromkeys("iufc", "multiply")}, operator.mul),
+    "min": Row({"b": "bit_and", "i": "least", "u": "least", "f": "float_least"}, _least, "real numbers"),
+    "max": Row(
+        {"b": "bit_or", "i": "greatest", "u": "greatest", "f": "float_greatest"}, _greatest, "real numbers"
+    ),
+    "avg": Row(dict.fromkeys("fc", "add"), operator.add, "floats or complex numbers"),
+    "band": Row(dict.fromkeys("biu", "bit_and"), operator.and_),
+    "bor": Row(dict.fromkeys("biu", "bit_or"), operator.or_),
+    "bxor": Row(dict.fromkeys("biu", "bit_xor"), operator.xor),
 }
-_NEEDS = {"min": "real numbers", "max": "real numbers", "avg": "floats or complex numbers"}
+
+
+def signature(text: str) -> int:
+    """A hash by which ranks compare a name."""
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "little")
 
 
 def _digest(code: types.CodeType, *captured: Any) -> str:
@@ -56,13 +80,13 @@ def reducer(function: Callable[[Any, Any], Any]) -> Reducer:
     return Reducer(function)
 
 
-Op = str | Reducer
+Op = Name | Reducer
 
 
 def check_name(op: Any) -> None:
-    if not isinstance(op, Reducer) and not (isinstance(op, str) and op in _FUNCTIONS):
+    if not isinstance(op, Reducer) and not (isinstance(op, str) and op in TABLE):
         raise (ValueError if isinstance(op, str) else TypeError)(
-            f"op must be one of {', '.join(_FUNCTIONS)}, or a function decorated with @reducer; not {op!r}"
+            f"op must be one of {', '.join(TABLE)}, or a function decorated with @reducer; not {op!r}"
         )
 
 
@@ -70,8 +94,8 @@ def check(op: Op, dtype: DType) -> None:
     check_name(op)
     if isinstance(op, Reducer):
         combine(op, dtype, dtype, dtype)
-    elif dtypes.kind(dtype) not in _FUNCTIONS[op]:
-        raise TypeError(f"op {op!r} needs {_NEEDS.get(op, 'integers or bools')}, not {dtype}")
+    elif dtypes.kind(dtype) not in TABLE[op].kernels:
+        raise TypeError(f"op {op!r} needs {TABLE[op].needs}, not {dtype}")
 
 
 @functools.lru_cache(1024)
@@ -89,8 +113,12 @@ def combine(op: Op, left: DType, right: DType, out: DType, divide: bool = False)
         return Formula(
             "complex_mean" if work.kind == "c" else "mean", (left, right, count), (work, work, count), out
         )
-    return Formula(_FUNCTIONS[op][dtypes.kind(work)], (left, right), (work, work), out)
+    return Formula(TABLE[op].kernels[dtypes.kind(work)], (left, right), (work, work), out)
 
 
 def divisor_dtype(dtype: DType) -> DType:
     return dtypes.FLOAT64 if dtype in (dtypes.FLOAT64, dtypes.COMPLEX128) else dtypes.FLOAT32
+
+
+def on_numbers(op: Op) -> Callable[[Any, Any], Any]:
+    return op.function if isinstance(op, Reducer) else TABLE[op].on_numbers

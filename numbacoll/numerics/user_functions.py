@@ -94,12 +94,13 @@ class UserFunction:
         import numba
         from numba.np.numpy_support import as_dtype
 
-        from .elements import COMPILE_OPTIONS, inlined
+        from ..jit.compiler import KERNEL_OPTIONS
+        from .elements import inlined
 
         try:
             with warnings.catch_warnings(action="ignore"):
                 signature = tuple(map(numba.from_dtype, values))
-                compiled = numba.njit([signature], **COMPILE_OPTIONS)(function)
+                compiled = numba.njit([signature], **KERNEL_OPTIONS)(function)
         except Exception as error:
             raise TypeError(_explain(function, values, error)) from None
         returned = numba.types.unliteral(compiled.nopython_signatures[0].return_type)

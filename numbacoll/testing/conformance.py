@@ -16,7 +16,7 @@ import pytest
 
 from .. import errors
 from ..communicator import Communicator
-from ..numerics import dtypes
+from ..numerics import dtypes, ops
 
 Run = Callable[..., list[Any]]
 
@@ -44,7 +44,12 @@ def _values(rank: int, shape: Any, dtype: Any = np.float32) -> np.ndarray:
 
 
 def _reductions(comm: Communicator) -> None:
-    functions: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+    functions: dict[ops.Name, Any] = {
+        "sum": np.add,
+        "prod": np.multiply,
+        "min": np.minimum,
+        "max": np.maximum,
+    }
     for name in ("int8", "int16", "int32", "uint64", "float16", "bfloat16", "float32", "float64"):
         dtype = dtypes.named(name)
         for op, function in functions.items():

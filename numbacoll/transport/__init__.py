@@ -1,1 +1,1 @@
-"""Move bytes through shared memory and TCP, wait, and notice a dead peer."""
+"""Moving bytes between ranks: `transfers` posts them and `waiting` waits, over shared memory or TCP."""

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from numbacoll_tracker import sockets
@@ -17,15 +17,13 @@ from numbacoll_tracker.client import Client
 from numbacoll_tracker.membership import DEFAULT_JOB
 from numbacoll_tracker.protocol import MAX_WORLD, ProtocolError, Refused
 
-from .. import worlds
 from ..backends import routing
 from ..communicator import Communicator
+from ..control.channel import Channel
 from ..control.node import Endpoint, Node
-from ..dispatch import load_hot_path
 from ..errors import RankError, RendezvousError
-from ..kernels.cpu import catalogue
-from ..transport.channel import Channel, load_engine
-from . import launchers
+from ..jit.functions import load_early
+from . import launchers, membership
 
 _SIOCGIFADDR = 0x8915
 _TRACKER_PATIENCE = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
@@ -140,10 +138,8 @@ def init(
     port_range, interface = _ports(ports), _setting(interface, "INTERFACE")
     bind = interface and _interface_address(interface)
     meeting = locate(tracker, world_size, rank, job, token, timeout)
-    # Compiled before any rank is waiting for this one. With a cold cache, ranks start at opposite ends.
-    loads: list[Callable[[], object]] = [load_engine, catalogue.fingerprint, load_hot_path]
-    for load in loads[:: -1 if (os.getpid() if meeting.rank is None else meeting.rank) % 2 else 1]:
-        load()
+    # Before any rank is waiting for this one.
+    load_early(backwards=(os.getpid() if meeting.rank is None else meeting.rank) % 2 == 1)
 
     began = time.monotonic()
     with contextlib.ExitStack() as cleanup:
@@ -171,7 +167,7 @@ def init(
         channel = Channel(node, timeout)
         cleanup.callback(channel.close)
         try:
-            membership = worlds.form(channel, options, client)
+            member = membership.form(channel, options, client)
         except BaseException as error:
             if not isinstance(error, RendezvousError):  # every rank finds that one for itself
                 channel.give_up(error)
@@ -179,4 +175,4 @@ def init(
                 raise RendezvousError(f"the world broke up while forming: {error}") from error
             raise
         cleanup.pop_all()
-    return Communicator(membership)
+    return Communicator(member)

@@ -8,7 +8,8 @@ import pytest
 
 import model
 import numbacoll as nc
-from numbacoll.algorithms.reductions import Reduction
+from numbacoll.algorithms import steps
+from numbacoll.algorithms.folding import ReduceStep
 
 LAYOUTS = pytest.mark.parametrize("layout", ["a", "aaa", "abc", "aab"])
 
@@ -59,14 +60,8 @@ def test_a_program_writes_the_same_bits_as_the_direct_calls(on_hosts, layout):
     on_hosts(layout, work)
 
 
-def test_independent_small_allreduces_travel_together(run_ranks, monkeypatch):
-    counts, original = [], Reduction.to
-
-    def counted(self, root, count, *args, **options):
-        counts.append(count)
-        original(self, root, count, *args, **options)
-
-    monkeypatch.setattr(Reduction, "to", counted)
+def test_independent_small_allreduces_travel_together(run_ranks):
+    counts = []
 
     def work(comm):
         grads, weights, rate = (
@@ -79,6 +74,8 @@ def test_independent_small_allreduces_travel_together(run_ranks, monkeypatch):
                 comm.allreduce(grad)
                 nc.scaled_add(weight, grad, b=rate)
             total = comm.allgather(weights[0])
+        listed = steps.listed(program._work.first)
+        counts.extend(ReduceStep(step.address).count for step in listed if step.kind == steps.REDUCE)
         rate[0] = 3
         program.run()
         return weights.min(), weights.max(), total.min()

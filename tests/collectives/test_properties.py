@@ -115,14 +115,14 @@ def test_any_split_over_hosts_gives_the_models_bits(on_hosts, layout):
 
 @pytest.mark.parametrize("layout", ["aa", "aaa", "aabbb"])
 def test_ranks_that_may_not_read_each_others_memory_give_the_same_bits(on_hosts, monkeypatch, layout):
-    monkeypatch.setattr(cross_memory, "can_read", lambda fabric, index: fabric.topology.rank != 0)
+    monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: transport.rank != 0)
     assert on_hosts(layout, random_calls, 50, 40)[0] == 40
 
 
 @pytest.mark.parametrize("lends", [False, True])
 def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, lends):
     if not lends:
-        monkeypatch.setattr(cross_memory, "can_read", lambda fabric, index: False)
+        monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: False)
 
     def work(comm):
         inputs = [model.values(r, (2, 4_500_001), "uint8") for r in range(2)]

@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 import numbacoll as nc
-from numbacoll.transport.schedule import Builder
 from numbacoll_tracker import Tracker
 
 
@@ -37,17 +36,14 @@ def test_a_host_sends_little_more_than_the_least_possible(make_hosts, start_rank
 
 
 @pytest.mark.parametrize(("layout", "rounds"), [("aabb", 1), ("abc", 2), ("abcdefgh", 3), ("aabcdefghi", 4)])
-def test_a_small_allreduce_takes_logarithmic_rounds(on_hosts, monkeypatch, layout, rounds):
-    exchanges, original = [], Builder.exchange
+def test_a_small_allreduce_takes_logarithmic_rounds(on_hosts, layout, rounds):
+    def work(comm):
+        links = comm._dispatcher.engine.links.first(comm.world_size)
+        before = [link.outgoing.posted for link in links]
+        total = comm.allreduce(np.ones(256, np.float32))[0]
+        return total, [sent for link, old in zip(links, before) if (sent := link.outgoing.posted - old)]
 
-    def counted(self, sends, receives):
-        if self.spans and self.topology.rank == 0:
-            exchanges.append(len(sends))
-        original(self, sends, receives)
-
-    monkeypatch.setattr(Builder, "exchange", counted)
-    assert on_hosts(layout, lambda comm: comm.allreduce(np.ones(256, np.float32))[0])[0] == len(layout)
-    assert exchanges == [1] * rounds
+    assert on_hosts(layout, work)[0] == (len(layout), [1] * rounds)
 
 
 def _total(comm):

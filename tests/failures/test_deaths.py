@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.transport.native import words
 from ranks import wait_until
 
 BACKENDS = pytest.mark.parametrize("backend", ["shm", "tcp"])
@@ -153,7 +152,6 @@ def test_any_exception_from_a_signal_handler_fails_the_call_for_good(run_ranks, 
             signal.setitimer(signal.ITIMER_REAL, 0.025)  # within the first wait
             _failure(ZeroDivisionError, comm.barrier)
             comm.abort("in case the signal came before the call")
-            assert comm._channel.context[words.RESUME_AT] == 0
             (tmp_path / "raised").touch()
         wait_until((tmp_path / "raised").exists)
         return _failure(nc.AbortedError, comm.barrier).ranks

@@ -17,15 +17,23 @@ pytestmark = pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80
 FLOATS = ["float32", "float16", "bfloat16"]
 
 
+class _Captured(Exception):
+    pass
+
+
+def _capture(job):
+    raise _Captured(job)
+
+
 @pytest.fixture
 def compiled(capability, monkeypatch):
     """The PTX of the kernel that a call would launch. It must assemble with no spills."""
 
     def compile_call(call):
-        captured = []
-        monkeypatch.setattr(launch, "bind", lambda job: captured.append(job) or (lambda: None))
-        call()
-        variant, words = plans.plan(captured[-1])
+        monkeypatch.setattr(launch, "Launch", _capture)
+        with pytest.raises(_Captured) as caught:
+            call()
+        variant, words = plans.plan(*caught.value.args)
         text = compiler.ptx(variant, capability)
         cubin, report = compiler.assemble(text, capability)
         assert cubin.startswith(b"\x7fELF") and plans.ENTRY.encode() in cubin
@@ -105,9 +113,9 @@ def test_combining_kernels(compiled, name, op):
         array(name),
         [array(wide.name), array(name), *[np.float32(3)] * divide],
     )
-    assert_vectorised(compiled(job.bind), 2)
+    assert_vectorised(compiled(lambda: launch.bind(job)), 2)
 
 
 def test_strided_copies_with_64_bit_indices(compiled):
     source = array("complex64", (70_000, 70_000), strides=(8, 560_000))
-    assert "mul.hi.u64" in compiled(jobs.copy(array("complex64", source.shape), source).bind)
+    assert "mul.hi.u64" in compiled(lambda: launch.bind(jobs.copy(array("complex64", source.shape), source)))

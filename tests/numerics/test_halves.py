@@ -66,7 +66,7 @@ def test_every_bfloat16_reduces_right_beside_nans_and_infinities(run_ranks, op):
 
 
 if __name__ == "__main__":
-    from numbacoll.kernels.cpu import loader
+    from numbacoll.jit import linker
 
     check_all_values()
-    print(loader.target()[0])
+    print(linker.target()[0])

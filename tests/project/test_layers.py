@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -10,22 +11,45 @@ PACKAGE = Path(__file__).parents[2] / "numbacoll"
 
 # Each may import from itself and from those before it.
 LAYERS = """
-errors jit numerics arrays kernels control transport algorithms calls backends fused
-execution dispatch program worlds communicator world launch bench testing __init__ cli __main__
+errors jit numerics arrays kernels control transport algorithms backends fused calls communicator world
+launch bench testing __init__ cli __main__
 """.split()  # noqa: SIM905
 
 
-def test_each_layer_imports_only_from_those_before_it():
-    for path in PACKAGE.rglob("*.py"):
-        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+def _imports():
+    """For each module, the package's own that it imports, inside functions too."""
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {name: set() for name in modules}
+    for name, path in modules.items():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level:
-                module = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), ".".join(parts[:-1])
+                base = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), name.rpartition(".")[0]
                 )
                 for alias in node.names:
-                    layer = f"{module}.{alias.name}".split(".")[1].replace("__version__", "__init__")
-                    assert LAYERS.index(layer) <= LAYERS.index(parts[1]), f"{path} imports {layer}"
+                    choices = (f"{base}.{alias.name}", base, f"{base}.__init__")
+                    graph[name].add(next(choice for choice in choices if choice in modules))
+    return graph
+
+
+def test_each_layer_imports_only_from_those_before_it():
+    for name, imported in _imports().items():
+        for other in imported:
+            assert LAYERS.index(other.split(".")[1]) <= LAYERS.index(name.split(".")[1]), (
+                f"{name} imports {other}"
+            )
+
+
+def test_no_imports_go_in_a_circle():
+    graph = _imports()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_only_the_errors_and_the_communicator_lie_loose():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "errors", "communicator"}
 
 
 def test_the_tracker_needs_neither_numpy_nor_numbacoll():

@@ -1,6 +1,7 @@
 """Seeded fuzzing of the frame and object parsers: an error or a valid message, in bounded memory."""
 
 import contextlib
+import ctypes
 import logging
 import random
 import tracemalloc
@@ -11,6 +12,8 @@ import pytest
 import model
 import numbacoll as nc
 from numbacoll.arrays import objects
+from numbacoll.arrays.arena import Arena, lasting
+from numbacoll.jit.structs import PyObject
 from numbacoll_tracker import Tracker, protocol
 from numbacoll_tracker.client import Client
 
@@ -115,8 +118,19 @@ def test_the_tracker_survives_requests_with_odd_fields(caplog):
     assert [record.getMessage() for record in caplog.records if record.levelno >= logging.ERROR] == []
 
 
+def _encode(value):
+    _held = lasting(arena := Arena.new())
+    encoded = objects.encode(arena, PyObject(id(value)))
+    return ctypes.string_at(encoded.data, encoded.size)
+
+
+def _decode(data):
+    _held = lasting(arena := Arena.new())
+    return objects.decode(arena, ctypes.cast(data, ctypes.c_void_p).value, len(data)).value
+
+
 def test_objects_come_back_with_their_types():
-    copy = objects.decode(objects.encode(SAMPLE))
+    copy = _decode(_encode(SAMPLE))
     assert repr(copy) == repr(SAMPLE)
     for array, original in zip(copy["arrays"], SAMPLE["arrays"]):
         assert array.flags.writeable and array.dtype == original.dtype
@@ -124,20 +138,22 @@ def test_objects_come_back_with_their_types():
 
 
 def test_mutated_objects_give_a_value_or_an_error():
-    decoded = 0
+    decoded, sample = 0, _encode(SAMPLE)
+    _decode(sample)  # compiling is not decoding
     with _at_most(8 << 20):
         for data in (
-            (b"l" + (1).to_bytes(8, "little")) * 9999,
-            *_mutations(objects.encode(SAMPLE), 2, 10_000),
+            (bytes([objects._LIST]) + (1).to_bytes(8, "little")) * 9999,
+            *_mutations(sample, 2, 10_000),
         ):
             with contextlib.suppress(ValueError):
-                objects.decode(data)
+                _decode(data)
                 decoded += 1
     assert 0 < decoded < 10_000
 
 
 def test_an_object_past_the_limit_is_refused_before_it_is_copied():
+    _encode(SAMPLE)
     with _at_most(1 << 20), pytest.raises(ValueError, match="past the limit"):
-        objects.encode(np.broadcast_to(0.0, 1 << 40))
+        _encode(np.broadcast_to(0.0, 1 << 40))
     with pytest.raises(TypeError, match="dtype object"):
-        objects.encode(np.array([print]))
+        _encode(np.array([print]))

@@ -7,13 +7,14 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ...jit.structs import layout_of
 from ...numerics import elements
 from ...numerics.dtypes import DType, is_bfloat16
 from ...numerics.elements import F32, I32, I64
 from ...numerics.formulas import Formula
-from .frames import CONSTANT, CONTIGUOUS, POINTER, RECORD, ROW_STEP, STEP
-from .machine import WORD
+from .frames import CONSTANT, CONTIGUOUS, Operand
 
+WORD = numba.int64
 _TARGET = numba.types.UniTuple(WORD, 2)  # the head of a row: the output's pointer and step
 
 
@@ -68,8 +69,8 @@ class Access:
                 words = []
                 for k in range(len(self.modes)):
                     start, step, row_step = (
-                        b.load(b.inttoptr(b.add(args[0], I64(k * RECORD + field)), I64.as_pointer()))
-                        for field in (POINTER, STEP, ROW_STEP)
+                        b.load(b.inttoptr(b.add(args[0], I64(k * Operand.BYTES + offset)), I64.as_pointer()))
+                        for offset, _ in layout_of(Operand).fields.values()
                     )
                     words += [b.add(start, b.mul(args[1], row_step)), step]
                 return cgutils.pack_array(b, words)

@@ -1,28 +1,20 @@
 """The compiled CPU kernels, each loaded when it is first asked for."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
+from ...jit import linker
 from ...numerics.formulas import Formula
-from . import loader
 
 
 @functools.cache
 def kernel(formula: Formula, modes: str) -> int:
-    """The address of `kernel(frame, rows, length)`. `modes` has a letter for each operand."""
+    """Its address. `modes` has a letter for each operand; see `frames`."""
+    ours = isinstance(formula.function, str)
 
-    def define() -> Callable[..., Any]:
+    def build(symbol: str) -> bytes:
+        from ...jit.compiler import compile_kernel
         from .loops import rows_kernel
 
-        return rows_kernel(formula, modes)
+        return compile_kernel(rows_kernel(formula, modes), symbol, standalone=ours)
 
-    return loader.load(f"{formula} {modes}" if isinstance(formula.function, str) else None, define)
-
-
-def fingerprint() -> Callable[..., int]:
-    return loader.builtin("kernels.cpu.objects", "fingerprint")
-
-
-def sweep() -> Callable[..., int]:
-    return loader.builtin("kernels.cpu.loops", "sweep")
+    return linker.load(f"{formula} {modes}" if ours else None, build)

@@ -1,14 +1,12 @@
 """Loading and launching GPU kernels, through CuPy's driver calls. Nothing here synchronises."""
 
 import functools
-import importlib.metadata
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ...arrays import gpu, layout
+from ...arrays import gpu
 from ...arrays.device import DeviceArray
 from ...jit import cache
 from ..jobs import Job
@@ -33,6 +31,8 @@ def cubin(variant: Variant, capability: tuple[int, int]) -> bytes:
 
 @functools.cache
 def _toolkit() -> str:
+    import importlib.metadata  # it is slow to import
+
     packages = ((d.name, d.version) for d in importlib.metadata.distributions())
     return str(
         sorted(
@@ -62,8 +62,6 @@ class Launch:
         self._function = _function(self.variant, self.index)
         self._blocks = min(MAX_BLOCKS, max(1, -(-words[plans.GROUPS] // BLOCK)))
         self.words = np.array(words, np.uint64)
-        self._parameters = self.words.ctypes.data + 8 * np.arange(len(words))
-        self._address = self._parameters.ctypes.data
         cuda = gpu.cupy().cuda
         self._launch, self._get, self._set = (
             cuda.driver.launchKernel,
@@ -71,11 +69,12 @@ class Launch:
             cuda.runtime.setDevice,
         )
 
-    def on(self, stream: int) -> None:
-        before = self._get()
+    def submit(self, parameters: int, output: Any) -> None:
+        """On the stream of the `output` array. `parameters` is the address of a pointer to each word."""
+        stream, before = streams.current_on(output, self.index), self._get()
         self._set(self.index)
         try:
-            self._launch(self._function, self._blocks, 1, 1, BLOCK, 1, 1, 0, stream, self._address, 0)
+            self._launch(self._function, self._blocks, 1, 1, BLOCK, 1, 1, 0, stream, parameters, 0)
         finally:
             if before != self.index:
                 self._set(before)
@@ -83,41 +82,5 @@ class Launch:
 
 def bind(job: Job) -> Callable[[], None]:
     launch = Launch(job)
-    return lambda: launch.on(streams.current(job.out))  # type: ignore[arg-type]
-
-
-def repeater(job: Job, fresh: Any) -> Callable[[Any, tuple[Any, ...]], Any]:
-    """Repeat a job on CuPy arrays of the same layout and alignment. It gives None where they may overlap."""
-    launch, cupy, lock = Launch(job), gpu.cupy(), threading.Lock()
-    index, words = launch.index, launch.words.data
-    arrays, numbers = [], []
-    for k, x in enumerate((job.out, *job.inputs)):
-        at = launch.variant.operand(k)
-        if isinstance(x, np.generic):
-            numbers.append((k, launch.words[at : at + 2].view(x.dtype)))
-        else:
-            start, (low, high) = layout.pointer(x), layout.bounds(x)
-            twin = (x.shape, x.strides, x.itemsize) == (job.out.shape, job.out.strides, job.out.itemsize)
-            arrays.append((k, at, words[at] - start, low - start, high - start, twin))
-
-    def repeat(out: Any, operands: tuple[Any, ...]) -> Any:
-        if fresh:
-            out = (
-                cupy.empty(*fresh)
-                if cupy.cuda.runtime.getDevice() == index
-                else gpu.empty(fresh[0], fresh[1], index)
-            )
-        given, base = (out, *operands), out.data.ptr
-        first, last = base + arrays[0][3], base + arrays[0][4]
-        with lock:  # the driver reads the words with the GIL released
-            for k, at, shift, low, high, twin in arrays:
-                pointer = given[k].data.ptr
-                if pointer + low < last and first < pointer + high and not (twin and pointer == base):
-                    return None
-                words[at] = pointer + shift
-            for k, slot in numbers:
-                slot[0] = given[k]
-            launch.on(cupy.cuda.get_current_stream(index).ptr)
-        return out
-
-    return repeat
+    parameters = launch.words.ctypes.data + 8 * np.arange(len(launch.words))
+    return lambda: launch.submit(parameters.ctypes.data, job.out)

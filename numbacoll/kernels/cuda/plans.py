@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...arrays import layout
 from ...numerics.formulas import Formula
 from ..jobs import Job, Walk
 
@@ -67,8 +66,7 @@ def _grouping(walk: Walk, pointers: list[int], sizes: list[int]) -> tuple[int, i
 def plan(job: Job) -> tuple[Variant, list[int]]:
     walk, operands = job.walk(), [job.out, *job.inputs]
     sizes = [dtype.itemsize if dtype else 0 for dtype in (job.formula.output, *job.formula.inputs)]
-    bases = [0 if isinstance(x, np.generic) else layout.pointer(x) for x in operands] + [0]
-    pointers = [base + start for base, start in zip(bases, walk.starts)]
+    pointers = [0 if isinstance(x, np.generic) else start for x, start in zip([*operands, None], walk.starts)]
     for k, x in enumerate(operands):
         unit = x.itemsize // (2 if x.dtype.kind == "c" else 1)
         if pointers[k] % unit or any(strides[k] % unit for _, strides in walk.axes):

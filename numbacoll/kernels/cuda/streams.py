@@ -24,7 +24,11 @@ _chosen = _Choice()
 
 
 def current(array: DeviceArray) -> int:
-    return gpu.current_stream(array) if _chosen.stream is None else _chosen.stream
+    return current_on(array, array.device[1])
+
+
+def current_on(array: Any, index: int) -> int:
+    return gpu.current_stream(array, index) if _chosen.stream is None else _chosen.stream
 
 
 def capturing() -> bool:

@@ -7,53 +7,43 @@ import ctypes
 import os
 import secrets
 
-from ..fabric import Fabric
-from ..native import words as w
+from ...jit.structs import layout_of
+from ..state import Seat, Transport
 
 _libc = ctypes.CDLL(None)
 _Vector = ctypes.c_int64 * 2
-
-
-def _word(fabric: Fabric, index: int, field: int) -> ctypes.c_int64:
-    return ctypes.c_int64.from_address(fabric.bell(index) + field)
 
 
 def _namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 
 
-def offer(fabric: Fabric) -> None:
+def _seats(transport: Transport) -> list[Seat]:
+    first = transport.seat.address - transport.index * Seat.BYTES
+    return [Seat(first + index * Seat.BYTES) for index in range(transport.local_size)]
+
+
+def offer(transport: Transport) -> None:
     """Before a sync: post a random word, and where this process has it."""
-    me = fabric.topology.index
-    for field, value in (
-        (w.RANK_PID, os.getpid()),
-        (w.RANK_NAMESPACE, _namespace()),
-        (w.RANK_PROOF, secrets.randbits(63)),
-        (w.RANK_PROOF_ADDRESS, fabric.bell(me) + w.RANK_PROOF),
-    ):
-        _word(fabric, me, field).value = value
+    seat = transport.seat
+    seat.pid, seat.pid_namespace, seat.proof = os.getpid(), _namespace(), secrets.randbits(63)
+    seat.proof_address = seat.address + layout_of(Seat).fields["proof"][0]
 
 
-def can_read(fabric: Fabric, index: int) -> bool:
-    if _word(fabric, index, w.RANK_NAMESPACE).value != _namespace():
+def can_read(transport: Transport, seat: Seat) -> bool:
+    if seat.pid_namespace != _namespace():
         return False  # its pid means another process here
     found, one = ctypes.c_int64(), ctypes.c_ulong(1)
-    here, there = (
-        _Vector(ctypes.addressof(found), 8),
-        _Vector(_word(fabric, index, w.RANK_PROOF_ADDRESS).value, 8),
-    )
-    _libc.process_vm_readv(_word(fabric, index, w.RANK_PID).value, here, one, there, one, ctypes.c_ulong(0))
-    return found.value == _word(fabric, index, w.RANK_PROOF).value
+    here, there = _Vector(ctypes.addressof(found), 8), _Vector(seat.proof_address, 8)
+    _libc.process_vm_readv(seat.pid, here, one, there, one, ctypes.c_ulong(0))
+    return found.value == seat.proof
 
 
-def probe(fabric: Fabric) -> None:
+def probe(transport: Transport) -> None:
     """After that sync, and before another."""
-    readable = all(can_read(fabric, index) for index in range(len(fabric.topology.local)))
-    _word(fabric, fabric.topology.index, w.RANK_CAN_READ).value = readable
+    transport.seat.can_read = all(can_read(transport, seat) for seat in _seats(transport))
 
 
-def conclude(fabric: Fabric) -> None:
+def conclude(transport: Transport) -> None:
     """After the second sync, all of the host's ranks reach the same answer."""
-    fabric.context[w.LENDS] = all(
-        _word(fabric, i, w.RANK_CAN_READ).value for i in range(len(fabric.topology.local))
-    )
+    transport.cross_memory = all(seat.can_read for seat in _seats(transport))

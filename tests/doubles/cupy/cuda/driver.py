@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from numbacoll.kernels.cpu import loader
+from numbacoll.jit import linker
 from numbacoll.kernels.cuda import launch, plans
 
 from . import runtime
@@ -47,9 +47,14 @@ def moduleGetFunction(module, funcname):
     assert funcname == plans.ENTRY
     variant = runtime._objects[module]
     key = f"{variant} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
-    address = loader.load(
-        key if isinstance(variant.formula.function, str) else None, lambda: _whole_grid(variant)
-    )
+    ours = isinstance(variant.formula.function, str)
+
+    def build(symbol):
+        from numbacoll.jit.compiler import compile_kernel
+
+        return compile_kernel(_whole_grid(variant), symbol, standalone=ours)
+
+    address = linker.load(key if ours else None, build)
     return runtime.register((variant, ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(address), runtime.getDevice()))
 
 

@@ -33,10 +33,15 @@ def get_unique_id():
 
 
 def groupStart():
-    _group.transfers = []
+    _group.depth = getattr(_group, "depth", 0) + 1
+    vars(_group).setdefault("transfers", [])
 
 
 def groupEnd():
+    """Groups nest, and only the outermost one enqueues."""
+    _group.depth -= 1
+    if _group.depth:
+        return
     transfers = _group.__dict__.pop("transfers")
     (stream,) = {stream for stream, _ in transfers}
     runtime.enqueue(stream, lambda: _together([job for _, job in transfers]))

@@ -1,0 +1,134 @@
+"""`Buffer`: an array's memory as compiled code sees it."""
+
+import functools
+
+from ..jit import linker
+from ..jit.functions import compiled, inline
+from ..jit.intrinsics import mix
+from ..jit.structs import Array, PyObject, Struct, Words
+from ..numerics import dtypes
+from ..numerics.dtypes import DType
+from .arena import Arena, allocate
+
+MAX_DIMENSIONS = 64
+
+
+class Element(Struct):
+    """A row of the dtype table."""
+
+    index: int
+    size: int
+    wide_size: int  # of the dtype that its arithmetic is done in
+    dtype: PyObject
+
+
+@functools.cache
+def element_named(name: str) -> Element:
+    element, dtype = Element.new(), dtypes.named(name)
+    linker.keep_for_ever(element)
+    element.index, element.dtype = dtypes.NAMES.index(name), PyObject(id(dtype))
+    element.size, element.wide_size = dtype.itemsize, dtypes.widened(dtype).itemsize
+    return element
+
+
+def element_of(dtype: DType) -> Element:
+    return element_named(dtypes.name(dtype))
+
+
+class Buffer(Struct):
+    """To the engine it is `size` bytes in C order. An offset into a null buffer is an address."""
+
+    data: int
+    size: int
+    contiguous: bool
+    element: Element
+    ndim: int
+    shape: Words
+    strides: Words
+    # A joined buffer has no memory of its own: it is these, one after the other.
+    part_count: int
+    parts: "Array[Buffer]"
+    part_ends: Words
+
+    # The rest is for the callers of the engine.
+    low: int  # its lowest address
+    high: int  # and the one after its highest
+    writeable: bool
+    aliased: bool  # several of its elements lie on each other
+    device: int
+    device_index: int
+    is_tensor: bool
+    is_scalar: bool
+    given: PyObject  # the argument
+    array: PyObject  # the object that owns the memory; null if an arena does
+    label: PyObject  # the name of the argument, or of the `nest` that it is in
+    nest: PyObject
+
+
+Buffers = Array[Buffer]
+NO_BUFFER = Buffer(0)
+
+
+@inline
+def lay_out(arena: Arena, buffer: Buffer, ndim: int, shape: Words, strides: Words, unit: int) -> None:
+    """Complete a buffer that has its `data` and `element`. Null `strides` mean C order."""
+    buffer.ndim, buffer.shape = ndim, Words(allocate(arena, 16 * ndim))
+    buffer.strides = Words(buffer.shape.address + 8 * ndim)
+    size = buffer.element.size
+    low, high, contiguous, aliased = buffer.data, buffer.data + size, True, False
+    for axis in range(ndim - 1, -1, -1):
+        length, stride = shape[axis], strides[axis] * unit if strides else size
+        buffer.shape[axis], buffer.strides[axis] = length, stride
+        if length > 1:
+            contiguous, aliased = contiguous and stride == size, aliased or stride == 0
+            low, high = low + min((length - 1) * stride, 0), high + max((length - 1) * stride, 0)
+        size *= length
+    buffer.size, buffer.contiguous, buffer.aliased = size, contiguous or size == 0, aliased and size > 0
+    buffer.low, buffer.high = (low, high) if size else (0, 0)
+
+
+@inline
+def raw_bytes(arena: Arena, data: int, size: int) -> Buffer:
+    buffer = Buffer(allocate(arena, Buffer.BYTES))
+    buffer.data, buffer.size, buffer.contiguous = data, size, True
+    return buffer
+
+
+@compiled
+def join(arena: Arena, parts: Buffers, count: int) -> Buffer:
+    """One buffer of all these, which are not joined ones themselves. It keeps the array `parts`."""
+    if count == 1:
+        return parts[0]
+    joined = Buffer(allocate(arena, Buffer.BYTES))
+    joined.part_count, joined.parts, joined.part_ends = count, parts, Words(allocate(arena, 8 * count))
+    joined.element = parts[0].element
+    for i in range(count):
+        joined.size += parts[i].size
+        joined.part_ends[i] = joined.size
+    return joined
+
+
+@inline
+def signature_of(buffer: Buffer, first_axis: int = 0) -> int:
+    """A hash of what ranks must agree on about an array."""
+    signature = mix(buffer.element.index, buffer.device << 8 | buffer.ndim)
+    for axis in range(first_axis, buffer.ndim):
+        signature = mix(signature, buffer.shape[axis])
+    return signature
+
+
+@inline
+def has_shape(buffer: Buffer, ndim: int, shape: Words) -> bool:
+    same = buffer.ndim == ndim
+    for axis in range(ndim if same else 0):
+        same = same and buffer.shape[axis] == shape[axis]
+    return same
+
+
+@inline
+def row_bytes(buffer: Buffer) -> int:
+    """The size of one entry of the first axis."""
+    size = buffer.element.size
+    for axis in range(1, buffer.ndim):
+        size *= buffer.shape[axis]
+    return size

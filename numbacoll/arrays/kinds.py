@@ -1,0 +1,55 @@
+"""What kind of thing an argument is. Python decides that once for each type."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ..jit import cpython as py
+from ..jit.functions import callback, constant, inline
+from ..jit.structs import PyObject, Struct
+from . import dlpack, trees
+from .intake import NUMBERS
+
+# How `describe` gets at an argument's memory.
+NDARRAY, SCALAR, TENSOR, CUPY, THROUGH_PYTHON = range(5)
+
+
+class Kind(Struct):
+    reader: int
+    export: int  # a tensor's DLPack function
+    is_number: bool  # NumPy's float64 and complex128 are Python numbers too
+    is_numpy_scalar: bool
+    is_container: bool
+    is_float: bool  # a real scalar that is no integer, and that a Python float holds exactly
+
+
+_kinds: dict[type, Kind] = {}
+_addresses: dict[type, int] = {}
+_KINDS = constant("kinds", _addresses)
+
+
+@callback
+def _classify(cls: Any) -> Kind:
+    kind, torch, cupy = Kind.new(), sys.modules.get("torch"), sys.modules.get("cupy")
+    kind.is_number, kind.is_numpy_scalar = issubclass(cls, NUMBERS), issubclass(cls, np.generic)
+    kind.is_container = issubclass(cls, trees.CONTAINERS)
+    kind.is_float = issubclass(cls, float | np.float32 | np.float16)
+    if torch and cls in (torch.Tensor, torch.nn.Parameter):  # other subclasses may redefine their values
+        kind.export = dlpack.exporter_of(cls)
+    readers = {
+        NDARRAY: issubclass(cls, np.ndarray),
+        SCALAR: kind.is_number or kind.is_numpy_scalar,
+        TENSOR: kind.export,
+        CUPY: cupy and issubclass(cls, cupy.ndarray),
+    }
+    kind.reader = next((reader for reader, applies in readers.items() if applies), THROUGH_PYTHON)
+    kind = _kinds.setdefault(cls, kind)
+    _addresses[cls] = kind.address
+    return kind
+
+
+@inline
+def kind_of(x: PyObject) -> Kind:
+    kind = Kind(py.recall(_KINDS, py.type_of(x)))
+    return kind if kind else _classify(py.type_of(x))

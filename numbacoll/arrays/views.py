@@ -1,0 +1,56 @@
+"""A buffer as Python sees it: for errors, for other libraries, and for planning a program."""
+
+from typing import Any
+
+from . import intake, trees
+from .buffers import Buffer
+from .device import DeviceArray, kind_of
+from .dlpack import as_numpy
+from .intake import Array
+
+
+class Label:
+    """A buffer's name, such as `x['layer'][0]`. It is looked up only if an error shows it."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
+
+    def __str__(self) -> str:
+        buffer = self._buffer
+        if not buffer.nest:
+            return buffer.label.value
+        leaves = trees.flatten(buffer.nest.value, buffer.label.value)
+        return next((path for path, leaf in leaves if leaf is buffer.given.value), buffer.label.value)
+
+
+def shape_of(buffer: Buffer) -> tuple[int, ...]:
+    return tuple(buffer.shape.first(buffer.ndim))
+
+
+def device_of(buffer: Buffer) -> tuple[str, int]:
+    return kind_of(buffer.device), buffer.device_index
+
+
+def layout_of(buffer: Buffer) -> DeviceArray:
+    """Where its elements lie. This does not keep them alive."""
+    strides, dtype = tuple(buffer.strides.first(buffer.ndim)), buffer.element.dtype.value
+    return DeviceArray(None, buffer.data, shape_of(buffer), strides, dtype, device_of(buffer))
+
+
+def array_of(buffer: Buffer) -> Array:
+    return intake.view(buffer.array.value, Label(buffer)) if buffer.array else as_numpy(layout_of(buffer))
+
+
+def parts_of(buffer: Buffer) -> list[Buffer]:
+    """None for a null buffer, and itself unless it is a joined one."""
+    return [] if not buffer else buffer.parts.first(buffer.part_count) or [buffer]
+
+
+def text_of(buffer: Buffer, shape: Any = None) -> str:
+    """`float32[10, 3]`: what ranks must agree on about an array."""
+    return intake.describe(layout_of(buffer), shape)
+
+
+def pattern_of(buffer: Buffer) -> str:
+    """`float32[*, 3]`, where first axes may differ."""
+    return text_of(buffer, ("*", *shape_of(buffer)[1:]))

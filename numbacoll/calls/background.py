@@ -1,0 +1,101 @@
+"""Python's side of started calls: their handles, their thread, and the errors that no handle has raised."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ..jit.structs import PyObject
+from . import queue
+from .call import Call, Shared
+
+T = TypeVar("T", covariant=True)
+
+
+class Handle(Generic[T]):
+    """A call that is running in the background."""
+
+    __slots__ = ("__weakref__", "_background", "_call")
+    _background: "Background"
+    _call: list[Any]
+
+    def done(self) -> bool:
+        if not (finished := queue.is_finished(PyObject(id(self._call)))):
+            self._background.hurry()
+        return finished
+
+    def wait(self) -> T:
+        """Give what the blocking call would have returned, or raise what it would have raised."""
+        try:
+            return self._background.result_of(self._call)
+        except BaseException as error:
+            self._background.raised(error, self.done())
+            raise
+
+
+class _Unreported(NamedTuple):
+    error: BaseException
+    handle: Callable[[], Handle[Any] | None]
+
+
+class Background:
+    def __init__(self, shared: Shared, give_up: Callable[[BaseException], None]) -> None:
+        self._shared, self._give_up = shared, give_up
+        self._owners: list[object] = []
+        self._unreported: list[_Unreported] = []
+        self._thread: threading.Thread | None = None
+        self.failure_is_known = False  # the caller has seen that the communicator failed, or caused it
+        shared.queue.owners = PyObject(id(self._owners))
+
+    def start_thread(self) -> None:
+        self.result_of = queue.result_of.builtin(self._shared.address)
+        thread = threading.Thread(
+            target=queue.serve, args=(self._shared.queue,), name="numbacoll-calls", daemon=True
+        )
+        self._thread = self._thread or thread
+        if not self._thread.ident:
+            self._thread.start()
+        self._shared.queue.has_thread = True
+
+    def is_its_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def hurry(self) -> None:
+        queue.wake(self._shared.queue)
+
+    def failed(self, call: Call, error: BaseException) -> None:
+        """Keep a started call's error for its handle."""
+        call.arena.held.value.append(error)
+        call.error = PyObject(id(error))
+        self._unreported.append(_Unreported(error, call.handle.value))
+        self._shared.has_unreported = True
+
+    def _forget(self, error: BaseException) -> None:
+        self._unreported = [entry for entry in self._unreported if entry.error is not error]
+        self._shared.has_unreported = bool(self._unreported)
+
+    def raised(self, error: BaseException, finished: bool) -> None:
+        """A handle's `wait` has raised. Leaving an unfinished call fails it, as with a blocking one."""
+        self._forget(error)
+        if not finished:
+            self._give_up(error)
+        self.failure_is_known |= bool(self._shared.engine.standing.failed.value)
+
+    def _raise_first(self, entries: list[_Unreported]) -> None:
+        if entries and not self.failure_is_known:
+            for entry in entries:
+                self._forget(entry.error)
+            entries[0].error.add_note("This is the error of a started call, whose handle was not waited for.")
+            raise entries[0].error
+
+    def raise_dropped(self) -> None:
+        """The errors whose handles are gone, so that nothing else could raise them."""
+        self._raise_first([entry for entry in self._unreported if entry.handle() is None])
+
+    def raise_unreported(self) -> None:
+        self._raise_first(list(self._unreported))
+
+    def close(self) -> None:
+        if self._thread:
+            self._shared.queue.closing.value = 1
+            self.hurry()
+            self._thread.join()

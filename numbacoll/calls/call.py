@@ -1,0 +1,147 @@
+"""`Call`: the one object that a method's arguments bind to, and what a communicator's calls share."""
+
+import operator
+from typing import Any
+
+from ..algorithms.engine import Engine
+from ..algorithms.steps import Work
+from ..arrays.buffers import Buffer
+from ..arrays.nests import Nest
+from ..jit import cpython as py
+from ..jit import linker
+from ..jit.functions import callback, compiled, inline, text
+from ..jit.intrinsics import mix, on_stack
+from ..jit.structs import Atomic, Inline, PyObject, Struct
+from ..kernels.cpu.reductions import Op, op_of
+from ..numerics import ops
+from ..transport.state import Bell
+
+# What a method is to the other ranks.
+COLLECTIVE, MESSAGE, LOCAL = range(3)
+
+# How far a call has come, which decides what an exception does.
+IN_STEP = 0  # nothing: the call has not begun, or the other ranks have seen all of it
+BINDING = 1  # the others are waiting for it, and must hear why it will not come
+OPEN = 2  # they cannot be told, so the communicator fails
+
+# Who runs a call.
+BLOCKING, STARTED, RECORDED, INNER = range(4)
+
+ROOT = text("root")
+OUTSIDE = "; call it outside the record() block"
+
+
+class Method(Struct):
+    name: PyObject
+    signature: int
+    scope: int
+    binder: PyObject  # the compiled `bind(call)`
+    bind: int  # and its address, once it has been loaded
+    not_recordable: PyObject  # the rest of the error's sentence, or None
+
+
+class Queue(Struct):
+    """Started calls. Whichever thread claims `runner` runs the first."""
+
+    lock: Inline[Atomic]  # for `first` and `last`
+    first: "Call"
+    last: "Call"
+    started: Inline[Atomic]
+    finished: Inline[Atomic]
+    runner: Inline[Atomic]
+    work: Inline[Bell]  # the background thread sleeps here
+    done: Inline[Bell]  # and threads that wait for it, here
+    closing: Inline[Atomic]
+    has_thread: bool
+    owners: PyObject  # a list that keeps the calls alive
+    dropped: int  # how many have been taken off its front
+
+
+class Shared(Struct):
+    """What the calls of one communicator share."""
+
+    owner: PyObject  # its `Dispatcher`
+    engine: Engine
+    holder: Inline[Atomic]  # a thread is inside a call
+    unusable: bool
+    has_backend: bool  # another library takes the host's arrays too
+    has_unreported: bool  # a started call failed, and nobody has been told
+    queue: Inline[Queue]
+
+
+class Call(Work):
+    shared: Shared
+    engine: Engine
+    method: Method
+    mode: int
+    stage: int
+    args: py.Objects
+    uncounted: bool  # it is a collective that `entered` does not include yet
+
+    # Its binder fills these in.
+    signature: int
+    has_check: bool  # its steps run as a collective
+    resume: int  # for an uneven call: the address of `resume(call)`, which binds the second steps
+    finish: int  # the address of `finish(call)`, if the result is not known until the steps have run
+    result: PyObject  # borrowed
+    argument: int  # for those two
+    op: Op
+    root: int
+    subject: Buffer  # its first array
+    nest: Nest
+    has_scalars: bool
+    text: PyObject  # if the fields above do not say what it is
+
+    # For a started call
+    next: "Call"
+    number: int
+    handle: PyObject  # a weak reference
+    error: PyObject
+
+
+def method(
+    name: str, binder: compiled[[Call], None], scope: int = COLLECTIVE, not_recordable: str | None = None
+) -> int:
+    """What a door takes as its first argument."""
+    record = Method.new()
+    record.name, record.binder, record.not_recordable = (
+        PyObject(linker.keep_for_ever(thing)) for thing in (name, binder, not_recordable)
+    )
+    record.signature, record.scope = ops.signature(name), scope
+    linker.keep_for_ever(record)
+    return record.address
+
+
+@callback
+def checked_peer(value: Any, label: Any, size: int) -> int:
+    try:
+        rank = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{label} must be an integer, not {type(value).__name__}") from None
+    if not 0 <= rank < size:
+        raise ValueError(f"{label}={rank} is out of range; the ranks are 0 to {size - 1}")
+    return rank
+
+
+@inline
+def peer(call: Call, value: PyObject, label: PyObject) -> int:
+    rank = py.as_checked_word(value, on_stack(py.Int32s, 1)) if py.type_of(value) == py.INT else -1
+    return rank if 0 <= rank < call.engine.size else checked_peer(value, label, call.engine.size)
+
+
+@inline
+def sign(call: Call, word: int) -> None:
+    """Add something that all ranks must agree on."""
+    call.signature = mix(call.signature, word) | 1  # never 0, which agrees with none
+
+
+@inline
+def take_root(call: Call, root: PyObject) -> None:
+    call.root = peer(call, root, ROOT)
+    sign(call, call.root)
+
+
+@inline
+def take_op(call: Call, op: PyObject) -> None:
+    call.op = op_of(op)
+    sign(call, call.op.signature)

@@ -1,0 +1,248 @@
+"""`Dispatcher`: Python's side of a communicator's calls, which compiled code turns to when one goes wrong."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .. import errors
+from ..algorithms import steps
+from ..algorithms.call_check import Disagreement
+from ..algorithms.engine import Engine
+from ..algorithms.messages import MessageDisagreement
+from ..arrays.arena import keep
+from ..backends.routing import Options, Router
+from ..fused import recording
+from ..jit.structs import PyObject
+from ..numerics.ops import signature
+from ..transport.connections import Connections
+from . import composite, descriptions, doors, messages, mismatch, objects, queue
+from .background import Background, Handle
+from .call import BINDING, IN_STEP, MESSAGE, OPEN, OUTSIDE, STARTED, Call, Shared
+
+T = TypeVar("T")
+
+_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+class Busy(errors.Error):
+    """Another thread is inside a call."""
+
+
+class Turn:
+    """A call that Python puts together. Until its first exchange, an exception refuses the call."""
+
+    def __init__(self, dispatcher: "Dispatcher", call: Call) -> None:
+        self._dispatcher, self._call = dispatcher, call
+
+    def _open(self, text: str) -> None:
+        call = self._call
+        keep(call.arena, PyObject(id(text)))
+        call.engine.standing.entered += call.uncounted
+        call.text, call.uncounted, call.stage = PyObject(id(text)), False, OPEN
+
+    def agree(self, text: str) -> None:
+        self._open(text)
+        self._dispatcher.agree(text)
+
+    def share(self, text: str, value: Any) -> list[Any]:
+        self._open(text)
+        return self._dispatcher.share(text, value)
+
+    def end(self) -> None:
+        """Every rank has seen all of the call, so an exception from now on is only its result."""
+        self._call.stage = IN_STEP
+
+    def prepare_again(self) -> None:
+        """Until the next exchange, an exception refuses the call again."""
+        self._call.stage = BINDING
+
+
+class Dispatcher:
+    def __init__(
+        self, engine: Engine, connections: Connections, options: Options, first_local_rank: int
+    ) -> None:
+        self.engine, self.connections, self.channel = engine, connections, connections.channel
+        self.shared = shared = Shared.new()
+        shared.owner, shared.engine = PyObject(id(self)), engine
+        self.router = Router(self, options, first_local_rank)
+        shared.has_backend = self.router.takes_host_arrays
+        self.background = Background(shared, self.give_up)
+        self.call = doors.blocking.builtin(shared.address)
+        self.inner = doors.inner.builtin(shared.address)
+        self.unusable: str | None = None
+        connections.describe_call = self._describe_call
+        _dispatchers.add(self)
+
+    # Making calls
+
+    @functools.cached_property
+    def _started(self) -> Callable[..., list[Any]]:
+        return doors.started.builtin(self.shared.address)
+
+    def start(self, method: int, *args: Any) -> Handle[Any]:
+        handle: Handle[Any] = Handle()
+        handle._background = self.background
+        handle._call = self._started(method, *args, weakref.ref(handle))
+        return handle
+
+    def collectively(self, name: str, function: Callable[[Turn], T]) -> T:
+        """A collective that Python makes: one transaction, after the started calls."""
+        return self.call(composite.IN_PYTHON, name, function)
+
+    def locally(self, name: str, function: Callable[[], T]) -> T:
+        """Hold the communicator, after the started calls, even if it has failed."""
+        return self.call(composite.LOCALLY, name, lambda turn: function())
+
+    def turn(self, call: Call) -> Turn:
+        return Turn(self, call)
+
+    # Parts of a call that is under way. They raise `Disagreement`.
+
+    def agree(self, text: str) -> None:
+        self.inner(composite.AGREE, signature(text))
+
+    def share(self, text: str, value: Any) -> list[Any]:
+        """Every rank's plain data."""
+        return self.inner(objects.SHARE, value, signature(text))
+
+    def swap(self, peer: int, mine: Any, theirs: Any) -> None:
+        """Two NumPy arrays, whatever the back end."""
+        self.inner(messages.SENDRECV, mine, peer, theirs, peer)
+
+    # What compiled code asks for
+
+    def _describe_call(self) -> tuple[str, bool]:
+        call = Call(self.engine.caller)
+        return descriptions.text_of(call) if call else "joining", bool(self.engine.in_message)
+
+    def lower(self, call: Call) -> None:
+        """Hand the steps on arrays to the back end that takes them."""
+        self.router.lower(call, call.subject, descriptions.text_of(call), call.mode == STARTED)
+
+    def check_recordable(self, call: Call) -> None:
+        name, reason = composite.name_of(call), call.method.not_recordable.value
+        if call.mode == STARTED:
+            name, reason = f"a non-blocking {name}", OUTSIDE
+        if reason:
+            raise TypeError(f"{name} cannot be recorded{reason}")
+        if (recorder := recording.current()) and recorder.owner is not self:
+            raise TypeError(f"{name} cannot be recorded here; record it with its own communicator's record()")
+        if self.unusable:
+            raise self.unavailable()
+
+    def record(self, call: Call) -> None:
+        if call.has_scalars:
+            name = call.method.name.value
+            raise TypeError(f"{name} of a scalar cannot be recorded, since it would be frozen; use an array")
+        recording.add(call, [])
+        if call.subject and (call.subject.device or self.shared.has_backend):
+            self.lower(call)
+
+    def unavailable(self) -> errors.Error:
+        if self.unusable:
+            return errors.Error(f"the communicator {self.unusable}")
+        return Busy("the communicator is in use by another thread; it serves one at a time")
+
+    def failure(self) -> errors.Error:
+        """The first cause, once the communicator has failed."""
+        return self.unavailable() if self.unusable else self.channel.abort("a call was interrupted").error()
+
+    # Exceptions
+
+    def give_up(self, error: BaseException) -> None:
+        """This rank has left a call half done, so it can never be in step again."""
+        if not self.unusable:
+            self.engine.segment.abandoned.value = 1
+            self.channel.give_up(error)
+
+    def settle(self, error: BaseException, address: int, is_queued: bool, interrupted: bool) -> BaseException:
+        """Every exception of every call comes here. It gives the one to raise.
+
+        A call `is_queued` if it was being run from the queue. If settling is `interrupted` by another
+        exception, that one comes here in turn.
+        """
+        call = Call(address)
+        if interrupted:
+            in_step = call.stage == IN_STEP
+        else:
+            error, in_step = self._bring_in_step(call, error)
+        if not in_step or not isinstance(error, Exception):
+            self.give_up(error)
+        if call.mode != STARTED or is_queued:  # otherwise another thread may be running a call
+            self.channel.standing.stalled = self.engine.in_message = False
+        if is_queued:
+            own = isinstance(error, errors.Error) or self.background.is_its_thread()
+            self.background.failed(call, error if own else self.failure())
+        elif self.channel.liveness.failure:
+            self.background.failure_is_known = True
+        return error
+
+    def _bring_in_step(self, call: Call, error: BaseException) -> tuple[BaseException, bool]:
+        """The error for the caller, and whether the other ranks can go on."""
+        if isinstance(error, Disagreement):
+            return self._explain(self._accounts(descriptions.text_of(call), refused=False)), True
+        if isinstance(error, MessageDisagreement):
+            error = mismatch.of_message(error.args[0], self.channel.node.name)
+            if call.method.scope == MESSAGE:
+                return error, True
+            self.give_up(error)  # in a program, whose earlier steps have written their results
+            return self.failure(), False
+        if call.stage == BINDING and isinstance(error, Exception):
+            self._refuse(call, error)
+            return error, True
+        return error, call.stage == IN_STEP or isinstance(error, errors.UnanimousError)
+
+    def _accounts(self, text: str, refused: bool) -> list[tuple[str, bool]]:
+        """After a check has failed, every rank gives one account of its call."""
+        return self.share("accounts", (text, refused))
+
+    def _explain(self, accounts: list[tuple[str, bool]]) -> errors.MismatchError:
+        refused = [rank for rank, (_, refuses) in enumerate(accounts) if refuses]
+        texts = [text for text, _ in accounts]
+        return mismatch.explain(self.channel.standing.entered, texts, refused, self.channel.node.name)
+
+    def _refuse(self, call: Call, error: Exception) -> None:
+        """Tell the ranks that are waiting for this call why it will not come."""
+        reason = f"{type(error).__name__}: {error}"
+        if call.method.scope == MESSAGE:
+            with contextlib.suppress(MessageDisagreement):
+                self.inner(messages.REFUSAL, *messages.waiting_peers(call), reason)
+            return
+        text = f"{composite.name_of(call)}: {reason}"
+
+        def dissent() -> None:
+            with contextlib.suppress(Disagreement):
+                self.inner(composite.DISSENT)
+            self._accounts(text, refused=True)
+
+        call.first, call.has_check, call.finish, call.text = steps.Step(0), False, 0, PyObject(id(text))
+        keep(call.arena, call.text)
+        if call.mode == STARTED:
+            steps.add_python(call, PyObject(id(dissent)))
+            queue.add(call)
+        else:
+            self.channel.standing.entered += call.uncounted
+            dissent()
+
+    # The end
+
+    def close(self) -> None:
+        """For the holder."""
+        self._disown("is closed")
+        self.background.close()
+        self.router.close()
+        self.channel.close()
+
+    def _disown(self, reason: str) -> None:
+        self.unusable, self.shared.unusable = reason, True
+
+
+def _disown_after_fork() -> None:
+    for dispatcher in _dispatchers:
+        dispatcher._disown("belongs to the parent of this forked process")
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

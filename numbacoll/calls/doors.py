@@ -1,0 +1,141 @@
+"""The builtins through which Python calls come in: `door(method, *arguments)`, bound to a `Shared`."""
+
+from typing import NoReturn
+
+from ..arrays.arena import STACK_WORDS, Arena, allocate, begin_with, keep, release
+from ..fused import recording
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, early, inline
+from ..jit.intrinsics import (
+    address_of,
+    atomic_claim,
+    atomic_load,
+    atomic_release,
+    copy_bytes,
+    fails,
+    on_stack,
+    unwind,
+)
+from ..jit.structs import PyObject, Words
+from . import queue
+from .call import BLOCKING, IN_STEP, INNER, OPEN, RECORDED, STARTED, Call, Shared
+from .transaction import begin, bind, conduct, recover
+
+
+@callback
+def _unavailable(shared: Shared) -> NoReturn:
+    raise shared.owner.value.unavailable()
+
+
+@inline
+def _transact(call: Call, body: int) -> PyObject:
+    """Hold the communicator for `body(call)`, and release the call's arena."""
+    shared = call.shared
+    if shared.unusable or not atomic_claim(shared.holder, 1):
+        release(call.arena)
+        _unavailable(shared)
+    error = recover(call) if fails(body, call) else py.NULL
+    atomic_release(shared.holder, 0)  # the next holder's claim acquires all that this one wrote
+    result = py.NULL if error else py.new_reference(call.arena.held if call.mode == STARTED else call.result)
+    release(call.arena)
+    if error:
+        py.throw(error)
+    return result
+
+
+@inline
+def _without_transaction(call: Call, body: int) -> PyObject:
+    result = py.NULL if fails(body, call) else py.new_reference(call.result)
+    release(call.arena)
+    if not result:
+        unwind()
+    return result
+
+
+@early
+@compiled
+def _after_started_calls(call: Call) -> None:
+    started = call.shared.queue
+    if started.dropped != atomic_load(started.started):
+        call.stage = OPEN  # they cannot be taken back
+        queue.await_finished(call.shared, atomic_load(started.started))
+        call.stage = IN_STEP
+    call.engine.caller = call.address
+    conduct(call)
+
+
+@early
+@compiled
+def blocking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    if recording.is_recording():
+        return _recorded(owner, args, count)
+    call = on_stack(Call)
+    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
+    begin(call, Shared(py.as_word(owner)), BLOCKING, args)
+    return _transact(call, address_of(_after_started_calls))
+
+
+@early
+@compiled
+def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """For a part of a call that is under way. Its exceptions are that call's."""
+    call = on_stack(Call)
+    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
+    begin(call, Shared(py.as_word(owner)), INNER, args)
+    engine = call.engine
+    signature, checked = engine.signature, engine.checked
+    result = _without_transaction(call, address_of(conduct))
+    engine.signature, engine.checked = signature, checked
+    return result
+
+
+@compiled
+def _lasting_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Call:
+    """One that lives as long as its arena's list, at the start of the first item there."""
+    arena = on_stack(Arena)
+    call = Call(allocate(arena, Call.BYTES))
+    copies = py.Objects(allocate(arena, 8 * count))
+    for i in range(count):
+        copies[i] = keep(arena, args[i])
+    copy_bytes(call.arena.address, arena.address, Arena.BYTES)
+    begin(call, Shared(py.as_word(owner)), mode, copies)
+    return call
+
+
+@callback
+def _check_recordable(call: Call) -> None:
+    call.shared.owner.value.check_recordable(call)
+
+
+@callback
+def _record(call: Call) -> None:
+    call.shared.owner.value.record(call)
+
+
+@compiled
+def _bind_and_record(call: Call) -> None:
+    _check_recordable(call)
+    bind(call)
+    _record(call)
+
+
+@compiled
+def _recorded(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    body = address_of(_bind_and_record)
+    return _without_transaction(_lasting_call(owner, RECORDED, args, count), body)
+
+
+@compiled
+def _bind_and_start(call: Call) -> None:
+    bind(call)
+    queue.add(call)
+
+
+@compiled
+def started(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """Its last argument is a weak reference to the handle. It gives the list that keeps the call alive."""
+    is_recording = recording.is_recording()
+    body = address_of(_bind_and_record) if is_recording else address_of(_bind_and_start)
+    call = _lasting_call(owner, STARTED, args, count)
+    call.handle = args[count - 1]
+    return _without_transaction(call, body) if is_recording else _transact(call, body)

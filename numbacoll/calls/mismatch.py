@@ -1,0 +1,47 @@
+"""From every rank's account of its call to the error that they all raise."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from numbacoll_tracker.protocol import name_ranks, plain
+
+from ..errors import MismatchError
+
+_WIDTH = 200
+_MAX_LINES = 20
+
+
+def _excerpts(texts: Sequence[str]) -> list[str]:
+    """Long accounts, such as a big dict's, cut down to where they first differ."""
+    differ = next((i for i, column in enumerate(zip(*texts)) if len(set(column)) > 1), min(map(len, texts)))
+    excerpts = []
+    for text in texts:
+        if differ > _WIDTH // 2:
+            text = f"{text[:30]} ... {text[differ - 60 :]}"
+        excerpts.append(plain(text if len(text) <= 2 * _WIDTH else text[: 2 * _WIDTH] + " ..."))
+    return excerpts
+
+
+def explain(
+    number: int, texts: Sequence[str], refused: Sequence[int], name: Callable[[int], str]
+) -> MismatchError:
+    """At fault are the ranks that `refused` their own arguments; else the minority; else all."""
+    groups: dict[str, list[int]] = {}
+    for rank, text in enumerate(texts):
+        groups.setdefault(text, []).append(rank)
+    majority = next(
+        (ranks for ranks in groups.values() if 2 * len(ranks) > len(texts) and ranks[0] not in refused), []
+    )
+    faulty = set(range(len(texts))) - set(majority)
+    if refused and not majority and len(groups.keys() - {texts[rank] for rank in refused}) <= 1:
+        faulty = set(refused)
+    lines = []
+    for ranks, text in zip(groups.values(), _excerpts(list(groups))):
+        named = ranks[0] in faulty and len(ranks) <= 8
+        lines.append(f"\n  {', '.join(map(name, ranks)) if named else name_ranks(ranks)}: {text}")
+    more = f"\n  and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else ""
+    return MismatchError(f"ranks disagree on collective #{number}{''.join(lines[:_MAX_LINES])}{more}", faulty)
+
+
+def of_message(notes: Mapping[int, str], name: Callable[[int], str]) -> MismatchError:
+    lines = [f"\n  {name(rank)}: {plain(note)}" for rank, note in sorted(notes.items())]
+    return MismatchError("the two ends of a message disagree" + "".join(lines), notes)

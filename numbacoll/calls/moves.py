@@ -1,0 +1,114 @@
+"""Binds barrier, broadcast, allgather, gather and alltoall."""
+
+import numpy as np
+
+from ..algorithms import moves, steps
+from ..algorithms.steps import add_check, add_step
+from ..arrays import kinds, nests, numbers
+from ..arrays.arena import adopt
+from ..arrays.buffers import MAX_DIMENSIONS, NO_BUFFER, Buffer, signature_of
+from ..arrays.describe import NDARRAY, X, describe, writeable
+from ..arrays.numbers import Number, Numbers
+from ..arrays.results import result_for
+from ..jit import cpython as py
+from ..jit.functions import compiled, constant, inline
+from ..jit.intrinsics import address_of, copy_bytes, on_stack
+from ..jit.structs import PyObject, Words
+from . import nested, python_numbers
+from .binding import add_broadcast, is_one_array, needs_entry_for_each_rank, protected, receives
+from .call import Call, method, sign, take_root
+
+_NP_ARRAY = constant("np.array", np.array)
+_MOST_AXES = MAX_DIMENSIONS + 1
+
+
+@compiled
+def _barrier(call: Call) -> None:
+    add_check(call)
+
+
+@compiled
+def _broadcast(call: Call) -> None:
+    x = call.args[0]
+    take_root(call, call.args[1])
+    if not is_one_array(x):
+        return nested.bind_broadcast(call, x)
+    array = call.subject = describe(call.arena, x, X)
+    sign(call, signature_of(array))
+    add_broadcast(call, array if call.engine.rank == call.root else writeable(array))
+    call.result = x
+    return None
+
+
+@inline
+def _add_gather(call: Call, kind: int, source: Buffer, target: Buffer, out: PyObject) -> None:
+    step = add_step(call, kind, address_of(moves.gather), source, target)
+    step.root, step.fresh = call.root, out == py.NONE
+    call.result = target.given if target else py.NONE
+
+
+@compiled
+def _as_array(call: Call) -> None:
+    values = adopt(call.arena, py.new_list(call.engine.size))
+    for rank in range(call.engine.size):
+        py.fill_list(values, rank, numbers.load(Numbers(call.argument)[rank]))
+    call.result = adopt(call.arena, py.call_with(_NP_ARRAY, values))
+
+
+@compiled
+def _gather_number(call: Call, x: PyObject) -> None:
+    mine = python_numbers.room_for(call.arena, 1)
+    numbers.store(Number(mine.data), x, X, py.NULL)
+    sign(call, python_numbers.SIGNATURE)
+    call.nest = nests.flatten(call.arena, x, X)
+    call.has_scalars, call.argument = True, python_numbers.add_allgather(call, mine).address
+    call.finish = address_of(_as_array) if receives(call) else 0
+
+
+@compiled
+def _bind_gather(call: Call, x: PyObject, out: PyObject) -> None:
+    if py.type_of(x) != NDARRAY and out == py.NONE and kinds.kind_of(x).is_number:
+        return _gather_number(call, x)
+    source = call.subject = describe(call.arena, x, X)
+    call.has_scalars, target = source.is_scalar, NO_BUFFER
+    sign(call, signature_of(source))
+    if receives(call):
+        shape = on_stack(Words, _MOST_AXES)
+        shape[0] = call.engine.size
+        copy_bytes(shape.address + 8, source.shape.address, 8 * source.ndim)
+        target = result_for(call.arena, source, out, source.ndim + 1, shape)
+        # `allgather(out[rank], out=out)` needs no copy.
+        if not (
+            source.contiguous
+            and target.contiguous
+            and source.data == target.data + call.engine.rank * source.size
+        ):
+            source = protected(call, source, target)
+    return _add_gather(call, steps.GATHER, source, target, out)
+
+
+@compiled
+def _allgather(call: Call) -> None:
+    _bind_gather(call, call.args[0], call.args[1])
+
+
+@compiled
+def _gather(call: Call) -> None:
+    take_root(call, call.args[1])
+    _bind_gather(call, call.args[0], py.NONE)
+
+
+@compiled
+def _alltoall(call: Call) -> None:
+    source, out = describe(call.arena, call.args[0], X), call.args[1]
+    needs_entry_for_each_rank(call, source)
+    call.subject, target = source, result_for(call.arena, source, out, source.ndim, source.shape)
+    sign(call, signature_of(source))
+    _add_gather(call, steps.ALLTOALL, protected(call, source, target), target, out)
+
+
+BARRIER = method("barrier", _barrier)
+BROADCAST = method("broadcast", _broadcast)
+ALLGATHER = method("allgather", _allgather)
+GATHER = method("gather", _gather)
+ALLTOALL = method("alltoall", _alltoall)

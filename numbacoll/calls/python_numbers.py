@@ -1,0 +1,87 @@
+"""The Python numbers of a call, which travel together, and are combined once they are objects again."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from ..algorithms import moves, steps
+from ..algorithms.steps import add_step
+from ..arrays import numbers
+from ..arrays.arena import Arena, adopt, allocate
+from ..arrays.buffers import Buffer, Element, element_named, raw_bytes
+from ..arrays.kinds import kind_of
+from ..arrays.numbers import Number, Numbers
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, constant, inline
+from ..jit.intrinsics import address_of
+from ..jit.structs import PyObject
+from ..kernels.cpu.reductions import Op, reduction_of
+from ..numerics import dtypes
+from .call import Call
+
+SIGNATURE = -1  # of any number, whatever its type
+_FLOAT64, _COMPLEX128 = dtypes.NAMES.index("float64"), dtypes.NAMES.index("complex128")
+_TRUE_DIVIDE, _POSITIVE = constant("truediv", operator.truediv), constant("pos", operator.pos)
+_NP_FLOAT64 = constant("np.float64", np.float64)
+
+
+@callback
+def _element(index: int) -> Element:
+    return element_named(dtypes.NAMES[index])
+
+
+@inline
+def check_op(op: Op, number: Number) -> None:
+    index = _FLOAT64 if number.kind == numbers.FLOAT else _COMPLEX128
+    if number.kind >= numbers.FLOAT and not op.reductions[index]:
+        reduction_of(op, _element(index))
+
+
+@inline
+def room_for(arena: Arena, count: int) -> Buffer:
+    return raw_bytes(arena, allocate(arena, count * Number.BYTES), count * Number.BYTES)
+
+
+@compiled
+def add_allgather(call: Call, mine: Buffer) -> Numbers:
+    """Gives where every rank's will be, one rank after the other."""
+    everyone = room_for(call.arena, call.engine.size * mine.size // Number.BYTES)
+    add_step(call, steps.GATHER, address_of(moves.gather), mine, everyone).internal = True
+    return Numbers(everyone.data)
+
+
+@compiled
+def combine(call: Call, first: Number, stride: int) -> PyObject:
+    """The defined value of one number of each rank, which lie `stride` numbers apart."""
+    arena, op, count = call.arena, call.op, call.engine.size
+    values = py.Objects(allocate(arena, 8 * count))
+    for rank in range(count):
+        values[rank] = adopt(arena, numbers.load(Numbers(first.address)[rank * stride]))
+    while count > 1:
+        for i in range(count >> 1):
+            values[i] = adopt(arena, py.call_with(op.on_numbers, values[2 * i], values[2 * i + 1]))
+        values[count >> 1] = values[count - 1]  # an odd one out waits
+        count = (count + 1) >> 1
+    if op.averages:
+        return adopt(arena, py.call_with(_TRUE_DIVIDE, values[0], adopt(arena, py.new_int(call.engine.size))))
+    return (
+        adopt(arena, py.call_with(_POSITIVE, values[0]))
+        if op.adds_bools and call.engine.size == 1
+        else values[0]
+    )
+
+
+@callback
+def _as_numpy_scalar(given: Any, result: Any) -> Any:
+    return np.result_type(given, result).type(result)
+
+
+@inline
+def like(arena: Arena, given: PyObject, result: PyObject) -> PyObject:
+    """A NumPy scalar comes back as one."""
+    if py.type_of(given) == py.FLOAT or not kind_of(given).is_numpy_scalar:
+        return result
+    if py.type_of(result) == py.FLOAT and py.type_of(given) == _NP_FLOAT64:
+        return adopt(arena, py.call_with(_NP_FLOAT64, result))
+    return adopt(arena, _as_numpy_scalar(given, result))

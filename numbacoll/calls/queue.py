@@ -1,0 +1,220 @@
+"""Started calls run in order: on the background thread, or on a thread that waits for them if it comes first.
+
+Waking the background thread costs more than a small call does. So while calls keep coming it naps, and
+is woken only for a large one; the thread that waits usually finds its small call still in the queue.
+"""
+
+from ..algorithms.steps import PYTHON
+from ..arrays.arena import keep
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, inline
+from ..jit.intrinsics import (
+    address_of,
+    atomic_add,
+    atomic_claim,
+    atomic_load,
+    atomic_release,
+    atomic_store,
+    call_at,
+    fails,
+    unwind,
+)
+from ..jit.structs import PyObject
+from ..jit.system import SECOND, futex_wait, futex_wake, now, yield_core
+from ..transport.news import TICK_NANOSECONDS
+from ..transport.shm.bells import get_drowsy, get_up, ring
+from ..transport.waiting import YIELD_NANOSECONDS
+from .call import IN_STEP, Call, Queue, Shared
+from .transaction import execute, raise_failure, recover
+
+_NAP_NANOSECONDS = 500_000
+_NAPS = 20  # with no new call, before it sleeps until it is woken
+
+
+@inline
+def _lock(queue: Queue) -> None:
+    while not atomic_claim(queue.lock, 1):
+        yield_core()
+
+
+@inline
+def _drop_finished(queue: Queue) -> None:
+    """With the GIL. The count goes first, since freeing a call's arrays may run any code."""
+    count = atomic_load(queue.finished) - queue.dropped
+    if count:
+        queue.dropped += count
+        py.replace_items(queue.owners, 0, count, py.NULL)
+
+
+@compiled
+def wake(queue: Queue) -> None:
+    atomic_add(queue.work.rung, 1)
+    futex_wake(queue.work.rung)
+
+
+@inline
+def _is_brief(call: Call) -> bool:
+    size, step = 0, call.first
+    while step:
+        size += call.engine.ride_bytes if step.kind == PYTHON else step.source.size if step.source else 0
+        step = step.next
+    return call.engine.host_count == 1 and size < call.engine.ride_bytes
+
+
+@callback
+def _start_thread(shared: Shared) -> None:
+    shared.owner.value.background.start_thread()
+
+
+@compiled
+def add(call: Call) -> None:
+    """For the communicator's holder. Once it returns, the call belongs to whoever runs it."""
+    queue = call.shared.queue
+    if not queue.has_thread:
+        _start_thread(call.shared)
+    waker, is_brief = address_of(wake), _is_brief(call)
+    _drop_finished(queue)
+    py.append(queue.owners, call.arena.held)
+    call.stage, call.number = IN_STEP, atomic_load(queue.started)
+    _lock(queue)
+    if queue.first:
+        queue.last.next = call
+    else:
+        queue.first = call
+    queue.last = call
+    atomic_release(queue.lock, 0)
+    atomic_add(queue.started, 1)  # and only then look for a sleeper; see `bells`
+    if not is_brief or atomic_load(queue.work.sleepers):
+        call_at(waker, queue)
+
+
+@compiled
+def _run(call: Call) -> None:
+    call.engine.caller = call.address
+    if atomic_load(call.engine.standing.failed):
+        raise_failure(call.shared)
+    execute(call)
+    call.stage = IN_STEP
+
+
+@compiled
+def _run_next(queue: Queue) -> bool:
+    """Without the GIL. False if there is no call, or another thread is running one.
+
+    A call's exception is kept for its handle. One that is not the call's own, such as Ctrl-C, is raised too.
+    """
+    body = address_of(_run)
+    if atomic_load(queue.finished) == atomic_load(queue.started) or not atomic_claim(queue.runner, 1):
+        return False
+    interruption = py.NULL
+    if atomic_load(queue.finished) != atomic_load(queue.started):
+        _lock(queue)
+        call = queue.first
+        queue.first = call.next
+        atomic_release(queue.lock, 0)
+        if fails(body, call):
+            gil = py.ensure_gil()
+            error = recover(call, is_queued=True)
+            call.error = call.error if call.error else keep(call.arena, error)
+            if error == call.error:
+                py.decref(error)
+            else:
+                interruption = error
+            py.restore_gil(gil)
+        atomic_add(queue.finished, 1)  # releases the call's results; it may be freed from now on
+    atomic_store(queue.runner, 0)
+    ring(queue.done)
+    if interruption:
+        gil = py.ensure_gil()
+        py.set_exception(interruption)
+        py.restore_gil(gil)
+        unwind()
+    return True
+
+
+@inline
+def _await_runner(queue: Queue, count: int) -> None:
+    """Until it lets go, unless that many calls have finished."""
+    rung = get_drowsy(queue.done)
+    if atomic_load(queue.runner) and atomic_load(queue.finished) < count:
+        futex_wait(queue.done.rung, rung, TICK_NANOSECONDS)
+    get_up(queue.done)
+
+
+@callback
+def _hear_signals() -> None:
+    """Entering Python runs their handlers."""
+
+
+@compiled
+def _help_until(queue: Queue, count: int) -> None:
+    began = 0
+    while atomic_load(queue.finished) < count:
+        if not _run_next(queue):
+            began = began if began else now()
+            if now() - began < YIELD_NANOSECONDS:
+                yield_core()
+            else:
+                _hear_signals()
+                _await_runner(queue, count)
+
+
+@compiled
+def await_finished(shared: Shared, count: int) -> None:
+    """With the GIL: until that many calls have finished."""
+    queue = shared.queue
+    if atomic_load(queue.finished) < count:
+        py.without_gil(address_of(_help_until), queue.address, count)
+    _drop_finished(queue)
+
+
+@compiled
+def _serve(queue: Queue) -> None:
+    naps = seen = 0
+    while True:
+        rung, started = atomic_load(queue.work.rung), atomic_load(queue.started)
+        naps, seen = naps + 1 if started == seen else 0, started
+        if atomic_load(queue.closing):
+            return
+        if atomic_load(queue.finished) < started:
+            if not _run_next(queue):
+                _await_runner(queue, started)
+        elif naps < _NAPS:
+            futex_wait(queue.work.rung, rung, _NAP_NANOSECONDS)
+        else:
+            get_drowsy(queue.work)
+            if atomic_load(queue.started) == started:
+                futex_wait(queue.work.rung, rung, 3600 * SECOND)
+            get_up(queue.work)
+
+
+@compiled
+def serve(queue: Queue) -> None:
+    """The background thread, until the queue is closing."""
+    py.without_gil(address_of(_serve), queue.address)
+
+
+@inline
+def _call_in(held: PyObject) -> Call:
+    return Call(py.bytearray_start(py.list_item(held, 0)))
+
+
+@compiled
+def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """A builtin that takes what the door gave. It waits, and gives the call's result or raises its error."""
+    shared, call = Shared(py.as_word(owner)), _call_in(args[0])
+    if shared.unusable and atomic_load(shared.queue.finished) <= call.number:
+        raise_failure(shared)
+    await_finished(shared, call.number + 1)
+    if call.error:
+        py.throw(py.new_reference(call.error))
+    if call.finish:
+        call_at(call.finish, call)
+        call.finish = 0
+    return py.new_reference(call.result)
+
+
+@compiled
+def is_finished(held: PyObject) -> bool:
+    call = _call_in(held)
+    return atomic_load(call.shared.queue.finished) > call.number

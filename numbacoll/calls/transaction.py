@@ -1,0 +1,130 @@
+"""A call from its arguments to its result, and the one place where its exceptions end up.
+
+All of it is compiled, so Python's signal handlers run only before it, after it, or inside a callback.
+An exception therefore either finds the ranks in step, or passes through `recover`.
+"""
+
+from typing import NoReturn
+
+from ..algorithms import steps
+from ..algorithms.steps import EVERY_RANK
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, early, inline, text
+from ..jit.intrinsics import address_of, atomic_load, atomic_store, call_at, on_stack
+from ..jit.structs import PyObject
+from .call import BINDING, COLLECTIVE, IN_STEP, INNER, LOCAL, OPEN, RECORDED, Call, Method, Shared
+
+_SETTLE = text("settle")
+_ATTEMPTS = 100  # at settling, each of which a further signal's exception may cut short
+
+
+@callback
+def _load_binder(method: Method) -> int:
+    method.bind = method.binder.value.load()
+    return method.bind
+
+
+@callback
+def _lower(call: Call) -> None:
+    call.shared.owner.value.lower(call)
+
+
+@callback
+def _raise_unreported(shared: Shared) -> None:
+    shared.owner.value.background.raise_dropped()
+
+
+@callback
+def raise_failure(shared: Shared) -> NoReturn:
+    raise shared.owner.value.failure()
+
+
+@inline
+def begin(call: Call, shared: Shared, mode: int, args: py.Objects) -> None:
+    """The first of a door's arguments is the method."""
+    call.shared, call.engine, call.mode = shared, shared.engine, mode
+    call.method, call.args = Method(py.as_word(args[0])), py.Objects(args.address + 8)
+    call.signature, call.root, call.result = call.method.signature, EVERY_RANK, py.NONE
+    call.has_check = call.method.scope == COLLECTIVE
+    call.uncounted = call.has_check and mode != INNER
+
+
+@inline
+def lower_if_needed(call: Call) -> None:
+    """Arrays that another library takes."""
+    if call.subject and (call.subject.device or call.shared.has_backend) and call.mode != INNER:
+        _lower(call)
+
+
+@early
+@compiled
+def bind(call: Call) -> None:
+    """Check the arguments, and turn them into steps. Nothing that the caller can see changes yet."""
+    method, shared = call.method, call.shared
+    if method.scope != LOCAL and call.mode != RECORDED and call.mode != INNER:
+        if atomic_load(call.engine.standing.failed):
+            raise_failure(shared)
+        call.stage = BINDING
+        if shared.has_unreported:
+            _raise_unreported(shared)
+    call_at(method.bind if method.bind else _load_binder(method), call)
+    if call.mode != RECORDED:
+        lower_if_needed(call)
+
+
+@early
+@compiled
+def execute(call: Call) -> None:
+    """Run the steps. It needs no GIL."""
+    engine = call.engine
+    engine.next_look, engine.progress = 0, engine.progress + 1
+    engine.standing.entered += call.uncounted
+    call.uncounted, call.stage = False, OPEN
+    if call.has_check:
+        steps.run_checked(engine, call.first, call.signature)
+    else:
+        steps.run(engine, call.first)
+    engine.standing.stalled = False
+
+
+@early
+@compiled
+def conduct(call: Call) -> None:
+    """A blocking call, once the engine is this thread's."""
+    bind(call)
+    if call.first or call.has_check:
+        py.without_gil(address_of(execute), call.address)
+    if call.resume:
+        call.first, call.has_check = steps.Step(0), False
+        call_at(call.resume, call)
+        lower_if_needed(call)
+        if call.first:
+            py.without_gil(address_of(execute), call.address)
+    call.stage = IN_STEP
+    if call.finish:
+        call_at(call.finish, call)
+
+
+@inline
+def recover(call: Call, is_queued: bool = False) -> PyObject:
+    """Take the exception that is set, and give the one for the caller. It never raises.
+
+    `Dispatcher.settle` brings the ranks back in step, or tells them that this one has given up.
+    """
+    args = on_stack(py.Objects, 5)
+    args[0], args[1], args[2] = call.shared.owner, py.take_exception(), py.new_int(call.address)
+    settled = py.NULL
+    for attempt in range(_ATTEMPTS):
+        args[3], args[4] = py.TRUE if is_queued else py.FALSE, py.TRUE if attempt else py.FALSE
+        settled = py.try_method(_SETTLE, args, 5)
+        replacement = settled if settled else py.take_exception()
+        py.decref(args[1])
+        args[1] = replacement
+        if settled:
+            break
+    py.decref(args[2])
+    if not settled and call.stage != IN_STEP and not call.shared.unusable:
+        # Python cannot run at all, as at the limit of recursion. The next call or the close tells the others.
+        atomic_store(call.engine.standing.failed, 1)
+        atomic_store(call.engine.segment.abandoned, 1)
+    return args[1]

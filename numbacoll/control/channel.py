@@ -1,0 +1,201 @@
+"""`Channel`: one rank's connection to its world. It sees a wait through to a result or a named failure."""
+
+import concurrent.futures
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from numbacoll_tracker.membership import Member
+from numbacoll_tracker.protocol import Message
+
+from .. import errors
+from ..jit.structs import Atomic, Inline, Struct
+from . import stall_diagnosis
+from .agreement import Agreement, Decision
+from .liveness import Failure, Liveness
+from .node import Node
+from .stall_diagnosis import Activity
+from .wire import Wire
+
+T = TypeVar("T")
+
+TICK = 0.05  # how often a wait looks for signals and for news of failures
+_SHRINK = "shrink()"
+_CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
+
+
+class Standing(Struct):
+    """What the engine and the control thread both need to know."""
+
+    failed: Inline[Atomic]  # set by any thread; no further call starts
+    entered: int  # collectives begun
+    stalled: bool  # the present call has been seen to stand still
+
+
+class Channel:
+    def __init__(self, node: Node, timeout: float | None) -> None:
+        """`node` has its place. Nothing waits for another rank, or serves one, until `connect`."""
+        self.node, self.timeout = node, timeout
+        self.rank, self.size = node.rank, node.size
+        self.standing = Standing.new()
+        self.failure_hooks: list[Callable[[], None]] = []
+        self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
+        self.liveness = Liveness(node, self._on_failure)
+        self.agreement = Agreement(node, self.liveness)
+        self._waiting: tuple[str | None, int | None] = (None, None)
+        self._news: tuple[Failure | None, dict[int, int]] = (None, {})
+        self._asked_at = -float("inf")
+        node.handlers["status"] = self._on_status
+
+    def connect(self, complete: bool) -> None:
+        """`complete` says that the node knows every member already."""
+        self.node.open()
+        self.wait(self.node.post(self.liveness.assemble(complete)), "joining", self.liveness.unlinked)
+
+    # Failures
+
+    def _on_failure(self) -> None:
+        self.standing.failed.value = 1
+        for hook in self.failure_hooks:
+            hook()
+
+    def check(self) -> None:
+        if self.liveness.failure:
+            raise self.liveness.failure.error()
+
+    def _fail(self, kind: type[errors.RankError], text: str, ranks: Sequence[int]) -> errors.RankError:
+        return self.liveness.fail(Failure.of(kind, text, ranks)).error()
+
+    def abort(self, reason: str) -> Failure:
+        text = f"{self.node.name(self.rank)} aborted: {reason}"
+        return self.liveness.fail(Failure.of(errors.AbortedError, text, [self.rank]))
+
+    def names(self, ranks: Sequence[int]) -> str:
+        shown = ", ".join(map(self.node.name, ranks[:16]))
+        return shown if len(ranks) <= 16 else f"{shown} and {len(ranks) - 16} more"
+
+    def cause(self, suspect: int) -> errors.RankError:
+        """Why a peer's connection broke: it may only have given up because of another rank."""
+        self.liveness.watch(suspect)
+        deadline = time.monotonic() + _CAUSE_SECONDS
+        while not self.liveness.failure and time.monotonic() < deadline:
+            if suspect in self.liveness.departed:
+                return self._left([suspect], "a transfer")
+            time.sleep(0.001)
+        return self.liveness.lose(suspect).error()
+
+    def blame(self, problem: str) -> errors.RankError:
+        """For an error that names no rank: the failure behind it, or else this rank's abort."""
+        deadline = time.monotonic() + _CAUSE_SECONDS
+        while not self.liveness.failure and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return self.abort(problem).error()
+
+    def _left(self, ranks: Sequence[int], call: str) -> errors.RankError:
+        text = f"{self.names(ranks)} closed the communicator or exited, but {call} needs it"
+        return self._fail(errors.RankFailedError, text, ranks)
+
+    # Waiting
+
+    def activity(self) -> Activity:
+        failure, is_current = self.liveness.failure, self.standing.stalled or self._waiting[0] == _SHRINK
+        waiting = self._waiting if is_current else (None, None)
+        return Activity(self.standing.entered, *waiting, failure.text if failure else None)
+
+    async def _on_status(self, peer: Wire, request: Message) -> None:
+        if request.get("timed_out"):
+            self._asked_at = time.monotonic()
+        await peer.send(self.activity()._asdict())
+
+    def _survey(self) -> dict[int, Activity | None]:
+        others = {rank: self.node.address(rank) for rank in list(self.node.members) if rank != self.rank}
+        return self.node.post(stall_diagnosis.survey(others, self.node.key, timed_out=True)).result()
+
+    def note_news(self) -> None:
+        self._news = self.liveness.failure, dict(self.liveness.departed)
+
+    def stalled(
+        self, call: str, since: float, peer: int | None, suspects: Callable[[], list[int]] = list
+    ) -> None:
+        """Raise if a wait that has made no progress `since` then cannot end. A message names its `peer`.
+
+        Only news from before the last look counts: a rank may do its part and leave just after it.
+        """
+        self._waiting, self.standing.stalled = (call, peer), True
+        failure, departed = self._news
+        self.note_news()
+        if failure:
+            raise failure.error()
+        if departed:
+            entered = self.standing.entered
+            needed = [r for r, done in departed.items() if (done < entered if peer is None else r == peer)]
+            if needed:
+                raise self._left(sorted(needed), call)
+            for rank in suspects():
+                self.liveness.watch(rank)
+        now = time.monotonic()
+        # Ranks take turns, and hold back for one that is asking already, so a large world asks once.
+        if (
+            self.timeout is not None
+            and now - since > self.timeout + min(self.rank, 50) * 0.005
+            and now - self._asked_at > 3
+        ):
+            late = (
+                stall_diagnosis.culprits(self._survey() | {self.rank: self.activity()}, self.rank)
+                or suspects()
+            )
+            where = (
+                call
+                if peer is not None or self.standing.entered < 1
+                else f"collective #{self.standing.entered}, {call},"
+            )
+            self.liveness.lost.update(late)
+            awaited = self.names(late) or "work that every rank has begun"
+            text = f"{where} waited {self.timeout:g} s for {awaited}"
+            raise self._fail(errors.CollectiveTimeoutError, text, late)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around any wait. A rank that leaves one half done can never be in step again."""
+        try:
+            yield
+        except BaseException as error:
+            self.give_up(error)
+            raise
+        finally:
+            self.standing.stalled = False
+
+    def give_up(self, error: BaseException) -> None:
+        self.abort(f"{type(error).__name__} {error}".strip())
+
+    def wait(
+        self, future: concurrent.futures.Future[T], call: str, suspects: Callable[[], list[int]] = list
+    ) -> T:
+        since = time.monotonic()
+        with self.waiting():
+            while not concurrent.futures.wait([future], TICK).done:
+                self.stalled(call, since, None, suspects)
+        return future.result()
+
+    def await_survivors(self, member: Member) -> Decision:
+        """Agree on who is left. `member` is this rank's address in the next world."""
+        self.abort("it called shrink()")  # the first cause stands; without one, this gets the others here
+        self._waiting = _SHRINK, None  # from now on, since a rank that times out calls it again
+        agreeing = self.node.post(self.agreement.agree(member))
+        try:
+            if concurrent.futures.wait([agreeing], self.timeout).done:
+                return agreeing.result()
+            answers = self._survey()
+            late = sorted(rank for rank, doing in answers.items() if doing is None or doing.call != _SHRINK)
+            raise errors.CollectiveTimeoutError(
+                f"shrink() waited {self.timeout:g} s for {self.names(late)}", late
+            )
+        finally:
+            agreeing.cancel()
+
+    def close(self) -> None:
+        self.before_goodbye.close()
+        self.node.post(self.liveness.leave(self.standing.entered)).result()
+        self.node.close()
+        self.after_goodbye.close()

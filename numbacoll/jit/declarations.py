@@ -1,0 +1,67 @@
+"""What the compiler must know of a function that compiled code calls: its kind, name and signature."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from .structs import Member, PyObject, StructType
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _member(annotation: Any) -> Member:
+    """Whatever is not a number or a struct is a Python object."""
+    kind = typing.get_args(annotation)[0] if typing.get_origin(annotation) is typing.Annotated else annotation
+    native = kind in (int, bool, float) or isinstance(kind, StructType)
+    return Member.of(annotation if native else PyObject)
+
+
+class Declaration(Generic[P, R]):
+    def __init__(self, function: Callable[P, R]) -> None:
+        self.function = function
+        self.name = f"{function.__module__}.{function.__qualname__}"
+
+    @functools.cached_property
+    def parameters(self) -> list[Member]:
+        hints = typing.get_type_hints(self.function, include_extras=True)
+        return [_member(hints[name]) for name in inspect.signature(self.function).parameters]
+
+    @functools.cached_property
+    def result(self) -> Member | None:
+        hint = typing.get_type_hints(self.function, include_extras=True)["return"]
+        return None if hint in (type(None), typing.NoReturn) else _member(hint)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        raise TypeError(f"only compiled code can call {self.name}")
+
+
+class Inlined(Declaration[P, R]):
+    """It is linked into its callers, under its name."""
+
+
+class Separate(Declaration[P, R]):
+    """Its address is in the word `NAME.slot`; while that is 0, calling the object `NAME.load` fills it in."""
+
+
+class InPython(Declaration[P, R]):
+    """The symbol `NAME` is a Python callable."""
+
+
+class External(Declaration[P, R]):
+    def __init__(self, function: Callable[P, R], symbol: str, failure: int | None) -> None:
+        super().__init__(function)
+        self.symbol, self.failure = symbol, failure
+
+
+class Intrinsic(Declaration[P, R]):
+    def __init__(self, function: Callable[P, R], emit: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self.emit = emit
+
+
+def intrinsic(emit: Callable[..., Any]) -> Callable[[Callable[P, R]], Intrinsic[P, R]]:
+    """What Python cannot spell. `emit(builder, *arguments)` writes its LLVM instructions."""
+    return lambda function: Intrinsic(function, emit)

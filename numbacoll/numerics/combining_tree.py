@@ -1,0 +1,19 @@
+"""The fixed binary tree in which ranks' values combine, which makes every path give the same bits."""
+
+from collections.abc import Sequence
+
+Subtree = tuple[int, int]  # the ranks from one up to another
+
+
+def children(tree: Subtree) -> tuple[Subtree, Subtree]:
+    """Pairing neighbours round after round leaves the largest power of two on the left."""
+    low, high = tree
+    middle = low + (1 << (high - low - 1).bit_length() - 1)
+    return (low, middle), (middle, high)
+
+
+def cover(host_of: Sequence[int], tree: Subtree) -> list[Subtree]:
+    """The largest subtrees that each lie on one host, in rank order."""
+    if len(set(host_of[tree[0] : tree[1]])) == 1:
+        return [tree]
+    return [part for child in children(tree) for part in cover(host_of, child)]

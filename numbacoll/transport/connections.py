@@ -1,0 +1,100 @@
+"""`Connections`: owns a transport's memory and sockets, and sees its long waits through."""
+
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..control.channel import TICK, Channel
+from ..jit.structs import Array, Inline, PyObject, Words
+from ..jit.system import PollEntry
+from ..kernels.cpu import cores
+from .shm import regions, segment
+from .shm.handover import Handover
+from .shm.memory import Mapping
+from .state import MESSAGES, STAGING_BYTES, Link, Links, Transfer, Transport
+from .tcp.links import Sockets
+from .topology import Topology
+
+_SPINS = 200  # about 5 us, after which a yield costs little beside the wait
+
+
+class Connections:
+    def __init__(self, channel: Channel, transport: Transport) -> None:
+        """Before the channel connects, since a peer may then ask for a socket or for memory at once."""
+        self.channel, self.transport = channel, transport
+        # Set by whoever runs calls: the present one's text, and whether it is a message.
+        self.describe_call: Callable[[], tuple[str, bool]] = lambda: ("joining", False)
+        self.spill: object = None  # a message that is too large for the scratch memory
+        self._owned: list[object] = []
+        self._progress, self._since, self._call = -1, 0.0, ("", False)
+        transport.owner, transport.standing = PyObject(id(self)), channel.standing
+        transport.rank, transport.size = channel.rank, channel.size
+        transport.links = Links(self.reserve((MESSAGES + 1) * channel.size * Link.BYTES))
+        self._sockets, self._handover = Sockets(channel.node, transport.links), Handover(channel)
+        self._regions = regions.Regions(transport)
+        channel.before_goodbye.callback(self._drain)
+        channel.after_goodbye.callback(self._owned.clear)
+        channel.after_goodbye.callback(self._sockets.close)
+
+    def _drain(self) -> None:
+        if not self.channel.liveness.failure:
+            self._sockets.drain()
+
+    def reserve(self, size: int) -> int:
+        """The address of private zeroed memory that lasts until the close. It costs nothing until touched."""
+        self._owned.append(mapping := Mapping(size))
+        return mapping.address
+
+    def _words(self, values: Sequence[int]) -> Words:
+        self._owned.append(array := np.array(values, np.int64))
+        return Words(array.ctypes.data)
+
+    def connect(self, share_memory: bool) -> None:
+        """Once the channel has connected. Collective."""
+        transport, node = self.transport, self.channel.node
+        self.machines = Topology(node.rank, [node.members[rank].machine for rank in range(node.size)])
+        shares = share_memory and sys.platform == "linux"
+        self.topology = topology = self.machines if shares else Topology(node.rank, range(node.size))
+        transport.host, transport.host_count = topology.host, len(topology.hosts)
+        transport.index, transport.local_size = topology.index, len(topology.local)
+        transport.host_of, transport.index_of = self._words(topology.host_of), self._words(topology.index_of)
+        transport.members = self._words(list(itertools.chain(*topology.hosts)))
+        transport.host_starts = self._words(list(itertools.accumulate(map(len, topology.hosts), initial=0)))
+
+        # Enough for three chunks of a reduction, each with a share of every subtree for every host.
+        most = 3 * (len(topology.local) * len(topology.hosts) + 3 * node.size) + 16
+        transport.unused = Transfer(self.reserve(most * Transfer.BYTES))
+        transport.polls = Array[Inline[PollEntry]](self.reserve(most * PollEntry.BYTES))
+        transport.staging = self.reserve(STAGING_BYTES)
+        own_cores = max(cores.available(), (os.cpu_count() or 1) * (cores.available() == 1))
+        transport.spins = 0 if len(self.machines.local) > own_cores else _SPINS
+
+        layout = segment.Layout(len(topology.local))
+        self._owned.append(mapping := self._handover.share(layout.size, topology.local, "joining"))
+        layout.install(transport, topology, mapping.address)
+
+    def shared_bytes(self, size: int) -> np.ndarray:
+        """Memory that the host's other ranks can reach. All of them call this with the same size."""
+        local = self.topology.local
+        mapping = self._handover.share(len(local) * regions.stride_for(size), local, "empty()")
+        return self._regions.add(mapping, size)
+
+    def open_socket(self, purpose: int, peer: int) -> None:
+        self.channel.node.post(self._sockets.open(purpose, peer)).result()
+
+    def attend(self, peer: int) -> None:
+        """Once in each tick of a call. It raises if the call cannot end."""
+        if self._progress != self.transport.progress:
+            self._progress, self._since, self._call = (
+                self.transport.progress,
+                time.monotonic() - TICK,
+                ("", False),
+            )
+            self.channel.note_news()
+            return
+        text, is_message = self._call = self._call if self._call[0] else self.describe_call()
+        self.channel.stalled(text, self._since, peer if is_message else None, [peer].copy)

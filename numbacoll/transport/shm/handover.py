@@ -1,0 +1,63 @@
+"""The same memory on every rank of a host: the first rank makes it, and the others ask for its descriptor."""
+
+import asyncio
+import contextlib
+import os
+import socket
+
+from numbacoll_tracker.protocol import Message, field
+
+from ...control import wire
+from ...control.channel import Channel
+from ...control.node import local_address
+from ...control.wire import PEER_ERRORS, Wire
+from .memory import Mapping, create_shared
+
+
+class Handover:
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._node = channel, channel.node
+        self._offers: dict[int, asyncio.Future[tuple[int, asyncio.Queue[None]]]] = {}
+        self._count = 0
+        self._node.handlers["memory"] = self._on_memory
+
+    def share(self, size: int, local: list[int], call: str) -> Mapping:
+        """All the `local` ranks call this, with the same size."""
+        if len(local) == 1:
+            return Mapping(size)
+        self._count += 1
+        try:
+            return self._channel.wait(self._node.post(self._map(self._count, size, local)), call)
+        except (*PEER_ERRORS, MemoryError) as error:
+            if isinstance(error, ConnectionError):
+                raise self._channel.cause(local[0]) from None
+            raise self._channel.abort(f"cannot share memory: {error}").error() from error
+
+    def _offer(self, number: int) -> asyncio.Future[tuple[int, asyncio.Queue[None]]]:
+        return self._offers.setdefault(number, self._node.loop.create_future())
+
+    async def _map(self, number: int, size: int, local: list[int]) -> Mapping:
+        if self._node.rank != local[0]:
+            address = local_address(self._node.members[local[0]])
+            request = {"op": "memory", "number": number}
+            with contextlib.closing(await wire.dial(address, self._node.key, request)) as peer:
+                descriptor = await peer.receive_descriptor()
+        else:
+            descriptor = create_shared(size)
+        try:
+            if self._node.rank == local[0]:
+                served: asyncio.Queue[None] = asyncio.Queue()
+                self._offer(number).set_result((descriptor, served))
+                for _ in local[1:]:
+                    await served.get()
+            return Mapping(size, descriptor)
+        finally:
+            self._offers.pop(number, None)
+            os.close(descriptor)
+
+    async def _on_memory(self, peer: Wire, request: Message) -> None:
+        number = field(request, "number", int)
+        descriptor, served = await asyncio.shield(self._offer(number))
+        if number in self._offers and peer.sock.family == socket.AF_UNIX:
+            socket.send_fds(peer.sock, [b"\0"], [descriptor])
+            served.put_nowait(None)

@@ -1,0 +1,100 @@
+"""Moving a transfer on through shared memory: by copying it into a ring, or by lending it where it lies.
+
+Each counter of a ring has one writer. Its store releases the bytes written or the room made, and the
+other end's load acquires them.
+"""
+
+from ...jit.functions import compiled, inline
+from ...jit.intrinsics import atomic_add, atomic_load, atomic_store, copy_bytes, on_stack
+from ...jit.system import IoVector, read_process
+from ...kernels.cpu.copies import address_in, deposit, read, write
+from .. import news
+from ..state import Frame, Ring, Transfer, Transport
+from .bells import ring
+
+LOAN_BYTES = 32 << 10  # below this, the system call costs more than the second copy
+_RING_STEP = 32 << 10  # published at a time, so that the reader works while the writer does
+_PAGE = 4096
+_LOAN_STEP = 4 << 20
+_STAGED_STEP = 128 << 10  # it stays in the L2 cache
+
+
+@inline
+def _is_on_loan(transfer: Transfer) -> bool:
+    return bool(transfer.frame) and transfer.frame.loan != 0
+
+
+@inline
+def _next_bytes(transport: Transport, transfer: Transfer, wanted: int) -> int:
+    """How many of them can pass now. The other end's counter is read only if the last look was too short."""
+    queue = transfer.queue
+    if queue.limit - queue.position < wanted:
+        if transfer.sends:
+            queue.limit = atomic_load(queue.ring.taken) + transport.ring_bytes
+        else:
+            queue.limit = atomic_load(queue.ring.written)
+    until_wrap = transport.ring_bytes - (queue.position & (transport.ring_bytes - 1))
+    return min(min(wanted, queue.limit - queue.position), until_wrap)
+
+
+@compiled
+def _borrow(transport: Transport, transfer: Transfer) -> int:
+    """Read the next part of a payload from the sender's memory."""
+    here, there, count = on_stack(IoVector), on_stack(IoVector), transfer.left
+    if transfer.buffer or transfer.offset:
+        target, source = address_in(transfer.buffer, transfer.offset), transfer.frame.loan
+        # On Zen 3 the kernel's copy was five times slower to a place just past the source's in its page.
+        staged = not target or 0 < (target - source) & (_PAGE - 1) < 32
+        here.start = transport.staging + ((source + _PAGE // 2) & (_PAGE - 1)) if staged else target
+        there.start = source
+        here.length = there.length = min(count, _STAGED_STEP if staged else _LOAN_STEP)
+        count = read_process(transfer.link.seat.pid, here, 1, there, 1, 0)
+        # A lender that gives up says so before its caller can touch the array.
+        if count <= 0 or atomic_load(transport.segment.abandoned):
+            news.broken(transport, transfer.peer)
+        if staged:
+            write(transfer.buffer, transfer.offset, here.start, count)
+        transfer.offset += count
+        transfer.frame.loan += count
+    transfer.left -= count
+    if not transfer.left:
+        atomic_add(transfer.queue.ring.loans_returned, 1)
+        ring(transfer.link.seat.bell)
+    return count
+
+
+@compiled
+def advance(transport: Transport, transfer: Transfer) -> int:
+    """Move what can be moved without waiting, and give the count of bytes."""
+    queue, frame_left = transfer.queue, transfer.frame_left
+    if not frame_left and _is_on_loan(transfer):
+        if not transfer.sends:
+            return _borrow(transport, transfer)
+        if atomic_load(queue.ring.loans_returned) < queue.loans:
+            return 0
+        transfer.left = 0
+        return 1
+
+    # A receiver cannot tell what follows a frame until it has all of it.
+    payload = 0 if frame_left and (_is_on_loan(transfer) or not transfer.sends) else transfer.left
+    count = _next_bytes(transport, transfer, min(frame_left + payload, _RING_STEP))
+    if not count:
+        return 0
+    flat = queue.ring.address + Ring.BYTES + (queue.position & (transport.ring_bytes - 1))
+    framed = min(count, frame_left)
+    if framed:
+        frame = transfer.frame.address + Frame.BYTES - frame_left
+        copy_bytes(flat if transfer.sends else frame, frame if transfer.sends else flat, framed)
+        transfer.frame_left -= framed
+        queue.loans += not transfer.frame_left and _is_on_loan(transfer)
+    if count > framed and (transfer.buffer or transfer.offset):
+        if transfer.sends:
+            read(transfer.buffer, transfer.offset, flat + framed, count - framed)
+        else:
+            deposit(transfer.buffer, transfer.offset, flat + framed, count - framed, transfer.streams)
+        transfer.offset += count - framed
+    transfer.left -= count - framed
+    queue.position += count
+    atomic_store(queue.ring.written if transfer.sends else queue.ring.taken, queue.position)
+    ring(transfer.link.seat.bell)
+    return count

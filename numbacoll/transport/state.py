@@ -1,0 +1,173 @@
+"""The transport's structs. Python fills them in once for a communicator, and compiled code runs on them."""
+
+from ..arrays.buffers import Buffer
+from ..control.channel import Standing
+from ..jit.structs import LINE, Array, Atomic, Inline, OnNewLine, PyObject, Struct, Words
+from ..jit.system import PollEntry
+
+# Shared by the ranks of a host
+
+
+class Bell(Struct):
+    """A futex to sleep on; see `bells`."""
+
+    rung: Inline[Atomic]
+    sleepers: Inline[Atomic]
+
+
+class Segment(Struct):
+    """The head of a host's shared memory."""
+
+    bell: OnNewLine[Inline[Bell]]  # for syncs
+    abandoned: OnNewLine[Inline[Atomic]]  # a rank gave up in the middle of a call
+
+
+class Seat(Struct):
+    """What the host's other ranks know of one."""
+
+    bell: OnNewLine[Inline[Bell]]  # for its rings
+    pid: int
+    pid_namespace: int
+    proof: int  # a random word, and where that process has it; see `cross_memory`
+    proof_address: int
+    can_read: bool
+
+
+class Slot(Struct):
+    """A rank's place on a board. A tiny payload follows at once, in the same cache line."""
+
+    epoch: Inline[Atomic]
+    signature: int
+    length: int
+
+
+INLINE_BYTES = 40
+SLOT_BYTES = 512 << 10  # for a payload that starts a LINE in
+SLOT_STRIDE = SLOT_BYTES + 9 * LINE  # an odd count keeps the slots in different cache sets
+
+
+class Ring(Struct):
+    """Carries one rank's bytes to another. They follow this header."""
+
+    written: OnNewLine[Inline[Atomic]]
+    taken: OnNewLine[Inline[Atomic]]
+    loans_returned: Inline[Atomic]
+
+
+# Private to a rank
+
+COLLECTIVES, MESSAGES = 0, 1  # each pair of ranks has a link for either purpose
+UNOPENED, CONNECTING, LOST = 0, -1, -2
+
+
+class Queue(Struct):
+    """One direction of a link. Its transfers move in the order in which they were posted."""
+
+    posted: int
+    finished: int
+    ring: Ring  # null between hosts
+    position: int  # this end's counter in the ring
+    limit: int  # how far it may go, by the last look at the other end's
+    loans: int
+
+
+class Link(Struct):
+    socket: Inline[Atomic]  # one of the states above, or else its descriptor plus 1
+    seat: Seat
+    outgoing: Inline[Queue]
+    incoming: Inline[Queue]
+
+
+Links = Array[Inline[Link]]
+
+
+class Frame(Struct):
+    """Goes ahead of a payload where the receiver must learn something first."""
+
+    offer: int  # a signature of the payload
+    want: int  # and of what the sender expects back
+    length: int
+    loan: int  # the payload's address in the sender, if the receiver is to read it there
+
+
+class Batch(Struct):
+    """Transfers that are waited for together."""
+
+    posted: int
+    finished: Inline[Atomic]
+
+
+class Transfer(Struct):
+    next: "Transfer"
+    batch: Batch
+    peer: int
+    purpose: int
+    link: Link
+    queue: Queue
+    ticket: int
+    sends: bool
+    streams: bool  # what arrives goes past the cache
+    frame: Frame
+    frame_left: int
+    own_frame: Inline[Frame]
+    buffer: Buffer
+    offset: int  # with no buffer, an address; and if that is 0, what arrives is dropped
+    left: int
+
+
+class Region(Struct):
+    """The memory of one `empty()` call: a part of `stride` bytes for each rank."""
+
+    number: int  # 0 once it has been freed
+    start: int
+    stride: int
+
+
+class Transport(Struct):
+    owner: PyObject  # its `Connections`
+    standing: Standing
+    rank: int
+    size: int
+
+    # Hosts
+    host: int
+    host_count: int
+    index: int  # among the ranks of this host
+    local_size: int
+    host_of: Words
+    index_of: Words
+    members: Words  # all ranks, host by host
+    host_starts: Words  # where each host's begin there, and then their count
+
+    # Shared memory
+    segment: Segment
+    seat: Seat
+    next_board: int  # the one that is being written
+    last_board: int  # the one that the last sync published
+    epoch: int  # syncs completed
+    ring_bytes: int
+    cross_memory: bool  # the host's ranks can read each other's memory
+    regions: Array[Inline[Region]]
+    region_count: int
+
+    # Transfers
+    links: Links  # by purpose, and then by rank
+    pending: Transfer
+    last_pending: Transfer
+    completed: Inline[Atomic]  # how many so far
+    free: Transfer
+    unused: Transfer  # the start of the pool's untouched rest
+    staging: int  # STAGING_BYTES, between the kernel and strided arrays
+
+    # Waiting
+    spins: int  # how often to spin before yielding the core
+    progress: int  # it grows with every sync and byte, which tells a slow call from a stuck one
+    next_look: int  # when to look for signals and news; 0 until the call has read the clock
+    awaited: int  # a rank that the last pass over the transfers was held up by
+    polls: Array[Inline[PollEntry]]  # and the sockets
+    poll_count: int
+    awaits_ring: bool
+    awaits_connection: bool
+
+
+STAGING_BYTES = 256 << 10

@@ -1,0 +1,1 @@
+"""TCP, between ranks that share no memory."""

@@ -1,0 +1,72 @@
+"""Opens a data socket to a peer when it is first needed. The lower rank dials."""
+
+import contextlib
+import fcntl
+import socket
+import sys
+import termios
+import time
+
+from numbacoll_tracker.protocol import Message, ProtocolError, field
+
+from ...control.node import Node
+from ...control.wire import PEER_ERRORS, Wire
+from ...jit.structs import Atomic
+from ..state import COLLECTIVES, CONNECTING, LOST, MESSAGES, UNOPENED, Links
+
+DRAIN_SECONDS = 5.0
+
+
+class Sockets:
+    """Only the control thread writes a link's `socket`, so no state is overwritten."""
+
+    def __init__(self, node: Node, links: Links) -> None:
+        self._node, self._links = node, links
+        self._sockets: list[socket.socket] = []
+        node.handlers["data"] = self._on_data
+
+    def _state(self, purpose: int, peer: int) -> Atomic:
+        return self._links[purpose * self._node.size + peer].socket
+
+    async def open(self, purpose: int, peer: int) -> None:
+        state = self._state(purpose, peer)
+        if state.value == UNOPENED:
+            state.value = CONNECTING
+            if self._node.rank < peer:
+                self._node.spawn(self._dial(purpose, peer, state))
+
+    async def _dial(self, purpose: int, peer: int, state: Atomic) -> None:
+        try:
+            self._adopt(state, await self._node.dial(peer, "data", watched=False, channel=purpose))
+        except PEER_ERRORS:
+            state.value = LOST
+
+    async def _on_data(self, peer: Wire, request: Message) -> bool:
+        purpose = field(request, "channel", int)
+        if purpose not in (COLLECTIVES, MESSAGES):
+            raise ProtocolError("no such channel")
+        self._adopt(self._state(purpose, self._node.caller(request)), peer)
+        return True
+
+    def _adopt(self, state: Atomic, peer: Wire) -> None:
+        self._sockets.append(peer.sock)
+        state.value = peer.sock.fileno() + 1
+
+    def drain(self) -> None:
+        """Wait until the peers' kernels have what was sent: closing with unread input would drop it."""
+        deadline = time.monotonic() + DRAIN_SECONDS
+        for sock in list(self._sockets):
+            with contextlib.suppress(OSError):
+                while _unsent(sock) and time.monotonic() < deadline:
+                    if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                        break
+                    sock.getpeername()  # raises once the connection is over
+                    time.sleep(0.001)
+
+    def close(self) -> None:
+        for sock in self._sockets:
+            sock.close()
+
+
+def _unsent(sock: socket.socket) -> int:
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)

@@ -1,0 +1,73 @@
+"""Moving a transfer on through a socket."""
+
+import select
+import socket
+
+from ...jit.functions import compiled, inline
+from ...jit.intrinsics import atomic_load, on_stack
+from ...jit.system import IoVectors, SocketMessage, recv, sendmsg, should_retry
+from ...kernels.cpu.copies import address_in, read, write
+from .. import news
+from ..state import LOST, STAGING_BYTES, UNOPENED, Frame, Transfer, Transport
+
+_SOCKET_STEP = 1 << 20  # for one system call, so that one direction does not starve the other
+_SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
+
+
+@inline
+def _send(transport: Transport, transfer: Transfer, descriptor: int) -> int:
+    message, vectors = on_stack(SocketMessage), on_stack(IoVectors, 2)
+    vectors[0].start = transfer.frame.address + Frame.BYTES - transfer.frame_left
+    vectors[0].length = transfer.frame_left
+    vectors[1].start = address_in(transfer.buffer, transfer.offset)
+    vectors[1].length = min(transfer.left, _SOCKET_STEP)
+    if transfer.left and not vectors[1].start:
+        vectors[1].start, vectors[1].length = transport.staging, min(transfer.left, STAGING_BYTES)
+        read(transfer.buffer, transfer.offset, transport.staging, vectors[1].length)
+    message.vectors, message.vector_count = vectors, 2
+    return sendmsg(descriptor, message, _SEND_FLAGS)
+
+
+@inline
+def _receive(transport: Transport, transfer: Transfer, descriptor: int) -> int:
+    if transfer.frame_left:
+        return recv(
+            descriptor, transfer.frame.address + Frame.BYTES - transfer.frame_left, transfer.frame_left, 0
+        )
+    target = address_in(transfer.buffer, transfer.offset)
+    if target:
+        return recv(descriptor, target, min(transfer.left, _SOCKET_STEP), 0)
+    count = recv(descriptor, transport.staging, min(transfer.left, STAGING_BYTES), 0)
+    if count > 0 and transfer.buffer:
+        write(transfer.buffer, transfer.offset, transport.staging, count)
+    return count
+
+
+@compiled
+def advance(transport: Transport, transfer: Transfer) -> int:
+    """Move what can be moved without waiting, and give the count of bytes."""
+    state = atomic_load(transfer.link.socket)  # the control thread stores it once the socket is ready
+    if state == UNOPENED:
+        news.connect(transport, transfer.purpose, transfer.peer)
+    elif state == LOST:
+        news.broken(transport, transfer.peer)
+    if state <= UNOPENED:
+        transport.awaits_connection = True
+        return 0
+    count = (
+        _send(transport, transfer, state - 1) if transfer.sends else _receive(transport, transfer, state - 1)
+    )
+    if count == 0 or (count < 0 and not should_retry()):
+        news.broken(transport, transfer.peer)
+    entry = transport.polls[transport.poll_count]
+    entry.descriptor, entry.events = state - 1, _WRITABLE if transfer.sends else _READABLE
+    transport.poll_count += 1
+    if count < 0:
+        return 0
+    framed = min(count, transfer.frame_left)
+    transfer.frame_left -= framed
+    transfer.left -= count - framed
+    if transfer.buffer or transfer.offset:
+        transfer.offset += count - framed
+    return count

@@ -1,0 +1,76 @@
+"""Waiting without the GIL: spin, then yield the core, then sleep. Pending transfers advance in every wait."""
+
+from ..jit.functions import compiled, early, inline
+from ..jit.intrinsics import atomic_load, relax
+from ..jit.structs import Atomic
+from ..jit.system import futex_wait, poll, yield_core
+from .news import look_around
+from .shm.bells import get_drowsy, get_up
+from .state import Batch, Transport
+from .transfers import advance
+
+# Waking a sleeper cost about 50 us in a virtual machine; a chunk's work is shorter than this.
+YIELD_NANOSECONDS = 300_000
+FOR_EVER = 1 << 62
+NO_RANK = -1
+
+
+@early
+@compiled
+def _sleep(transport: Transport, word: Atomic, value: int, in_sync: bool, nap: int, waited: int) -> bool:
+    """It says whether a transfer moved instead."""
+    bell = transport.segment.bell if in_sync else transport.seat.bell
+    rung = get_drowsy(bell)
+    moved = bool(transport.pending) and advance(transport)
+    if not moved and atomic_load(word) < value:
+        sockets = transport.poll_count if transport.pending else 0
+        sources = in_sync + (sockets > 0) + (bool(transport.pending) and transport.awaits_ring)
+        # No one system call waits for several kinds of thing, so then nap, longer as the wait grows.
+        if sources > 1 or (transport.pending and transport.awaits_connection):
+            nap = min(nap, waited // 4)
+        if sockets:
+            poll(transport.polls, sockets, nap)
+        else:
+            futex_wait(bell.rung, rung, nap)
+    get_up(bell)
+    return moved
+
+
+@early
+@compiled
+def wait_until(
+    transport: Transport, word: Atomic, value: int, setter: int = NO_RANK, patience: int = FOR_EVER
+) -> bool:
+    """Until `word` reaches `value`; False if nothing moves for `patience` nanoseconds first.
+
+    The word is a batch's, or else one that the rank `setter` stores in a sync.
+    """
+    spins, idle_since, passes = transport.spins, 0, 0
+    moved = False
+    while atomic_load(word) < value:
+        if moved or (transport.pending and advance(transport)):
+            spins, idle_since, passes = transport.spins, 0, passes + 1
+            moved = False
+            if passes & 31 == 0:  # so that Ctrl-C is heard in a long transfer too
+                look_around(transport, transport.awaited)
+        elif spins and not (transport.pending and transport.poll_count):
+            spins -= 1
+            relax()
+        else:
+            moment = look_around(transport, transport.awaited if setter == NO_RANK else setter)
+            idle_since = idle_since if idle_since else moment
+            waited = moment - idle_since
+            if waited >= patience:
+                return False
+            if waited < YIELD_NANOSECONDS:
+                yield_core()
+            else:
+                nap = min(transport.next_look - moment, patience - waited)
+                moved = _sleep(transport, word, value, setter != NO_RANK, nap, waited)
+    return True
+
+
+@inline
+def wait(transport: Transport, batch: Batch) -> None:
+    if batch.finished.value < batch.posted:
+        wait_until(transport, batch.finished, batch.posted)

@@ -1,0 +1,182 @@
+"""How a world comes together once each rank knows its place: at `init`, `split` and `shrink`."""
+
+import contextlib
+import operator
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numbacoll_tracker.client import Client
+from numbacoll_tracker.membership import Member
+
+from .. import errors
+from ..algorithms import engine as engines
+from ..algorithms.engine import Engine
+from ..backends.routing import Options
+from ..calls.dispatcher import Dispatcher, Turn
+from ..control.agreement import Decision
+from ..control.channel import Channel
+from ..control.node import Node
+from ..transport.connections import Connections
+from ..transport.shm import cross_memory
+
+_JOINING_STEPS = (cross_memory.offer, cross_memory.probe)  # a collective follows each
+
+
+@dataclass
+class Membership:
+    channel: Channel
+    dispatcher: Dispatcher
+    options: Options
+    tracker: Client | None = None  # open only so that `status` can find this rank
+    parent_ranks: list[int] | None = None
+    shrinking: "Shrinking | None" = None
+
+    def split(self, color: Any, key: Any) -> "Membership | None":
+        return _split(self, color, key)
+
+    def shrink(self, min_size: int) -> "Membership":
+        self.shrinking = self.shrinking or Shrinking(self)
+        return self.shrinking.finish(self, min_size)
+
+    def close(self) -> None:
+        self.dispatcher.close()
+        if self.shrinking:
+            self.shrinking.close()
+        if self.tracker:
+            self.tracker.close()
+
+
+def form(
+    channel: Channel, options: Options, tracker: Client | None = None, parent: Membership | None = None
+) -> Membership:
+    """The caller closes the channel if this raises. `init` gives the `tracker`, and the others a `parent`."""
+    engine = Engine.new()
+    connections = Connections(channel, engine)
+    channel.standing.entered = -len(_JOINING_STEPS)
+    channel.connect(complete=tracker is None)
+    connections.connect(share_memory=options.backend != "tcp")
+    if options.backend == "shm" and len(connections.topology.hosts) > 1:
+        stranger = connections.topology.hosts[1][0]
+        raise errors.RendezvousError(
+            f"backend 'shm' needs one host, but {channel.names([0, stranger])} share no memory"
+        )
+    engines.prepare(engine, connections)
+    first_local_rank = parent.dispatcher.router.first_local_rank if parent else connections.machines.index
+    dispatcher = Dispatcher(engine, connections, options, first_local_rank)
+    for step in _JOINING_STEPS:
+        if engine.local_size > 1:
+            step(engine)
+        channel.standing.entered += 1
+        dispatcher.agree("joining")
+    if engine.local_size > 1:
+        cross_memory.conclude(engine)
+    try:
+        dispatcher.router.start()
+    except BaseException:
+        dispatcher.router.close()
+        raise
+    return Membership(channel, dispatcher, options, tracker)
+
+
+def _channel(node: Node, rank: int, decision: Decision, timeout: float | None) -> Channel:
+    ranks = list(decision.members)
+    node.place(ranks.index(rank), len(ranks), decision.world, dict(enumerate(decision.members.values())))
+    return Channel(node, timeout)
+
+
+def _place(color: Any, key: Any, rank: int) -> tuple[int, int] | None:
+    try:
+        return (
+            None if color is None else (operator.index(color), rank if key is None else operator.index(key))
+        )
+    except TypeError:
+        raise TypeError(f"color and key must be integers or None, not {color!r} and {key!r}") from None
+
+
+def _split(parent: Membership, color: Any, key: Any) -> Membership | None:
+    rank = parent.channel.rank
+    with contextlib.ExitStack() as cleanup:
+
+        def exchange(turn: Turn) -> tuple[Node | None, list[Any]]:
+            place = _place(color, key, rank)
+            node = (
+                cleanup.enter_context(contextlib.closing(Node(parent.channel.node.endpoint)))
+                if place
+                else None
+            )
+            return node, turn.share("split()", [place, node and list(node.member), os.urandom(16)])
+
+        node, entries = parent.dispatcher.collectively("split", exchange)
+        if node is None:
+            return None
+        places = [(place[1], r) for r, (place, *_) in enumerate(entries) if place and place[0] == color]
+        ranks = [r for _, r in sorted(places)]
+        decision = Decision(entries[ranks[0]][2], {r: Member.parse(entries[r][1]) for r in ranks})
+        channel = _channel(node, rank, decision, parent.channel.timeout)
+        cleanup.pop_all()
+    try:
+        return replace(form(channel, parent.options, parent=parent), parent_ranks=ranks)
+    except BaseException as error:
+        channel.give_up(error)
+        channel.close()
+        raise
+
+
+class Shrinking:
+    """One rank's way through `shrink`. It outlasts a timeout, so that calling again goes on from there.
+
+    If another rank dies while the new world forms, that world is shrunk in turn.
+    """
+
+    def __init__(self, parent: Membership) -> None:
+        self._channel, self._ranks = parent.channel, list(range(parent.channel.size))
+        self._node: Node | None = None  # this rank's address in the next world; others may hold it already
+        self._passed: list[Channel] = []  # open still, since others may ask for their decisions
+
+    def finish(self, parent: Membership, min_size: int) -> Membership:
+        while True:
+            node = self._node = self._node or Node(self._channel.node.endpoint)
+            try:
+                decision = self._channel.await_survivors(node.member)
+            except errors.CollectiveTimeoutError as error:
+                raise self._late(parent, error) from None
+            ranks = [self._ranks[rank] for rank in decision.members]
+            if self._channel.rank not in decision.members:
+                text = (
+                    f"the others could not reach {parent.channel.names([parent.channel.rank])}, and went on"
+                )
+                raise errors.RankFailedError(text, [parent.channel.rank])
+            if len(ranks) < min_size:
+                gone = sorted(set(range(parent.channel.size)) - set(ranks))
+                text = f"fewer than min_size={min_size} ranks are left without {parent.channel.names(gone)}"
+                raise errors.RankFailedError(text, gone)
+            channel = _channel(node, self._channel.rank, decision, parent.channel.timeout)
+            self._channel, self._ranks, self._node = channel, ranks, None
+            self._passed.append(channel)
+            try:
+                membership = form(channel, parent.options, parent=parent)
+            except errors.RankFailedError:
+                continue
+            except errors.CollectiveTimeoutError as error:
+                raise self._late(parent, error) from None
+            except BaseException as error:
+                channel.give_up(error)
+                raise
+            self._passed.pop()
+            tracker, parent.tracker = parent.tracker, None
+            if tracker:
+                tracker.moved(channel.rank, channel.size, node.world, node.member)
+            return replace(membership, tracker=tracker, parent_ranks=ranks)
+
+    def _late(self, parent: Membership, error: errors.RankError) -> errors.RankError:
+        """The same timeout, with the ranks numbered as the caller knows them."""
+        late = [self._ranks[rank] for rank in error.ranks]
+        text = f"shrink() waited {parent.channel.timeout:g} s for {parent.channel.names(late)}"
+        return errors.CollectiveTimeoutError(text, late)
+
+    def close(self) -> None:
+        for channel in self._passed:
+            channel.close()
+        if self._node:
+            self._node.close()
