@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from numbacoll_tracker.release import __version__ as __version__
+
 from .calls.background import Handle
 from .calls.programs import Program, record
 from .communicator import Communicator
@@ -19,8 +21,6 @@ from .launch.processes import spawn
 from .numerics import dtypes as _dtypes
 from .numerics.ops import reducer
 from .world.joining import init
-
-__version__ = "0.1.0"
 
 bfloat16: Any
 """The bfloat16 type of `ml_dtypes`, which is imported on first use."""

@@ -11,7 +11,7 @@ from numbacoll_tracker.protocol import Refused, name_ranks
 
 def test_hosts_come_in_natural_order_with_their_ranks_adjacent():
     names = ["node66", "node7", "node8", "node7", "node66"]
-    terms = Terms(5, "auto", False, False)
+    terms = Terms("1.0", 5, "auto", False, False)
     gathering = Gathering("job", terms)
     for ticket, name in enumerate(names):
         gathering.add(ticket, Member(name, 100 - ticket, name, "", 1), terms, None)

@@ -10,6 +10,7 @@ from . import protocol, sockets
 from .handshake import Responder
 from .membership import Member
 from .protocol import Message, ProtocolError, Refused, accepted, field
+from .release import UNSTATED, __version__
 from .store import check_entry
 
 REPLY_SECONDS = 30.0  # for an answer that depends on the tracker alone
@@ -61,6 +62,7 @@ class Client:
             responder.verify(welcome)
             self._reader.limit = protocol.MAX_FRAME
             self.wildcard: str | None = field(welcome, "wildcard", str, None)
+            self._compares_releases = "release" in welcome
             self.local_host = sockets.unmapped(self._sock.getsockname()[0])
             self.tracker_host = sockets.unmapped(self._sock.getpeername()[0])
         except BaseException:
@@ -84,8 +86,10 @@ class Client:
             self.send(request)
             return accepted(self._receive(timeout))
 
-    def join(self, member: Member, timeout: float | None, **terms: Any) -> Place:
-        self.send({"op": "join", "member": member, **terms})
+    def join(self, member: Member, timeout: float | None, backend: str, **terms: Any) -> Place:
+        if not self._compares_releases:  # it does compare back ends, and quotes both
+            backend += f" in release {__version__}, where one that names none is in {UNSTATED}"
+        self.send({"op": "join", "member": member, "release": __version__, "backend": backend, **terms})
         try:
             reply = self._receive(timeout)
         except TimeoutError:

@@ -33,6 +33,7 @@ class Member(NamedTuple):
 class Terms(NamedTuple):
     """What all workers of a job must agree on."""
 
+    release: str
     world_size: int
     backend: str
     exact: bool
@@ -65,8 +66,8 @@ class Gathering:
     _holders: dict[int, Member] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if len(self.job) > MAX_NAME or len(self.terms.backend) > MAX_NAME:
-            raise Refused(f"a job or back end name is past the limit of {MAX_NAME} characters")
+        if max(map(len, (self.job, self.terms.backend, self.terms.release))) > MAX_NAME:
+            raise Refused(f"a job, back end or release name is past the limit of {MAX_NAME} characters")
         if not 1 <= self.terms.world_size <= MAX_WORLD:
             raise Refused(f"world_size must be from 1 to {MAX_WORLD}, not {self.terms.world_size}")
 
@@ -83,6 +84,7 @@ class Gathering:
                 raise Conflict(
                     f"workers of job {self.job!r} differ in {name}: "
                     f"{ours!r} ({first}) and {theirs!r} ({member})"
+                    + ("; install the same numbacoll everywhere" if name == "release" else "")
                 )
         if rank is not None:
             if rank in self._holders:

@@ -14,6 +14,7 @@ from .handshake import Challenger
 from .membership import DEFAULT_JOB, Conflict, Gathering, Member, Terms, neighbours
 from .protocol import Message, ProtocolError, Refused
 from .protocol import field as get
+from .release import UNSTATED, __version__
 from .store import Store
 
 log = logging.getLogger("numbacoll_tracker")
@@ -135,7 +136,7 @@ class Session(asyncio.Protocol):
                     proof = self._challenger.verify(self.registry.key, "tracker", message)
                     self._end_greeting()
                     self._reader.limit = protocol.MAX_REQUEST
-                    self.send(proof | {"wildcard": self.registry.wildcard})
+                    self.send(proof | {"wildcard": self.registry.wildcard, "release": __version__})
                 else:
                     self._serve(message)
         except (ProtocolError, Refused) as error:
@@ -179,7 +180,8 @@ class Session(asyncio.Protocol):
             raise Refused("world_size is needed: neither this worker nor the tracker was given one")
         if job == DEFAULT_JOB and default not in (None, size):
             raise Refused(f"world_size is {size} here, but the tracker was started for {default}")
-        terms = Terms(size, get(request, "backend", str), get(request, "exact", bool), rank is not None)
+        release, backend = get(request, "release", str, None) or UNSTATED, get(request, "backend", str)
+        terms = Terms(release, size, backend, get(request, "exact", bool), rank is not None)
         gathering = self.registry.forming.get(job) or Gathering(job, terms)
         try:
             gathering.add(self, Member.parse(request.get("member")), terms, rank)
