@@ -81,6 +81,12 @@ def measure(
 ) -> Result:
     """Time the call, then refill `x` and check what that same call gives."""
     seconds = seconds_per_call(trial.call, budget, slowest, settle)
+    return Result(seconds, int(slowest(float(wrong_elements(case, rank, ranks, trial, settle)))))
+
+
+def wrong_elements(
+    case: Case, rank: int, ranks: int, trial: Trial, settle: Callable[[], object] = lambda: None
+) -> int:
     fresh = case.input(rank, ranks)
     trial.x.set(fresh) if hasattr(trial.x, "set") else np.copyto(trial.x, fresh)
     result, expected = trial.call(), case.expected(rank, ranks)
@@ -92,7 +98,7 @@ def measure(
             for p in (result if isinstance(result, list) else [result])
         ]
         wrong = int(np.count_nonzero(np.concatenate(parts) != expected.ravel()))
-    return Result(seconds, int(slowest(float(wrong))))
+    return wrong
 
 
 def trial_of(comm: Communicator, case: Case, place: Callable[[np.ndarray], Any] = np.asarray) -> Trial:

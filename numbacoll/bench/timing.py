@@ -3,23 +3,24 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 BATCHES = 7
 
 
-def seconds_per_call(
-    call: Callable[[], object],
+def race(
+    calls: Sequence[Callable[[], object]],
     budget: float,
     slowest: Callable[[float], float] = float,
     settle: Callable[[], object] = lambda: None,
-) -> float:
-    """The median over batches that take about `budget` seconds in all.
+) -> list[float]:
+    """Each call's seconds: the median over batches that take about `budget` seconds in all.
 
+    The calls take turns batch by batch, so that a machine whose speed drifts treats them alike.
     `slowest` gives the largest of all ranks' times, and `settle` waits for a device.
     """
 
-    def batch(count: int) -> float:
+    def batch(call: Callable[[], object], count: int) -> float:
         settle()
         slowest(0.0)
         began = time.perf_counter()
@@ -28,8 +29,20 @@ def seconds_per_call(
         settle()
         return slowest(time.perf_counter() - began) / count
 
-    call()
-    estimate = batch(2)
-    estimate = batch(max(1, min(1000, int(budget / 20 / estimate))))
-    count = max(1, int(budget / BATCHES / estimate))
-    return statistics.median(batch(count) for _ in range(BATCHES))
+    def count_for(call: Callable[[], object]) -> int:
+        call()
+        estimate = batch(call, max(1, min(1000, int(budget / 20 / batch(call, 2)))))
+        return max(1, int(budget / BATCHES / estimate))
+
+    counts = list(map(count_for, calls))
+    rounds = [list(map(batch, calls, counts)) for _ in range(BATCHES)]
+    return list(map(statistics.median, zip(*rounds)))
+
+
+def seconds_per_call(
+    call: Callable[[], object],
+    budget: float,
+    slowest: Callable[[float], float] = float,
+    settle: Callable[[], object] = lambda: None,
+) -> float:
+    return race([call], budget, slowest, settle)[0]

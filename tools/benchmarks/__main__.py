@@ -1,13 +1,14 @@
-"""Run benchmarks beside Open MPI, Gloo, XGBoost, NumPy, numexpr and PyTorch, and print Markdown tables."""
+"""Run benchmarks beside three MPIs, Gloo, XGBoost, NumPy, numexpr and PyTorch, and print Markdown tables."""
 
 import argparse
 
-from . import operations, speed
+from . import operations, overheads, speed
 
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(speed.allreduce, speed.tcp, speed.crowded, speed.collectives, speed.fusion, speed.math),
+        *(speed.allreduce, speed.patterns, speed.programs, overheads.overheads, speed.collectives),
+        *(speed.tcp, speed.crowded, speed.fusion, speed.math),
         *(operations.start, operations.failures, operations.tracker),
     )
 }

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import resource
 import signal
 import statistics
@@ -18,6 +19,7 @@ import numpy as np
 
 import namespaces
 import numbacoll as nc
+from environment import ROOT
 from numbacoll.control.wire import Wire
 from numbacoll_tracker import protocol, sockets
 from numbacoll_tracker.handshake import Responder
@@ -32,6 +34,8 @@ with nc.init() as comm:
     assert comm.allreduce(np.ones(1 << 18, np.float32))[-1] == 2
     print(time.perf_counter() - began)
 """
+
+_README = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[0]
 
 _FAIL = """
 import time, numpy as np, numbacoll as nc
@@ -95,6 +99,17 @@ def _extra_memory(comm: nc.Communicator) -> list[float]:
     return [after_allreduce - before, resident() - before]
 
 
+def _readme_example() -> float:
+    """The whole command, from its start to its exit."""
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
+        print(_README, file=script, flush=True)
+        began = time.perf_counter()
+        line = [sys.executable, "-m", "numbacoll", "run", "-n", "2", script.name]
+        subprocess.run(line, env=env, check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - began
+
+
 def start(options: Namespace) -> None:
     times: dict[str, list[float]] = {"cold": [], "warm": []}
     for _ in range(options.rounds):
@@ -104,8 +119,13 @@ def start(options: Namespace) -> None:
             }
             for samples in times.values():
                 samples.append(max(float(p.communicate()[0]) for p in _ranks(_START, env, [[], []], stack)))
-    rows = ([cache, statistics.median(samples)] for cache, samples in times.items())
-    table("Import, `init` and the first allreduce, on two ranks", ["Cache", "Seconds"], rows)
+    labelled = {
+        f"Import, `init` and the first allreduce, {cache} cache": samples for cache, samples in times.items()
+    }
+    labelled["`numbacoll run` of the README's example, warm"] = [
+        _readme_example() for _ in range(options.rounds + 1)
+    ][1:]
+    table("On two ranks", ["Case", "Seconds"], ([name, statistics.median(s)] for name, s in labelled.items()))
     # The first run of each fills the cache, since a compiler's memory is not the call's.
     used = {b: [nc.spawn(_extra_memory, 4, backend=b) for _ in range(2)][1] for b in ("shm", "tcp")}
     rows = ([backend, *map(max, zip(*ranks))] for backend, ranks in used.items())

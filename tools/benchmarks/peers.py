@@ -8,57 +8,81 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import environment
 from numbacoll.bench.collectives import Case
-from numbacoll.kernels.cpu import cores
 
-Turn = tuple[str, Case]  # a library and a case
-Figures = dict[Turn, float]  # microseconds
+Subject = Case | str  # a call on arrays of one size, or the name of a pattern or program
 
 
-def _once(turns: Sequence[Turn], ranks: int, budget: float) -> list[float]:
-    libraries = dict(turns)
+class Mpi(NamedTuple):
+    group: str  # of dependencies, which has its environment
+    launcher: list[str]
+    env: dict[str, str]
+
+
+_OPEN_MPI = ["mpirun", "--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl"]
+MPIS = {
+    "Open MPI": Mpi("peers", [*_OPEN_MPI, "self,sm"], {}),
+    "MPICH": Mpi("mpich", ["mpiexec", "-launcher", "fork"], {}),
+    "Intel MPI": Mpi("intel-mpi", ["mpiexec", "-bootstrap", "fork"], {"I_MPI_FABRICS": "shm"}),
+}
+OPEN_MPI_OVER_TCP = Mpi("peers", [*_OPEN_MPI, "self,tcp", "--mca", "btl_tcp_if_include", "lo"], {})
+
+
+class Job(NamedTuple):
+    """One set of processes, in which the libraries take turns on each subject."""
+
+    libraries: Sequence[str]
+    subjects: Sequence[Subject]
+    mpi: Mpi | None = None
+
+
+def _once(job: Job, ranks: int, budget: float) -> list[list[float]]:
     with tempfile.NamedTemporaryFile("r") as results:
-        program = ["-m", "benchmarks.rank", json.dumps([budget, turns]), results.name]
+        program = ["-m", "benchmarks.rank", json.dumps([budget, job.libraries, job.subjects]), results.name]
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
         launcher = [sys.executable, "-m", "numbacoll", "run", "-n", str(ranks)]
-        if "mpi" in libraries or "mpi-tcp" in libraries:
-            transport = (
-                ["self,tcp", "--mca", "btl_tcp_if_include", "lo"] if "mpi-tcp" in libraries else ["self,sm"]
-            )
-            launcher = [
-                str(Path(sys.executable).with_name("mpirun")),
-                "--allow-run-as-root",
-                "-n",
-                str(ranks),
-            ]
-            launcher += ["--oversubscribe"] * (ranks > cores.available())
-            launcher += ["--mca", "btl", *transport, "--mca", "pml", "ob1", sys.executable]
-        if "xgboost" in libraries:
+        if job.mpi:
+            programs: Path = environment.prepare(job.mpi.group)
+            env |= job.mpi.env | {"PATH": f"{programs}{os.pathsep}{env['PATH']}"}
+            launcher = [*job.mpi.launcher, "-n", str(ranks), str(programs / "python")]
+            launcher += ["-m", "mpi4py"]  # so that one rank's exception ends the job
+        if "xgboost" in job.libraries:
             from xgboost.tracker import RabitTracker
 
             tracker = RabitTracker(ranks, "127.0.0.1")
             tracker.start()
             env["XGBOOST_TRACKER"] = json.dumps(tracker.worker_args())
-        subprocess.run([*launcher, *program], env=env, check=True, stdout=subprocess.DEVNULL)
-        if "xgboost" in libraries:
+        subprocess.run(
+            [*launcher, *program], env=env, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+        )
+        if "xgboost" in job.libraries:
             tracker.wait_for()
-        measured = json.load(results)
-    if wrong := [turn for turn, (_, count) in zip(turns, measured) if count]:
-        raise SystemExit(f"wrong results from {wrong}")
-    return [seconds * 1e6 for seconds, _ in measured]
+        return json.load(results)
 
 
-def compare(jobs: Sequence[Sequence[Turn]], ranks: int, rounds: int, budget: float) -> Figures:
-    """The median over the rounds. Each job is a fresh set of processes."""
-    samples: dict[Turn, list[float]] = {}
+class Figure(NamedTuple):
+    """Medians over the rounds."""
+
+    times: list[float]  # each library's microseconds
+    ratio: float  # the last library's time over the first's, within a round
+
+
+def compare(
+    jobs: dict[str, Job], ranks: int, rounds: int, budget: float
+) -> dict[tuple[str, Subject], Figure]:
+    samples: dict[tuple[str, Subject], list[list[float]]] = {}
     for _ in range(rounds):
-        for turns in jobs:
-            for turn, time in zip(turns, _once(turns, ranks, budget)):
-                samples.setdefault(turn, []).append(time)
-    return {turn: statistics.median(times) for turn, times in samples.items()}
+        for name, job in jobs.items():
+            for subject, times in zip(job.subjects, _once(job, ranks, budget)):
+                samples.setdefault((name, subject), []).append(times)
+    return {
+        key: Figure(list(map(statistics.median, zip(*times))), statistics.median(t[-1] / t[0] for t in times))
+        for key, times in samples.items()
+    }
 
 
-def turns(cases: Sequence[Case], *libraries: str) -> list[Turn]:
-    """Libraries of one job take each case one after the other, on the same cores."""
-    return [(library, case) for case in cases for library in libraries]
+def beside_every_mpi(subjects: Sequence[Subject]) -> dict[str, Job]:
+    return {name: Job(["numbacoll", "mpi"], subjects, mpi) for name, mpi in MPIS.items()}

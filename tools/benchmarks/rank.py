@@ -1,30 +1,43 @@
-"""One rank of a job that times libraries on cases in turn: `python -m benchmarks.rank PLAN RESULTS`."""
+"""One rank of a job that times libraries on subjects in turn: `python -m benchmarks.rank PLAN RESULTS`."""
 
+import functools
 import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import numbacoll as nc
 from numbacoll.bench import collectives
 from numbacoll.bench.collectives import Case, Trial
+from numbacoll.bench.timing import race
 
-# A library gives its rank, its size, the largest of all ranks' numbers, and its way of making a call.
-Library = tuple[int, int, Callable[[float], float], Callable[[Case], Trial]]
+from .patterns import PATTERNS, Workload
+from .programs import PROGRAMS
+
+
+class Library(NamedTuple):
+    rank: int
+    size: int
+    slowest: Callable[[float], float]  # the largest of all ranks' numbers
+    trial: Callable[[Case], Trial]
+    comm: Any = None  # for the patterns and programs
+
+    def workload(self, subject: Any) -> Workload:
+        if isinstance(subject, str):
+            return (PATTERNS | PROGRAMS)[subject](self.comm)
+        case = Case(*subject)
+        trial = self.trial(case)
+        return Workload(trial.call, lambda: not collectives.wrong_elements(case, self.rank, self.size, trial))
 
 
 def numbacoll(backend: str) -> Library:
     comm = nc.init(backend=backend)
-    return (
-        comm.rank,
-        comm.world_size,
-        lambda v: comm.allreduce(v, "max"),
-        lambda case: collectives.trial_of(comm, case),
-    )
+    trial = functools.partial(collectives.trial_of, comm)
+    return Library(comm.rank, comm.world_size, lambda v: comm.allreduce(v, "max"), trial, comm)
 
 
 def mpi() -> Library:
@@ -64,7 +77,7 @@ def mpi() -> Library:
         }
         return Trial(x, calls[case.call])
 
-    return rank, size, lambda v: comm.allreduce(v, MPI.MAX), trial
+    return Library(rank, size, lambda v: comm.allreduce(v, MPI.MAX), trial, comm)
 
 
 def gloo() -> Library:
@@ -84,7 +97,7 @@ def gloo() -> Library:
         tensor = torch.from_numpy(x := case.input(store.rank, store.world_size))
         return Trial(x, lambda: dist.all_reduce(tensor) or x)
 
-    return store.rank, store.world_size, slowest, trial
+    return Library(store.rank, store.world_size, slowest, trial)
 
 
 def xgboost() -> Library:
@@ -97,27 +110,33 @@ def xgboost() -> Library:
         x = case.input(rank, size)
         return Trial(x, lambda: collective.allreduce(x, add))
 
-    return rank, size, lambda v: float(collective.allreduce(np.array([v]), collective.Op.MAX)[0]), trial
+    return Library(
+        rank, size, lambda v: float(collective.allreduce(np.array([v]), collective.Op.MAX)[0]), trial
+    )
 
 
 LIBRARIES: dict[str, Callable[[], Library]] = {
     "numbacoll": lambda: numbacoll("auto"),
     "numbacoll-tcp": lambda: numbacoll("tcp"),
     "mpi": mpi,
-    "mpi-tcp": mpi,
     "gloo": gloo,
     "xgboost": xgboost,
 }
 
 if __name__ == "__main__":
-    budget, turns = json.loads(sys.argv[1])
-    joined = {name: LIBRARIES[name]() for name in dict(turns)}
+    budget, names, subjects = json.loads(sys.argv[1])
+    joined = {name: LIBRARIES[name]() for name in names}
+    first = joined[names[0]]
     np.seterr(all="ignore")
     measured = []
-    for name, fields in turns:
-        (rank, size, slowest, trial), case = joined[name], Case(*fields)
-        measured.append(collectives.measure(case, rank, size, trial(case), slowest, budget))
-    if rank == 0:
+    for subject in subjects:
+        workloads = [library.workload(subject) for library in joined.values()]
+        seconds = race([workload.run for workload in workloads], budget, first.slowest)
+        measured.append([1e6 * time / workload.calls for time, workload in zip(seconds, workloads)])
+        for name, workload in zip(names, workloads):
+            if not workload.is_right():
+                raise SystemExit(f"{name} gave a wrong result for {subject}")
+    if first.rank == 0:
         Path(sys.argv[2]).write_text(json.dumps(measured))
     if "xgboost" in joined:
         sys.modules["xgboost"].collective.finalize()

@@ -8,10 +8,12 @@ def size_name(size: int) -> str:
     return f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB" if size >> 10 else f"{size} B"
 
 
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
 def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
-    return str(value)
+    return number(value) if isinstance(value, float) else str(value)
 
 
 def table(title: str, heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

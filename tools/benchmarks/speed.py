@@ -10,127 +10,132 @@ import numbacoll as nc
 from numbacoll.bench import collectives as shipped
 from numbacoll.bench import math as shipped_math
 from numbacoll.bench.collectives import Case
-from numbacoll.bench.timing import seconds_per_call
+from numbacoll.bench.timing import race
 from numbacoll.kernels.cpu import cores
 
-from .peers import compare, turns
-from .report import plot, size_name, table
+from .patterns import PATTERNS
+from .peers import MPIS, OPEN_MPI_OVER_TCP, Figure, Job, Subject, beside_every_mpi, compare
+from .programs import PROGRAMS
+from .report import number, plot, size_name, table
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
 PLAIN = [Case("allreduce", size) for size in SIZES]
+Figures = dict[tuple[str, Subject], Figure]
 
 
-def _beside(title: str, ours: str, others: dict[str, str], figures: Any) -> None:
-    heading = ["Size", "numbacoll", *(text for name in others.values() for text in (name, "ratio"))]
+def _ours(figures: Figures, subject: Subject) -> float:
+    return statistics.median(figures[name, subject].times[0] for name in MPIS)
+
+
+def _best_ratio(figures: Figures, subject: Subject) -> float:
+    return min(figures[name, subject].ratio for name in MPIS)
+
+
+def _beside_mpis(title: str, first: str, subjects: dict[str, Subject], figures: Figures) -> None:
     rows = (
         [
-            size_name(c.size),
-            figures[ours, c],
-            *(v for p in others for v in (figures[p, c], figures[p, c] / figures[ours, c])),
+            label,
+            _ours(figures, s),
+            *(figures[name, s].ratio for name in MPIS),
+            f"**{_best_ratio(figures, s):.2f}**",
         ]
-        for c in PLAIN
+        for label, s in subjects.items()
     )
-    table(f"{title}, in µs; a ratio is the peer's time over ours", heading, rows)
+    table(
+        f"{title}, on two ranks: our µs, and each MPI's time over ours",
+        [first, "µs", *MPIS, "The best"],
+        rows,
+    )
 
 
 def allreduce(options: Namespace) -> None:
     variants = [{"shared": True}, {"dtype": "float16"}, {"dtype": "bfloat16"}]
-    shared = [case._replace(shared=True) for case in PLAIN]
-    others = {"mpi": "Open MPI", "gloo": "Gloo", "xgboost": "XGBoost"}
-    jobs = [turns(PLAIN, "numbacoll", "mpi"), turns(PLAIN, "gloo"), turns(PLAIN, "xgboost")]
-    figures = compare(jobs, 2, options.rounds, options.seconds)
     own = [case._replace(**variant) for case in PLAIN for variant in ({}, *variants)]
-    ours = compare([turns(own, "numbacoll")], 2, options.rounds, options.seconds)
-    _beside("Allreduce on two ranks", "numbacoll", others, figures)
+    others = {"Gloo": Job(["gloo"], PLAIN), "XGBoost": Job(["xgboost"], PLAIN)}
+    jobs = beside_every_mpi(PLAIN) | others | {"own": Job(["numbacoll"], own)}
+    figures = compare(jobs, 2, options.rounds, options.seconds)
+    _beside_mpis("Allreduce", "Size", {size_name(case.size): case for case in PLAIN}, figures)
     rows = (
         [
             size_name(c.size),
-            *(ours["numbacoll", c._replace(**v)] / ours["numbacoll", c] for v in variants),
+            *(figures[name, c].times[0] / _ours(figures, c) for name in others),
+            *(figures["own", c._replace(**v)].times[0] / figures["own", c].times[0] for v in variants),
         ]
         for c in PLAIN
     )
-    table(
-        "Time over that of ordinary float32 arrays of the same bytes",
-        ["Size", "`empty()`", "float16", "bfloat16"],
-        rows,
-    )
+    heading = ["Size", *others, "`empty()`", "float16", "bfloat16"]
+    table("Time over ours with ordinary float32 arrays of the same bytes", heading, rows)
     if options.plot:
-        figures = ours | figures
-        series = {"numbacoll": ("numbacoll", PLAIN), "numbacoll, shared arrays": ("numbacoll", shared)}
-        series |= {label: (name, PLAIN) for name, label in others.items()}
+        series = {
+            "numbacoll": [_ours(figures, c) for c in PLAIN],
+            "numbacoll, shared arrays": [figures["own", c._replace(shared=True)].times[0] for c in PLAIN],
+            "The best MPI at each size": [_ours(figures, c) * _best_ratio(figures, c) for c in PLAIN],
+        }
         plot(
             options.plot,
             SIZES,
-            {label: [figures[name, c] for c in cases] for label, (name, cases) in series.items()},
+            series | {name: [figures[name, c].times[0] for c in PLAIN] for name in others},
         )
 
 
 def tcp(options: Namespace) -> None:
-    others = {"mpi-tcp": "Open MPI", "gloo": "Gloo"}
-    figures = compare(
-        [turns(PLAIN, "numbacoll-tcp", "mpi-tcp"), turns(PLAIN, "gloo")], 2, options.rounds, options.seconds
+    jobs = {"mpi": Job(["numbacoll-tcp", "mpi"], PLAIN, OPEN_MPI_OVER_TCP), "gloo": Job(["gloo"], PLAIN)}
+    figures = compare(jobs, 2, options.rounds, options.seconds)
+    rows = (
+        [
+            size_name(c.size),
+            (ours := figures["mpi", c].times[0]),
+            figures["mpi", c].ratio,
+            figures["gloo", c].times[0] / ours,
+        ]
+        for c in PLAIN
     )
-    _beside("Allreduce on two ranks over loopback TCP", "numbacoll-tcp", others, figures)
+    title = "Allreduce on two ranks over loopback TCP: our µs, and each peer's time over ours"
+    table(title, ["Size", "µs", "Open MPI", "Gloo"], rows)
 
 
 def crowded(options: Namespace) -> None:
-    ranks = 4 * cores.available()
-    figures = compare(
-        [turns(PLAIN, "numbacoll"), turns(PLAIN, "gloo")], ranks, min(options.rounds, 3), options.seconds
+    ranks, jobs = 4 * cores.available(), {name: Job([name], PLAIN) for name in ("numbacoll", "gloo")}
+    figures = compare(jobs, ranks, min(options.rounds, 3), options.seconds)
+    rows = (
+        [size_name(c.size), (ours := figures["numbacoll", c].times[0]), figures["gloo", c].times[0] / ours]
+        for c in PLAIN
     )
-    _beside(
-        f"Allreduce on {ranks} ranks and {cores.available()} cores", "numbacoll", {"gloo": "Gloo"}, figures
-    )
+    title = f"Allreduce on {ranks} ranks and {cores.available()} cores: our µs, and Gloo's time over ours"
+    table(title, ["Size", "µs", "Gloo"], rows)
 
 
 def collectives(options: Namespace) -> None:
-    calls = [call for call in options.calls or shipped.CALLS if call != "allreduce_scaled_add"]
-    large = [Case(call, size) for call in calls for size in SIZES[2:]]
-    small = [Case(call, size) for size in SIZES[:2] for call in dict.fromkeys(shipped.CALLS)]
-    figures = compare(
-        [turns(small, "numbacoll") + turns(large, "numbacoll", "mpi")], 2, options.rounds, options.seconds / 2
-    )
-    rows = (
-        [
-            f"`{call}`",
-            *(
-                f"{figures['mpi', c] / figures['numbacoll', c]:.2f} ({figures['numbacoll', c]:,.0f})"
-                for c in large
-                if c.call == call
-            ),
-        ]
-        for call in calls
-    )
-    table(
-        "Open MPI's time over ours (and ours in µs), on two ranks", ["Call", *map(size_name, SIZES[2:])], rows
-    )
-    rows = (
-        [
-            f"`{call}`",
-            *(
-                figures["numbacoll", Case(call, s)] / figures["numbacoll", Case("allreduce", s)]
-                for s in SIZES[:2]
-            ),
-        ]
-        for call in shipped.CALLS[1:]
-    )
-    table("Time over that of our allreduce", ["Call", *map(size_name, SIZES[:2])], rows)
+    calls = [call for call in options.calls or shipped.CALLS if not call.startswith("allreduce")]
+    cases = [Case(call, size) for call in calls for size in SIZES]
+    figures = compare(beside_every_mpi(cases), 2, options.rounds, options.seconds / 2)
+
+    def cell(case: Case) -> str:
+        return f"{_best_ratio(figures, case):.2f} ({number(_ours(figures, case))})"
+
+    rows = ([f"`{call}`", *(cell(case) for case in cases if case.call == call)] for call in calls)
+    table("The best MPI's time over ours (and our µs), on two ranks", ["Call", *map(size_name, SIZES)], rows)
 
 
-def _alternating(comm: nc.Communicator, options: Namespace, *calls: Any) -> list[float]:
-    def once(call: Any) -> float:
-        return 1e6 * seconds_per_call(call, options.seconds, lambda t: comm.allreduce(t, "max"))
+def patterns(options: Namespace) -> None:
+    figures = compare(beside_every_mpi(list(PATTERNS)), 2, options.rounds, options.seconds)
+    _beside_mpis("Calls as programs make them", "Case", {name: name for name in PATTERNS}, figures)
 
-    return [
-        statistics.median(times)
-        for times in zip(*([once(call) for call in calls] for _ in range(options.rounds)))
-    ]
+
+def programs(options: Namespace) -> None:
+    figures = compare(beside_every_mpi(list(PROGRAMS)), 2, options.rounds, 3 * options.seconds)
+    _beside_mpis("Whole programs", "Program", {name: name for name in PROGRAMS}, figures)
+
+
+def alternating(comm: nc.Communicator, options: Namespace, *calls: Any) -> list[float]:
+    rounds = [race(calls, options.seconds, lambda t: comm.allreduce(t, "max")) for _ in range(options.rounds)]
+    return [1e6 * statistics.median(times) for times in zip(*rounds)]
 
 
 def _fused(comm: nc.Communicator, options: Namespace) -> list[float]:
     x, y = np.zeros(32 << 20, np.float32), np.ones(32 << 20, np.float32)
     spent = y.copy()
-    times = _alternating(
+    times = alternating(
         comm,
         options,
         lambda: nc.scaled_add(x, comm.allreduce(spent), b=0.5),
@@ -150,7 +155,7 @@ def _program(comm: nc.Communicator, options: Namespace) -> list[float]:
 
     with comm.record() as program:
         calls()
-    times = _alternating(comm, options, calls, program.run)
+    times = alternating(comm, options, calls, program.run)
     for i, x in enumerate(arrays):
         x[:] = i
     program.run()
