@@ -78,14 +78,14 @@ def borrow(x: Any, label: object) -> np.ndarray | DeviceArray:
     if getattr(x, "is_neg", bool)():  # PyTorch exports the memory, which holds the values' negatives
         raise TypeError(f"{label} is a lazily negated view; pass its .resolve_neg()")
     exporter = x.detach() if getattr(x, "requires_grad", False) else x
-    # Stream -1 asks for no synchronisation: the work goes on the owner's own current stream.
-    options = {"stream": -1} if _DEVICES.get(int(exporter.__dlpack_device__()[0])) == CUDA else {}
     try:
+        # Stream -1 asks for no synchronisation: the work goes on the owner's own current stream.
+        options = {"stream": -1} if _DEVICES.get(int(exporter.__dlpack_device__()[0])) == CUDA else {}
         try:
             capsule = exporter.__dlpack__(max_version=(1, 0), **options)
         except TypeError:  # the protocol's way of saying that it is older than version 1
             capsule = exporter.__dlpack__(**options)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, ValueError) as error:
         raise TypeError(f"{label} cannot be used without a copy: {error}") from error
     # The capsule is never marked as consumed, so it releases the memory when it dies.
     name = _capsule_name(capsule)

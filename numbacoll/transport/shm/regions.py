@@ -20,6 +20,9 @@ class Regions:
     def __init__(self, transport: Transport) -> None:
         self._transport, self._made = transport, 0
         self._table = _Table.of_length(0)
+        # An entry goes before its mapping, even if a signal's exception cuts `_forget` short. So no other
+        # array can come to lie at an address that the table has.
+        self._mappings: dict[int, Mapping] = {}
 
     def add(self, mapping: Mapping, size: int) -> np.ndarray:
         """This rank's bytes of a region. Every local rank adds the same regions in the same order."""
@@ -32,14 +35,14 @@ class Regions:
             self._table = transport.regions = table
             transport.region_count += 1
         self._made += 1
-        region = self._table[place]
+        region, self._mappings[self._made] = self._table[place], mapping
         region.start, region.stride, region.number = mapping.address, stride_for(size), self._made
         window = Window(mapping, transport.index * region.stride, size)
-        # The window dies before its mapping, so the entry goes before the address can be reused.
-        weakref.finalize(window, _forget, weakref.ref(self), place).atexit = False
+        weakref.finalize(window, _forget, weakref.ref(self), place, self._made).atexit = False
         return np.asarray(window)
 
 
-def _forget(reference: "weakref.ref[Regions]", place: int) -> None:
+def _forget(reference: "weakref.ref[Regions]", place: int, number: int) -> None:
     if regions := reference():
         regions._table[place].number = 0
+        del regions._mappings[number]
