@@ -8,7 +8,16 @@ from ..jit.intrinsics import call_at, fails, on_stack
 from ..jit.structs import Array, Float32
 from ..kernels.cpu import copies
 from ..kernels.cpu.frames import Frame
-from ..kernels.cpu.reductions import ALONE, DIVIDES, LEFT_WIDE, RESULT_WIDE, RIGHT_WIDE, Reduction, kernel_of
+from ..kernels.cpu.reductions import (
+    ALONE,
+    DIVIDES,
+    ECHOES,
+    LEFT_WIDE,
+    RESULT_WIDE,
+    RIGHT_WIDE,
+    Reduction,
+    kernel_of,
+)
 from .engine import FOLD_BYTES, MAX_DEPTH, Engine, Values
 from .steps import Step
 
@@ -45,16 +54,19 @@ def result_width(step: ReduceStep) -> int:
 @inline
 def _apply(reduction: Reduction, index: int, frame: Frame, length: int) -> None:
     is_half = reduction.element.wide_size != reduction.element.size
-    if fails(kernel_of(reduction, index if is_half else index & DIVIDES), frame, 1, length):
+    if fails(kernel_of(reduction, index if is_half else index & (DIVIDES | ECHOES)), frame, 1, length):
         _raised(reduction)
 
 
 @early
 @compiled
-def fold(engine: Engine, reduction: Reduction, count: int, length: int, result: int, width: int) -> None:
+def fold(
+    engine: Engine, reduction: Reduction, count: int, length: int, result: int, width: int, echo: int = 0
+) -> None:
     """Combine `engine.values`, which cover a subtree in rank order, into elements of `width` bytes.
 
     The tree comes of combining two values once they stand for equally many ranks, and the rest at the end.
+    The result of several values is also stored at `echo`, unless that is 0.
     """
     frame, stack, divisor = on_stack(Frame, 4), on_stack(Values, MAX_DEPTH), on_stack(_Doubles, 1)
     wide = RESULT_WIDE if width != reduction.element.size else 0
@@ -85,7 +97,8 @@ def fold(engine: Engine, reduction: Reduction, count: int, length: int, result: 
                 left.ranks += right.ranks
                 if depth == 1 and i == count - 1:
                     index |= wide | (DIVIDES if reduction.op.averages and left.ranks == engine.size else 0)
-                    left.start = result + start * width
+                    index |= ECHOES if echo else 0
+                    left.start, frame[0].step = result + start * width, echo - result
                 else:
                     index |= RESULT_WIDE
                     left.start = engine.partials + (depth - 1) * FOLD_BYTES

@@ -3,7 +3,7 @@
 from ..arrays.buffers import NO_BUFFER, Buffer
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import on_stack
-from ..kernels.cpu.copies import STREAM_BYTES, copy, deposit, read, write
+from ..kernels.cpu.copies import address_in, copy, deposit, read, should_stream, write
 from ..transport import transfers
 from ..transport.shm.board import inbox, local_rank, outbox
 from ..transport.state import Batch
@@ -15,18 +15,6 @@ from .steps import ALLTOALL, EVERY_RANK, Step, long_copy
 
 BOARD_CHUNK = 128 << 10  # the readers copy one chunk while the writer copies the next
 _ALL_SLOTS = 4 << 20  # what one allgather may touch of a board
-_FEW = 4
-
-
-@inline
-def _read_each_other(engine: Engine) -> bool:
-    """For a few ranks on distant cores, that was up to twice as fast as the board."""
-    return engine.host_count == 1 and engine.size <= _FEW and engine.cross_memory
-
-
-@inline
-def _streams(step: Step) -> bool:
-    return bool(step.target) and not step.fresh and step.target.size >= STREAM_BYTES
 
 
 @compiled
@@ -42,10 +30,18 @@ def broadcast(engine: Engine, step: Step) -> None:
             write(buffer, 0, posted(engine, step.root), buffer.size)
     elif all_are_shared(engine, buffer, buffer):
         if not is_root:
-            long_copy(engine, buffer, 0, NO_BUFFER, source_of(engine, step.root), buffer.size, _streams(step))
+            long_copy(
+                engine,
+                buffer,
+                0,
+                NO_BUFFER,
+                source_of(engine, step.root),
+                buffer.size,
+                should_stream(step.target),
+            )
         let_go(engine)
     else:
-        spread(engine, buffer, step.root, _streams(step))
+        spread(engine, buffer, step.root, should_stream(step.target))
 
 
 @compiled
@@ -53,15 +49,6 @@ def spread(engine: Engine, buffer: Buffer, root: int, streams: bool) -> None:
     """A large broadcast."""
     if engine.size == 1:
         check(engine)
-    elif _read_each_other(engine):
-        check(engine)
-        batch = on_stack(Batch)
-        for rank in range(engine.size):
-            if engine.rank == root != rank:
-                transfers.send(engine, batch, rank, buffer, 0, buffer.size)
-            elif rank == root != engine.rank:
-                transfers.receive(engine, batch, rank, buffer, 0, buffer.size, streams)
-        wait(engine, batch)
     else:
         _down_the_tree(engine, buffer, root, streams)
 
@@ -114,9 +101,9 @@ def gather(engine: Engine, step: Step) -> None:
     elif all_are_shared(engine, source, source):
         for rank in range(engine.size if target else 0):
             theirs = source_of(engine, rank) + offset
-            long_copy(engine, target, rank * length, NO_BUFFER, theirs, length, _streams(step))
+            long_copy(engine, target, rank * length, NO_BUFFER, theirs, length, should_stream(step.target))
         let_go(engine)
-    elif step.kind != ALLTOALL and step.root == EVERY_RANK and not _read_each_other(engine):
+    elif step.kind != ALLTOALL and step.root == EVERY_RANK:
         _allgather_on_the_board(engine, step)
     else:
         _swap_blocks(engine, step, length)
@@ -131,10 +118,13 @@ def _swap_blocks(engine: Engine, step: Step, length: int) -> None:
         if step.root == EVERY_RANK or step.root == after:
             transfers.send(engine, batch, after, step.source, after * stride, length)
         if step.target:
-            transfers.receive(engine, batch, before, step.target, before * length, length, _streams(step))
-    transfers.advance(engine)
+            transfers.receive(
+                engine, batch, before, step.target, before * length, length, should_stream(step.target)
+            )
     if step.target:
-        long_copy(engine, step.target, me * length, step.source, me * stride, length, _streams(step))
+        long_copy(
+            engine, step.target, me * length, step.source, me * stride, length, should_stream(step.target)
+        )
     wait(engine, batch)
 
 
@@ -160,7 +150,9 @@ def _allgather_on_the_board(engine: Engine, step: Step) -> None:
         if rank != engine.rank and _carrier(engine, rank, engine.host) == engine.rank:
             transfers.receive(engine, batch, rank, step.target, rank * length, length)
     if engine.local_size == 1:
-        long_copy(engine, step.target, engine.rank * length, step.source, 0, length, _streams(step))
+        long_copy(
+            engine, step.target, engine.rank * length, step.source, 0, length, should_stream(step.target)
+        )
         wait(engine, batch)
         return
     _show_blocks(engine, step, EVERY_RANK)
@@ -192,8 +184,16 @@ def _show_blocks(engine: Engine, step: Step, first: int) -> None:
             read(step.target, mine * length + start, outbox(engine), size)
         meet(engine)
         if mine == engine.rank:
-            copy(step.target, mine * length + start, step.source, start, size, _streams(step))
+            copy(step.target, mine * length + start, step.source, start, size, should_stream(step.target))
+        ahead = address_in(step.source, start + size) if mine == engine.rank else 0
         for index in range(engine.local_size):
             rank = _shown_by(engine, index, first)
             if rank >= 0 and index != engine.index:
-                deposit(step.target, rank * length + start, inbox(engine, index), size, _streams(step))
+                deposit(
+                    step.target,
+                    rank * length + start,
+                    inbox(engine, index),
+                    size,
+                    should_stream(step.target),
+                    ahead,
+                )

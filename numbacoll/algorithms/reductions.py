@@ -6,6 +6,7 @@ from ..jit.intrinsics import copy_bytes, on_stack
 from ..kernels.cpu.copies import copy_memory, flatten, read
 from ..transport.news import look_around
 from ..transport.shm.board import inbox, outbox
+from ..transport.state import DESK_BYTES
 from .between_hosts import reduce_between_hosts
 from .call_check import check, meet, posted, publish, rides
 from .engine import FOLD_BYTES, Engine
@@ -14,6 +15,8 @@ from .shared_arrays import all_are_shared, let_go, source_of, target_of
 from .steps import EVERY_RANK, long_copy
 
 BOARD_CHUNK = 128 << 10  # bytes; with the next one, it stays in a 512 KiB L2 cache
+_PAIR_CHUNK = 256 << 10  # 4% less time between near cores than half of it, and 8% between distant ones
+_ONE_SYNC_BYTES = 64 << 10  # for a pair, 10% more time between near cores, and 15% less between distant ones
 _MANY_CHUNKS = 64  # fetching ahead saved 5% at 16 MiB, and cost 10% at 1 MiB
 
 
@@ -33,6 +36,8 @@ def reduce(engine: Engine, step: ReduceStep) -> None:
         _from_shared(engine, step, 0, step.count)
     elif not step.update and all_are_shared(engine, source, target if target else source):
         _all_in_place(engine, step)
+    elif engine.size == 2 and source.size <= _ONE_SYNC_BYTES:
+        _with_the_check(engine, step, 0, step.count)
     elif engine.size == 2 and result_width(step) == step.reduction.element.size:
         _in_a_pair(engine, step)
     else:
@@ -65,8 +70,8 @@ def _on_the_board(engine: Engine, step: ReduceStep) -> None:
     for chunk in range(0, step.count, BOARD_CHUNK // width):
         length = min(step.count - chunk, BOARD_CHUNK // width)
         start, stop = cut(length, engine.size, engine.rank), cut(length, engine.size, engine.rank + 1)
-        read(step.source, chunk * size, outbox(engine), start * size, ahead)
-        read(step.source, (chunk + stop) * size, outbox(engine) + stop * size, (length - stop) * size, ahead)
+        read(step.source, chunk * size, outbox(engine), start * size)
+        read(step.source, (chunk + stop) * size, outbox(engine) + stop * size, (length - stop) * size)
         meet(engine)
         for rank in range(engine.size):
             set_value(engine, rank, inbox(engine, rank) + start * size)
@@ -88,24 +93,23 @@ def _in_a_pair(engine: Engine, step: ReduceStep) -> None:
     """`_on_the_board` for two ranks, which write each result over the elements that the other posted.
 
     Those cache lines have just come to this core, and go straight back: 30% less time at 1 MiB.
-    The other rank reads them after the next sync, when that board is its own to write again.
+    Storing the result there and in the target in one pass took a further 20% off.
     """
     size, me, ahead = step.reduction.element.size, engine.rank, _ahead(step)
-    for chunk in range(0, step.count, BOARD_CHUNK // size):
-        length = min(step.count - chunk, BOARD_CHUNK // size)
+    own, given = engine.desks + me * DESK_BYTES, engine.desks + (1 - me) * DESK_BYTES
+    for chunk in range(0, step.count, _PAIR_CHUNK // size):
+        length = min(step.count - chunk, _PAIR_CHUNK // size)
         mine, theirs = chunk + cut(length, 2, me), chunk + cut(length, 2, 1 - me)
         count = chunk + cut(length, 2, me + 1) - mine
-        read(step.source, theirs * size, outbox(engine), (length - count) * size, ahead)
+        read(step.source, theirs * size, own, (length - count) * size)
         meet(engine)
-        given = inbox(engine, 1 - me)
         set_value(engine, 1 - me, given)
         set_value(engine, me, flatten(step.source, mine * size, count * size, engine.gathered))
         result = place_for(step, mine, given)
-        fold(engine, step.reduction, 2, count, result, size)
-        copy_memory(given, result, count * size, result + ahead if ahead else 0)
+        fold(engine, step.reduction, 2, count, result, size, 0 if result == given else given)
         deliver(engine, step, mine, count, result)
         meet(engine)
-        deliver(engine, step, theirs, length - count, outbox(engine), ahead)
+        deliver(engine, step, theirs, length - count, own, ahead)
 
 
 @inline

@@ -9,7 +9,9 @@ from ..jit.functions import callback, compiled, early, inline
 from ..jit.intrinsics import address_of, call_at
 from ..jit.structs import Inline, PyObject, Struct
 from ..kernels.cpu import copies
+from ..transport import transfers
 from ..transport.news import look_around
+from ..transport.shm.rings import RING_STEP
 from .call_check import check, publish
 from .engine import Engine
 
@@ -30,7 +32,6 @@ class Step(Struct):
     source: Buffer
     target: Buffer  # null on a rank that gets no result
     root: int
-    fresh: bool  # the target has just been allocated, so its pages arrive in the cache
     internal: bool  # it moves Python's own values, which never go to another library
     argument: int
 
@@ -78,11 +79,18 @@ def run_checked(engine: Engine, step: Step, signature: int) -> None:
 def long_copy(
     engine: Engine, target: Buffer, at: int, source: Buffer, offset: int, length: int, streams: bool
 ) -> None:
-    for done in range(0, length, _LONGEST_COPY):
+    """Pending transfers keep pace with it, so one that sends the same bytes finds them in the cache."""
+    done = 0
+    while done < length:
         if done and engine:
             engine.progress += 1
             look_around(engine, engine.rank)
-        copies.copy(target, at + done, source, offset + done, min(length - done, _LONGEST_COPY), streams)
+        is_busy = bool(engine) and bool(engine.pending)
+        if is_busy:
+            transfers.advance(engine)
+        size = min(length - done, RING_STEP if is_busy else _LONGEST_COPY)
+        copies.copy(target, at + done, source, offset + done, size, streams)
+        done += size
 
 
 @compiled

@@ -7,7 +7,7 @@ from ..arrays.buffers import NO_BUFFER, Buffer
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import copy_bytes, on_stack
 from ..jit.structs import Array, Inline, Struct, Words
-from ..kernels.cpu.copies import read, write
+from ..kernels.cpu.copies import read, should_stream, write
 from ..transport import transfers
 from ..transport.shm.board import outbox
 from ..transport.state import Batch
@@ -145,11 +145,11 @@ def move(engine: Engine, step: Step) -> None:
         if receives and block.buffer and block.posted:
             write(block.buffer, block.offset, block.posted + block.rows_before * row, block.rows * row)
         elif receives and block.buffer:
-            transfers.receive(engine, batch, before, block.buffer, block.offset, block.rows * row)
-    if batch.posted:
-        transfers.advance(engine)
+            streams = should_stream(block.buffer)
+            transfers.receive(engine, batch, before, block.buffer, block.offset, block.rows * row, streams)
     kept = exchange.receives[me]
     if sends and kept.buffer:
         own = block_for(exchange, me)
-        long_copy(engine, kept.buffer, kept.offset, own.buffer, own.offset, own.rows * row, False)
+        streams = should_stream(kept.buffer)
+        long_copy(engine, kept.buffer, kept.offset, own.buffer, own.offset, own.rows * row, streams)
     wait(engine, batch)

@@ -49,6 +49,7 @@ class Buffer(Struct):
     part_count: int
     parts: "Array[Buffer]"
     part_ends: Words
+    is_new: bool  # this call has made it
 
     # The rest is for the callers of the engine.
     low: int  # its lowest address

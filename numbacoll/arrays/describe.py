@@ -105,6 +105,8 @@ def _read_tensor(arena: Arena, buffer: Buffer, export: int) -> bool:
     buffer.array, buffer.data, buffer.writeable = x, tensor.data + tensor.byte_offset, True
     buffer.is_tensor = True
     lay_out(arena, buffer, tensor.ndim, tensor.shape, tensor.strides, buffer.element.size)
+    if buffer.is_new:
+        return True
     if py.method_says(x, _IS_NEG) or (tensor.code == _DLPACK_COMPLEX and py.method_says(x, _IS_CONJ)):
         return False
     return tensor.data != 0 or buffer.size == 0
@@ -175,10 +177,12 @@ def _read_other(arena: Arena, buffer: Buffer) -> None:
 
 
 @inline
-def describe(arena: Arena, x: PyObject, label: PyObject, nest: PyObject = NULL) -> Buffer:
+def describe(
+    arena: Arena, x: PyObject, label: PyObject, nest: PyObject = NULL, is_new: bool = False
+) -> Buffer:
     """`x`'s own memory. A scalar becomes an array of no dimensions."""
     buffer = Buffer(allocate(arena, Buffer.BYTES))
-    buffer.given, buffer.label, buffer.nest = x, label, nest
+    buffer.given, buffer.label, buffer.nest, buffer.is_new = x, label, nest, is_new
     if py.type_of(x) == NDARRAY:
         _read_ndarray(arena, buffer, x)
     else:

@@ -47,7 +47,7 @@ def new_array(
         array = py.call_object(PyObject(maker if maker else _learn_maker(key, like, element)), args, 1)
     else:
         array = py.call_object(_NP_EMPTY, args, 3 if fortran else 2)
-    return describe(arena, adopt(arena, array), OUT)
+    return describe(arena, adopt(arena, array), OUT, is_new=True)
 
 
 @compiled

@@ -41,9 +41,8 @@ def _broadcast(call: Call) -> None:
 
 
 @inline
-def _add_gather(call: Call, kind: int, source: Buffer, target: Buffer, out: PyObject) -> None:
-    step = add_step(call, kind, address_of(moves.gather), source, target)
-    step.root, step.fresh = call.root, out == py.NONE
+def _add_gather(call: Call, kind: int, source: Buffer, target: Buffer) -> None:
+    add_step(call, kind, address_of(moves.gather), source, target).root = call.root
     call.result = target.given if target else py.NONE
 
 
@@ -84,7 +83,7 @@ def _bind_gather(call: Call, x: PyObject, out: PyObject) -> None:
             and source.data == target.data + call.engine.rank * source.size
         ):
             source = protected(call, source, target)
-    return _add_gather(call, steps.GATHER, source, target, out)
+    return _add_gather(call, steps.GATHER, source, target)
 
 
 @compiled
@@ -104,7 +103,7 @@ def _alltoall(call: Call) -> None:
     needs_entry_for_each_rank(call, source)
     call.subject, target = source, result_for(call.arena, source, out, source.ndim, source.shape)
     sign(call, signature_of(source))
-    _add_gather(call, steps.ALLTOALL, protected(call, source, target), target, out)
+    _add_gather(call, steps.ALLTOALL, protected(call, source, target), target)
 
 
 BARRIER = method("barrier", _barrier)

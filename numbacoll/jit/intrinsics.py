@@ -77,6 +77,19 @@ def copy_bytes(target: int, source: int, count: int) -> None:
     """The two may overlap."""
 
 
+def _copy_in_bulk(b: ir.IRBuilder, target: ir.Value, source: ir.Value, count: ir.Value) -> None:
+    if not b.module.triple.startswith("x86"):
+        return _copy_bytes(b, target, source, count)
+    kind = ir.FunctionType(ir.LiteralStructType([I64] * 3), [I64] * 3)
+    b.asm(kind, "rep movsb", "={di},={si},={cx},0,1,2,~{memory}", [target, source, count], side_effect=True)
+    return None
+
+
+@intrinsic(_copy_in_bulk)
+def copy_in_bulk(target: int, source: int, count: int) -> None:
+    """x86's string copy, which takes over the lines that it fills, unfetched. The two are apart."""
+
+
 def _zero_bytes(b: ir.IRBuilder, target: ir.Value, count: ir.Value) -> None:
     call_symbol(b, "llvm.memset.p0.i64", ir.VoidType(), pointer(b, target, I8), I8(0), count, I1(0))
 
@@ -93,13 +106,18 @@ def _copy_line(b: ir.IRBuilder, target: ir.Value, source: ir.Value, alignment: i
 def copy_line(target: int, source: int) -> None: ...
 
 
-def _stream_line(b: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
-    _copy_line(b, target, source, 16).set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+def _stream_line(b: ir.IRBuilder, target: ir.Value, source: ir.Value, alignment: int = 16) -> None:
+    _copy_line(b, target, source, alignment).set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
 
 
 @intrinsic(_stream_line)
 def stream_line(target: int, source: int) -> None:
     """Copy a line past the cache, to a multiple of 16. Weakly ordered until the next atomic update."""
+
+
+@intrinsic(lambda b, target, source: _stream_line(b, target, source, CACHE_LINE))
+def stream_whole_line(target: int, source: int) -> None:
+    """To the start of a line, which allows wider stores."""
 
 
 def _prefetch(b: ir.IRBuilder, address: ir.Value) -> None:

@@ -30,6 +30,7 @@ def target() -> tuple[str, str]:
 def target_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     name, features = target()
     triple = llvm.Target.from_triple(llvm.get_process_triple())
     reloc = "static" if triple.name.startswith("x86") else "default"

@@ -61,6 +61,7 @@ class Connections:
         self.topology = topology = self.machines if shares else Topology(node.rank, range(node.size))
         transport.host, transport.host_count = topology.host, len(topology.hosts)
         transport.index, transport.local_size = topology.index, len(topology.local)
+        transport.is_pair = len(topology.local) == 2
         transport.host_of, transport.index_of = self._words(topology.host_of), self._words(topology.index_of)
         transport.members = self._words(list(itertools.chain(*topology.hosts)))
         transport.host_starts = self._words(list(itertools.accumulate(map(len, topology.hosts), initial=0)))

@@ -44,6 +44,7 @@ class Slot(Struct):
 INLINE_BYTES = 40
 SLOT_BYTES = 512 << 10  # for a payload that starts a LINE in
 SLOT_STRIDE = SLOT_BYTES + 9 * LINE  # an odd count keeps the slots in different cache sets
+DESK_BYTES = (128 << 10) + 9 * LINE
 
 
 class Ring(Struct):
@@ -134,6 +135,7 @@ class Transport(Struct):
     host_count: int
     index: int  # among the ranks of this host
     local_size: int
+    is_pair: bool  # that is 2
     host_of: Words
     index_of: Words
     members: Words  # all ranks, host by host
@@ -145,6 +147,9 @@ class Transport(Struct):
     next_board: int  # the one that is being written
     last_board: int  # the one that the last sync published
     epoch: int  # syncs completed
+    desks: (
+        int  # for two ranks: DESK_BYTES each, which the other touches only between two syncs of a reduction
+    )
     ring_bytes: int
     cross_memory: bool  # the host's ranks can read each other's memory
     regions: Array[Inline[Region]]

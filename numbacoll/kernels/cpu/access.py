@@ -12,7 +12,7 @@ from ...numerics import elements
 from ...numerics.dtypes import DType, is_bfloat16
 from ...numerics.elements import F32, I32, I64
 from ...numerics.formulas import Formula
-from .frames import CONSTANT, CONTIGUOUS, Operand
+from .frames import CONSTANT, CONTIGUOUS, ECHOED, Operand
 
 WORD = numba.int64
 _TARGET = numba.types.UniTuple(WORD, 2)  # the head of a row: the output's pointer and step
@@ -32,7 +32,7 @@ class Access:
     """The intrinsics of one kernel. A row is a tuple of each operand's pointer and step."""
 
     def __init__(self, formula: Formula, modes: str) -> None:
-        self.formula, self.modes = formula, modes
+        self.formula, self.modes, self.echoes = formula, modes.replace(ECHOED, CONTIGUOUS), ECHOED in modes
         self.stored = (formula.output, *formula.inputs)
         self.row_type = numba.types.UniTuple(WORD, 2 * len(modes))
         self.values_type = numba.types.Tuple([numba.from_dtype(dtype) for dtype in formula.values])
@@ -51,9 +51,12 @@ class Access:
         return loaded
 
     def _store(self, b: ir.IRBuilder, row: Any, i: Any, value: Any) -> None:
-        b.store(value, self._place(b, row, 0, i, value.type), align=1).set_metadata(
-            "noalias", _inputs_scope(b)
-        )
+        targets = [row]
+        if self.echoes:
+            targets.append(b.insert_value(row, b.add(b.extract_value(row, 0), b.extract_value(row, 1)), 0))
+        for target in targets:
+            stored = b.store(value, self._place(b, target, 0, i, value.type), align=1)
+            stored.set_metadata("noalias", _inputs_scope(b))
 
     def _value(self, context: Any, b: ir.IRBuilder, row: Any, k: int, i: Any) -> Any:
         dtype: DType | None = self.stored[k]

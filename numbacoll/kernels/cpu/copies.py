@@ -2,23 +2,56 @@
 
 from ...arrays.buffers import MAX_DIMENSIONS, Buffer
 from ...jit.functions import compiled, early, inline
-from ...jit.intrinsics import CACHE_LINE, copy_bytes, copy_line, on_stack, prefetch, stream_line
+from ...jit.intrinsics import (
+    CACHE_LINE,
+    copy_bytes,
+    copy_in_bulk,
+    copy_line,
+    on_stack,
+    prefetch,
+    stream_whole_line,
+)
 from ...jit.structs import Words
 
 STREAM_BYTES = 8 << 20  # streaming halved the time of a copy of 16 MiB, and added half at 4 MiB
+_MAPPED_BYTES = 32 << 20  # malloc reuses smaller blocks, and maps a larger one anew
+_BULK_BYTES = 1 << 10  # below this, starting a string copy costs what it saves
+_PAGE = 4096
+_DETOUR_BYTES = 4 * _PAGE  # it stays in the L1 cache
+_DETOUR_WORDS = (_DETOUR_BYTES + _PAGE) // 8
 _STAGED_WORDS = 1024
+
+
+@inline
+def _just_past(target: int, source: int) -> bool:
+    """To such a place in its page, the string copy was four times slower on Zen 5, and five on Zen 3."""
+    return 0 < (target - source) & (_PAGE - 1) < CACHE_LINE
+
+
+@inline
+def _copy_by_detour(target: int, source: int, count: int) -> None:
+    stage = on_stack(Words, _DETOUR_WORDS).address
+    stage += (source + _PAGE // 2 - stage) & (_PAGE - 1)
+    for done in range(0, count, _DETOUR_BYTES):
+        copy_in_bulk(stage, source + done, min(count - done, _DETOUR_BYTES))
+        copy_in_bulk(target + done, stage, min(count - done, _DETOUR_BYTES))
 
 
 @early
 @compiled
 def _copy_lines(target: int, source: int, count: int, ahead: int) -> None:
-    """Even with nothing to fetch, this beat `memmove`'s `rep movsb` by 15% between unequal alignments."""
+    """Into lines that a distant core had read, the string copy was four times as fast as the loop."""
+    if count >= _BULK_BYTES and not ahead:
+        if _just_past(target, source):
+            return _copy_by_detour(target, source, count)
+        return copy_in_bulk(target, source, count)
     copy_line(target, source)
     for offset in range(-target & (CACHE_LINE - 1), count - CACHE_LINE, CACHE_LINE):
         if ahead:
             prefetch(ahead + offset)
         copy_line(target + offset, source + offset)
     copy_line(target + count - CACHE_LINE, source + count - CACHE_LINE)
+    return None
 
 
 @inline
@@ -31,13 +64,15 @@ def copy_memory(target: int, source: int, count: int, ahead: int = 0) -> None:
 
 
 @compiled
-def stream_memory(target: int, source: int, count: int) -> None:
+def stream_memory(target: int, source: int, count: int, ahead: int) -> None:
     """Past the cache. The stores are weakly ordered until the next atomic update, as in any sync or lock."""
     head = min(count, -target & (CACHE_LINE - 1))
     end = count - ((count - head) & (CACHE_LINE - 1))
     copy_bytes(target, source, head)
     for offset in range(head, end, CACHE_LINE):
-        stream_line(target + offset, source + offset)
+        if ahead:
+            prefetch(ahead + offset)
+        stream_whole_line(target + offset, source + offset)
     copy_bytes(target + end, source + end, count - end)
 
 
@@ -121,11 +156,10 @@ def address_in(buffer: Buffer, offset: int) -> int:
 
 @early
 @compiled
-def read(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -> None:
-    """Copy its bytes to `flat`. Meanwhile fetch those that lie `ahead` bytes further on."""
+def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
+    """Copy its bytes to `flat`."""
     if not buffer or buffer.contiguous:
-        source = address_in(buffer, offset)
-        copy_memory(flat, source, length, source + ahead if ahead else 0)
+        copy_memory(flat, address_in(buffer, offset), length)
     elif buffer.part_count:
         _move_joined(buffer, offset, flat, length, False)
     else:
@@ -135,7 +169,7 @@ def read(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) ->
 @early
 @compiled
 def write(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -> None:
-    """The opposite of `read`."""
+    """The opposite of `read`. Meanwhile fetch its bytes that lie `ahead` bytes further on."""
     if not buffer or buffer.contiguous:
         target = address_in(buffer, offset)
         copy_memory(target, flat, length, target + ahead if ahead else 0)
@@ -146,10 +180,18 @@ def write(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -
 
 
 @inline
-def deposit(buffer: Buffer, offset: int, flat: int, length: int, streams: bool) -> None:
-    """`write`; if it `streams`, past the cache."""
+def should_stream(target: Buffer) -> bool:
+    """Not into new pages, which the kernel brings into the cache as it clears them."""
+    return (
+        bool(target) and target.size >= STREAM_BYTES and not (target.is_new and target.size >= _MAPPED_BYTES)
+    )
+
+
+@inline
+def deposit(buffer: Buffer, offset: int, flat: int, length: int, streams: bool, ahead: int = 0) -> None:
+    """`write`. If it `streams`, it goes past the cache, and meanwhile fetches from any `ahead`."""
     if streams and address_in(buffer, offset):
-        stream_memory(address_in(buffer, offset), flat, length)
+        stream_memory(address_in(buffer, offset), flat, length, ahead)
     else:
         write(buffer, offset, flat, length)
 

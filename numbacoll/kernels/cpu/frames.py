@@ -6,6 +6,7 @@ MAX_OPERANDS = 9  # the output, and eight inputs
 
 # How an operand moves along a row. A streamed one is a contiguous output that goes past the cache.
 CONTIGUOUS, CONSTANT, STRIDED, STREAMED = MODES = tuple("cksn")
+ECHOED = "e"  # a contiguous output that is also stored `step` bytes further on
 BLOCK_BYTES = 256  # what is streamed at a time
 
 

@@ -10,10 +10,10 @@ from ...jit.functions import callback, constant, inline
 from ...jit.structs import Array, PyObject, Struct, Words
 from ...numerics import dtypes, formulas, ops
 from . import catalogue
-from .frames import CONSTANT, CONTIGUOUS
+from .frames import CONSTANT, CONTIGUOUS, ECHOED
 
 # A kernel's index in its table is a sum of these. Halves are wide between their first and last steps.
-LEFT_WIDE, RIGHT_WIDE, RESULT_WIDE, DIVIDES, ALONE = (1 << bit for bit in range(5))
+LEFT_WIDE, RIGHT_WIDE, RESULT_WIDE, DIVIDES, ECHOES, ALONE = (1 << bit for bit in range(6))
 
 
 class Reduction(Struct):
@@ -98,7 +98,8 @@ def _load_kernel(reduction: Reduction, index: int) -> int:
     else:
         divides = bool(index & DIVIDES)
         formula = ops.combine(reduction.op.given.value, left, right, result, divides)
-        kernel = catalogue.kernel(formula, 3 * CONTIGUOUS + divides * CONSTANT)
+        output = ECHOED if index & ECHOES else CONTIGUOUS
+        kernel = catalogue.kernel(formula, output + 2 * CONTIGUOUS + divides * CONSTANT)
     reduction.kernels[index] = kernel
     return kernel
 

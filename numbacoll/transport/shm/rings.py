@@ -5,15 +5,17 @@ other end's load acquires them.
 """
 
 from ...jit.functions import compiled, inline
-from ...jit.intrinsics import atomic_add, atomic_load, atomic_store, copy_bytes, on_stack
+from ...jit.intrinsics import CACHE_LINE, atomic_add, atomic_load, atomic_store, copy_bytes, on_stack
 from ...jit.system import IoVector, read_process
 from ...kernels.cpu.copies import address_in, deposit, read, write
 from .. import news
 from ..state import Frame, Ring, Transfer, Transport
 from .bells import ring
 
-LOAN_BYTES = 32 << 10  # below this, the system call costs more than the second copy
-_RING_STEP = 32 << 10  # published at a time, so that the reader works while the writer does
+# Below this, two copies took half the time of the kernel's one, which has to pin every page. Past it, the two
+# were level between near cores, and the kernel's was a fifth faster between distant ones.
+LOAN_BYTES = 32 << 20
+RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
 _PAGE = 4096
 _LOAN_STEP = 4 << 20
 _STAGED_STEP = 128 << 10  # it stays in the L2 cache
@@ -44,7 +46,7 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
     if transfer.buffer or transfer.offset:
         target, source = address_in(transfer.buffer, transfer.offset), transfer.frame.loan
         # On Zen 3 the kernel's copy was five times slower to a place just past the source's in its page.
-        staged = not target or 0 < (target - source) & (_PAGE - 1) < 32
+        staged = not target or 0 < (target - source) & (_PAGE - 1) < CACHE_LINE
         here.start = transport.staging + ((source + _PAGE // 2) & (_PAGE - 1)) if staged else target
         there.start = source
         here.length = there.length = min(count, _STAGED_STEP if staged else _LOAN_STEP)
@@ -77,7 +79,7 @@ def advance(transport: Transport, transfer: Transfer) -> int:
 
     # A receiver cannot tell what follows a frame until it has all of it.
     payload = 0 if frame_left and (_is_on_loan(transfer) or not transfer.sends) else transfer.left
-    count = _next_bytes(transport, transfer, min(frame_left + payload, _RING_STEP))
+    count = _next_bytes(transport, transfer, min(frame_left + payload, RING_STEP))
     if not count:
         return 0
     flat = queue.ring.address + Ring.BYTES + (queue.position & (transport.ring_bytes - 1))

@@ -1,19 +1,20 @@
-"""The layout of a host's shared memory: its head, a seat for each rank, the two boards, and the rings."""
+"""The layout of a host's shared memory: its head, seats, boards, desks and rings."""
 
 import mmap
 
 from ...jit.structs import round_up
-from ..state import COLLECTIVES, MESSAGES, SLOT_STRIDE, Ring, Seat, Segment, Transport
+from ..state import COLLECTIVES, DESK_BYTES, MESSAGES, SLOT_STRIDE, Ring, Seat, Segment, Transport
 from ..topology import Topology
 
 
 class Layout:
     def __init__(self, local_size: int) -> None:
         self._count = local_size
-        # 256 KiB was fastest for a pair; many ranks share 2 MiB each way.
-        self._ring_bytes = max(4096, min(256 << 10, 1 << ((2 << 20) // local_size).bit_length() - 1))
+        # 512 KiB was fastest for a pair; many ranks share 2 MiB each way.
+        self._ring_bytes = max(4096, min(512 << 10, 1 << ((2 << 20) // local_size).bit_length() - 1))
         self._boards = round_up(Segment.BYTES + local_size * Seat.BYTES, mmap.PAGESIZE)
-        self._rings = round_up(self._boards + 2 * local_size * SLOT_STRIDE, mmap.PAGESIZE)
+        self._desks = self._boards + 2 * local_size * SLOT_STRIDE
+        self._rings = round_up(self._desks + 2 * DESK_BYTES, mmap.PAGESIZE)
         self.size = self._ring(MESSAGES + 1, 0, 0)
 
     def _ring(self, purpose: int, source: int, target: int) -> int:
@@ -26,7 +27,7 @@ class Layout:
         transport.segment, transport.seat = Segment(start), seats[topology.index]
         transport.next_board = start + self._boards
         transport.last_board = transport.next_board + self._count * SLOT_STRIDE
-        transport.ring_bytes = self._ring_bytes
+        transport.desks, transport.ring_bytes = start + self._desks, self._ring_bytes
         for purpose in (COLLECTIVES, MESSAGES):
             for index, peer in enumerate(topology.local):
                 link = transport.links[purpose * topology.size + peer]
