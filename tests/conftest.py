@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import sys
 import threading
 
 import pytest
 
 import namespaces
-import numbacoll as nc
 from numbacoll.control import host
+from numbacoll.jit.functions import compiled
 from numbacoll.launch import processes
 from ranks import Ranks
 
@@ -20,9 +21,12 @@ def no_inherited_world(monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compiled_engine():
-    """So that no test with a short timeout spends it on compiling."""
-    nc.init().close()
+def compiled_functions():
+    """So that no test with a short timeout spends it on compiling. Workers start at different ends."""
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "0")
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("numbacoll.")]
+    found = {thing.name: thing for m in modules for thing in vars(m).values() if isinstance(thing, compiled)}
+    return {name: found[name].load() for name in sorted(found, reverse=worker[-1] in "13579")}
 
 
 @pytest.fixture

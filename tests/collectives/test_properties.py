@@ -210,7 +210,7 @@ def test_a_reducer_combines_in_the_defined_order(on_hosts, layout):
     assert on_hosts(layout, work) == [lopsided(lopsided(lopsided(0, 1), lopsided(2, 3)), 4)] * 5
 
 
-def test_calls_that_read_alike_do_not_share_a_plan(run_ranks):
+def test_calls_that_read_alike_are_not_taken_for_each_other(run_ranks):
     def weighted(k):
         return nc.reducer(lambda a, b: a + k * b)
 
@@ -230,3 +230,13 @@ def test_a_reducer_reaches_spawned_processes():
     assert nc.spawn(
         lambda comm, op: comm.allreduce(np.float32([4]), op)[0], 2, (nc.reducer(lambda a, b: a - b / 4),)
     ) == [3, 3]
+
+
+@pytest.mark.parametrize("layout", ["aaa", "aab"])
+def test_a_world_too_large_for_sizes_to_go_with_the_check_gives_the_same_bits(on_hosts, layout):
+    def work(comm):
+        comm._dispatcher.engine.ride_bytes = 100
+        assert comm.allgather_object("x" * comm.rank) == ["", "x", "xx"]
+        return random_calls(comm, 5, 40, ["float32"], 50_000)
+
+    assert on_hosts(layout, work) == [40] * 3

@@ -136,3 +136,7 @@ def test_a_builtin_returns_and_raises_as_pythons_own_do():
     assert sys.getrefcount(value) == before + 1 and found is value
     with pytest.raises(KeyError):
         find("other")
+
+
+def test_every_function_of_the_package_compiles(compiled_functions):
+    assert len(compiled_functions) > 150 and all(compiled_functions.values())
