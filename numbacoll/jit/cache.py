@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_SOURCES = ("jit", "numerics", "arrays", "kernels", "transport", "algorithms", "fused", "calls")
+_SOURCES = ("jit", "numerics", "arrays", "kernels", "control", "transport", "algorithms", "fused", "calls")
 _LOCK_SECONDS = 10.0  # whoever holds an entry for longer may be stopped, so compile it too
 
 

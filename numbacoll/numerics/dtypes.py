@@ -9,7 +9,7 @@ import numpy as np
 DType = np.dtype[Any]
 
 BOOL, BYTE = np.dtype(bool), np.dtype(np.uint8)
-INT16, INT64, UINT64 = np.dtype(np.int16), np.dtype(np.int64), np.dtype(np.uint64)
+INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
 

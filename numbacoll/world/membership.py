@@ -56,11 +56,6 @@ def form(
     channel.standing.entered = -len(_JOINING_STEPS)
     channel.connect(complete=tracker is None)
     connections.connect(share_memory=options.backend != "tcp")
-    if options.backend == "shm" and len(connections.topology.hosts) > 1:
-        stranger = connections.topology.hosts[1][0]
-        raise errors.RendezvousError(
-            f"backend 'shm' needs one host, but {channel.names([0, stranger])} share no memory"
-        )
     engines.prepare(engine, connections)
     first_local_rank = parent.dispatcher.router.first_local_rank if parent else connections.machines.index
     dispatcher = Dispatcher(engine, connections, options, first_local_rank)
@@ -69,6 +64,12 @@ def form(
             step(engine)
         channel.standing.entered += 1
         dispatcher.agree("joining")
+    # Only now, since a rank that left before the others had linked up would keep them waiting.
+    if options.backend == "shm" and len(connections.topology.hosts) > 1:
+        stranger = connections.topology.hosts[1][0]
+        raise errors.RendezvousError(
+            f"backend 'shm' needs one host, but {channel.names([0, stranger])} share no memory"
+        )
     if engine.local_size > 1:
         cross_memory.conclude(engine)
     try:

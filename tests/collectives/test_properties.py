@@ -113,19 +113,13 @@ def test_any_split_over_hosts_gives_the_models_bits(on_hosts, layout):
     assert on_hosts(layout, random_calls, LAYOUTS.index(layout), 50)[0] == 50
 
 
-@pytest.mark.parametrize("layout", ["aa", "aaa", "aabbb"])
-def test_ranks_that_may_not_read_each_others_memory_give_the_same_bits(on_hosts, monkeypatch, layout):
-    monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: transport.rank != 0)
-    assert on_hosts(layout, random_calls, 50, 40)[0] == 40
-
-
-@pytest.mark.parametrize("lends", [False, True])
-def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, lends):
+@pytest.mark.parametrize(("lends", "count"), [(True, 4_500_001), (True, 34_000_001), (False, 34_000_001)])
+def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, lends, count):
     if not lends:
-        monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: False)
+        monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: transport.rank != 0)
 
     def work(comm):
-        inputs = [model.values(r, (2, 4_500_001), "uint8") for r in range(2)]
+        inputs = [model.values(r, (2, count), "uint8") for r in range(2)]
         x, peer = inputs[comm.rank], 1 - comm.rank
         for shift in (0, 8, 33):  # also just past the source's place in its page
             room = np.zeros(2 * x.size + 8192, np.uint8)
@@ -136,6 +130,8 @@ def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, l
             model.assert_same(comm.allgather(x, out=out), np.stack(inputs))
             model.assert_same(comm.broadcast(out[comm.rank], root=1), inputs[1])
             assert not room[:start].any() and not room[start + out.size :].any()
+        model.assert_same(comm.sendrecv(x[0], peer, room[: 2 * count : 2], peer), inputs[peer][0])
+        model.assert_same(comm.sendrecv(x[0, ::-1], peer, room[:count], peer), inputs[peer][0, ::-1])
 
     on_hosts("aa", work)
 

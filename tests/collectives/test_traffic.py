@@ -99,8 +99,10 @@ def test_bad_interfaces_and_ports_are_named():
 
 
 def test_shm_refuses_ranks_that_share_no_memory(on_hosts):
-    with pytest.raises(nc.RendezvousError, match="'shm' needs one host"):
-        on_hosts("aab", _total, backend="shm")
+    for _ in range(10):
+        with pytest.raises(nc.RendezvousError, match="'shm' needs one host") as caught:
+            on_hosts("aab", _total, backend="shm")
+        assert "broke up" not in "".join(caught.value.__notes__)
 
 
 def test_a_small_dev_shm_does_not_matter(script):
