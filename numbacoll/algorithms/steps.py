@@ -45,15 +45,20 @@ class Work(Struct):
 
 
 @inline
-def add_step(work: Work, kind: int, run: int, source: Buffer, target: Buffer, size: int = Step.BYTES) -> Step:
-    """`size` is that of the kind's own struct, which begins with a `Step`."""
-    step = Step(allocate(work.arena, size))
-    step.run, step.kind, step.source, step.target, step.root = run, kind, source, target, EVERY_RANK
+def append(work: Work, step: Step) -> None:
     if work.first:
         work.last.next = step
     else:
         work.first = step
     work.last = step
+
+
+@inline
+def add_step(work: Work, kind: int, run: int, source: Buffer, target: Buffer, size: int = Step.BYTES) -> Step:
+    """`size` is that of the kind's own struct, which begins with a `Step`."""
+    step = Step(allocate(work.arena, size))
+    step.run, step.kind, step.source, step.target, step.root = run, kind, source, target, EVERY_RANK
+    append(work, step)
     return step
 
 

@@ -58,6 +58,8 @@ class Buffer(Struct):
     aliased: bool  # several of its elements lie on each other
     device: int
     device_index: int
+    stream: int  # that its owner works on; 0 for CuPy's current one
+    slot: int  # its number, from 1, among the buffers that a back end is given
     is_tensor: bool
     is_scalar: bool
     given: PyObject  # the argument

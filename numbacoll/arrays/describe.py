@@ -1,6 +1,5 @@
 """From an argument to a `Buffer`, in compiled code. Each argument is checked here, once."""
 
-import sys
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,28 +7,26 @@ import numpy as np
 from ..jit import cpython as py
 from ..jit.cpython import NULL
 from ..jit.functions import callback, compiled, constant, early, inline, text
-from ..jit.intrinsics import call_c, on_stack
+from ..jit.intrinsics import on_stack
 from ..jit.structs import Int32, PyObject, Words
 from ..numerics import dtypes
-from . import dlpack, intake, kinds, views
-from .arena import Arena, adopt, allocate
-from .buffers import Buffer, Element, element_named, element_of, lay_out
+from . import borrowing, gpu, kinds, views
+from .arena import Arena, adopt, allocate, release
+from .buffers import MAX_DIMENSIONS, Buffer, Element, element_of, lay_out
 from .device import CPU, CUDA, DeviceArray, number_of
 from .views import Label
 
 NDARRAY = constant("ndarray", np.ndarray)
 X, OUT = text("x"), text("out")
 _NP_ARRAY = constant("np.array", np.array)
-_MASK, _IS_NEG, _IS_CONJ = text("mask"), text("is_neg"), text("is_conj")
+_MASK, _EXPORT = text("mask"), text("__dlpack__")
 _DATA, _PTR, _DEVICE_ID = text("data"), text("ptr"), text("device_id")
 _SHAPE, _STRIDES, _DTYPE = text("shape"), text("strides"), text("dtype")
 _WRITEABLE = 0x400
-_DLPACK_CPU, _DLPACK_COMPLEX = 1, 5
 _CUDA = number_of(CUDA)
 
 _by_dtype: dict[Any, int] = {}
-_by_dlpack: dict[int, int] = {}
-_BY_DTYPE, _BY_DLPACK = constant("elements by dtype", _by_dtype), constant("elements by DLPack", _by_dlpack)
+_BY_DTYPE = constant("elements by dtype", _by_dtype)
 
 
 class _NdArray(py.Header):
@@ -79,39 +76,6 @@ def _read_ndarray(arena: Arena, buffer: Buffer, x: PyObject) -> None:
     lay_out(arena, buffer, array.ndim, array.shape, array.strides, 1)
 
 
-@callback
-def _learn_dlpack_dtype(key: int) -> Element:
-    """Null for one that we do not take."""
-    if (name := dtypes.BY_DLPACK.get(divmod(key, 256))) is None:
-        return Element(0)
-    _by_dlpack[key] = element_named(name).address
-    return element_named(name)
-
-
-@compiled
-def _read_tensor(arena: Arena, buffer: Buffer, export: int) -> bool:
-    """False unless it is an ordinary tensor on the CPU. Python then deals with it, or says what is wrong."""
-    x, tensor = buffer.given, on_stack(dlpack.Tensor)
-    if call_c(export, x, tensor):
-        py.clear_exception()
-        return False
-    if tensor.device_type != _DLPACK_CPU or tensor.lanes != 1:
-        return False
-    key = 256 * tensor.code + tensor.bits
-    element = Element(py.recall_by_number(_BY_DLPACK, key))
-    buffer.element = element if element else _learn_dlpack_dtype(key)
-    if not buffer.element:
-        return False
-    buffer.array, buffer.data, buffer.writeable = x, tensor.data + tensor.byte_offset, True
-    buffer.is_tensor = True
-    lay_out(arena, buffer, tensor.ndim, tensor.shape, tensor.strides, buffer.element.size)
-    if buffer.is_new:
-        return True
-    if py.method_says(x, _IS_NEG) or (tensor.code == _DLPACK_COMPLEX and py.method_says(x, _IS_CONJ)):
-        return False
-    return tensor.data != 0 or buffer.size == 0
-
-
 @inline
 def _integer_attribute(thing: PyObject, name: PyObject) -> int:
     value = py.get_attribute(thing, name)
@@ -120,47 +84,63 @@ def _integer_attribute(thing: PyObject, name: PyObject) -> int:
     return word
 
 
+@inline
+def _read_lengths(array: PyObject, name: PyObject, words: Words) -> int:
+    """Of an attribute that is a tuple. It gives their count."""
+    lengths = py.get_attribute(array, name)
+    count = py.tuple_size(lengths)
+    for axis in range(min(count, MAX_DIMENSIONS)):
+        words[axis] = py.as_word(py.tuple_item(lengths, axis))
+    py.decref(lengths)
+    if not 0 <= count <= MAX_DIMENSIONS:
+        py.clear_exception()
+        _bad_lengths(name)
+    return count
+
+
+@callback
+def _bad_lengths(name: Any) -> NoReturn:
+    raise ValueError(f"an array's {name} must be a tuple of at most {MAX_DIMENSIONS} integers")
+
+
 @compiled
 def _read_device_layout(arena: Arena, buffer: Buffer, array: PyObject) -> None:
-    buffer.array = array
-    _set_element(buffer, adopt(arena, py.get_attribute(array, _DTYPE)))
-    shape, strides = (
-        adopt(arena, py.get_attribute(array, _SHAPE)),
-        adopt(arena, py.get_attribute(array, _STRIDES)),
-    )
-    ndim = py.tuple_size(shape)
-    words = Words(allocate(arena, 16 * ndim))
-    for axis in range(ndim):
-        words[axis], words[ndim + axis] = (
-            py.as_word(py.tuple_item(shape, axis)),
-            py.as_word(py.tuple_item(strides, axis)),
-        )
-    lay_out(arena, buffer, ndim, words, Words(words.address + 8 * ndim), 1)
+    shape, strides = on_stack(Words, MAX_DIMENSIONS), on_stack(Words, MAX_DIMENSIONS)
+    dtype, buffer.array = py.get_attribute(array, _DTYPE), array
+    _set_element(buffer, adopt(arena, dtype))
+    ndim = _read_lengths(array, _SHAPE, shape)
+    _read_lengths(array, _STRIDES, strides)
+    lay_out(arena, buffer, ndim, shape, strides, 1)
 
 
 @compiled
 def _read_cupy(arena: Arena, buffer: Buffer) -> None:
-    memory = adopt(arena, py.get_attribute(buffer.given, _DATA))
+    memory = py.get_attribute(buffer.given, _DATA)
     buffer.data, buffer.writeable = _integer_attribute(memory, _PTR), True
     buffer.device, buffer.device_index = _CUDA, _integer_attribute(memory, _DEVICE_ID)
+    py.decref(memory)
     _read_device_layout(arena, buffer, buffer.given)
 
 
 @callback
-def _view(buffer: Buffer) -> Any:
-    """An `ndarray`; or a `DeviceArray`, and then the buffer has all but its dtype and layout."""
-    x, torch = buffer.given.value, sys.modules.get("torch")
-    array = intake.view(x, Label(buffer))
-    buffer.is_tensor = torch is not None and isinstance(x, torch.Tensor)
-    if isinstance(array, DeviceArray):
-        buffer.data, buffer.writeable = array.pointer, array.writeable
-        buffer.device, buffer.device_index = number_of(array.device[0]), array.device[1]
+def _by_interface(buffer: Buffer) -> Any:
+    """A `DeviceArray`. The buffer then has all but its dtype and layout."""
+    array = buffer.given.value
+    if isinstance(array, np.ndarray):
+        raise TypeError(f"{Label(buffer)} is a masked array; pass its .data or .filled()")
+    if hasattr(array, "__cuda_array_interface__"):
+        array, buffer.stream = gpu.from_interface(array)
+    if not isinstance(array, DeviceArray):
+        raise TypeError(f"{Label(buffer)} must be an array or a number, not {type(array).__name__}")
+    buffer.data, buffer.writeable = array.pointer, array.writeable
+    buffer.device, buffer.device_index = number_of(array.device[0]), array.device[1]
     return array
 
 
 @compiled
 def _read_other(arena: Arena, buffer: Buffer) -> None:
     x, kind = buffer.given, kinds.kind_of(buffer.given)
+    buffer.is_tensor = kind.is_tensor
     if kind.reader == kinds.NDARRAY and not py.has_attribute(x, _MASK):
         _read_ndarray(arena, buffer, x)
     elif kind.reader == kinds.SCALAR:
@@ -168,12 +148,11 @@ def _read_other(arena: Arena, buffer: Buffer) -> None:
         buffer.is_scalar = True
     elif kind.reader == kinds.CUPY:
         _read_cupy(arena, buffer)
-    elif kind.reader != kinds.TENSOR or not _read_tensor(arena, buffer, kind.export):
-        array = adopt(arena, _view(buffer))
-        if buffer.device:
-            _read_device_layout(arena, buffer, array)
-        else:
-            _read_ndarray(arena, buffer, array)
+    elif kind.reader == kinds.DLPACK or (kind.reader != kinds.NDARRAY and py.has_attribute(x, _EXPORT)):
+        if not (kind.table and borrowing.read_tensor(arena, buffer, kind.table)):
+            borrowing.read_capsule(arena, buffer, kind)
+    else:
+        _read_device_layout(arena, buffer, adopt(arena, _by_interface(buffer)))
 
 
 @inline
@@ -188,6 +167,15 @@ def describe(
     else:
         _read_other(arena, buffer)
     return buffer
+
+
+@compiled
+def stream_of(x: PyObject) -> int:
+    """A GPU array's `stream`, as it is now."""
+    arena = on_stack(Arena)
+    stream = describe(arena, x, X).stream
+    release(arena)
+    return stream
 
 
 @callback

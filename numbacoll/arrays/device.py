@@ -3,6 +3,8 @@
 import math
 from typing import Any, Self
 
+import numpy as np
+
 from ..numerics.dtypes import DType
 
 CPU, CUDA = "cpu", "cuda"
@@ -25,7 +27,7 @@ def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 class DeviceArray:
     """`owner` keeps the memory alive. `device` is a kind, such as "cuda", and an index."""
 
-    __slots__ = ("device", "dtype", "owner", "pointer", "shape", "strides", "writeable")
+    __slots__ = ("device", "dtype", "owner", "pointer", "shape", "size", "strides", "writeable")
 
     def __init__(
         self,
@@ -39,15 +41,11 @@ class DeviceArray:
     ) -> None:
         self.owner, self.pointer, self.shape, self.dtype = owner, pointer, shape, dtype
         self.strides = c_strides(shape, dtype.itemsize) if strides is None else strides
-        self.device, self.writeable = device, writeable
+        self.size, self.device, self.writeable = math.prod(shape), device, writeable
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
@@ -65,3 +63,20 @@ class DeviceArray:
     def c_contiguous(self) -> bool:
         expected = c_strides(self.shape, self.itemsize)
         return self.size == 0 or all(n == 1 or s == e for n, s, e in zip(self.shape, self.strides, expected))
+
+
+class _HostMemory:
+    def __init__(self, array: DeviceArray) -> None:
+        self.owner = array.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": f"|V{array.itemsize}",
+            "shape": array.shape,
+            "strides": array.strides,
+            "data": (array.pointer or 8, not array.writeable),  # an empty array may have no pointer
+        }
+
+
+def as_numpy(array: DeviceArray) -> np.ndarray:
+    """The same memory for NumPy. If that is on a device, only its layout may be looked at."""
+    return np.asarray(_HostMemory(array)).view(array.dtype)

@@ -1,6 +1,9 @@
-"""GPU arrays: describing them, making them, and finding the stream that their owner works on."""
+"""CuPy: loading it, choosing a GPU on this thread, and describing and making arrays there."""
 
+import contextlib
+import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +12,19 @@ from .. import errors
 from ..numerics.dtypes import DType
 from .device import CUDA, DeviceArray
 
+# The handles of the two default streams, as the array protocols spell them. To CUDA, 0 is the first too.
+LEGACY, PER_THREAD = 1, 2
+
+
+def missing(what: str) -> errors.Error:
+    return errors.missing_extra(f"{what} (with CUDA 12 or a GPU before sm_75, use cu12)", "cu13")
+
 
 def cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
-        raise errors.missing_extra("GPU arrays need CuPy (for CUDA 12, use cu12)", "cu13") from error
+        raise missing("GPU arrays need CuPy") from error
     return cupy
 
 
@@ -28,45 +38,60 @@ def device_count() -> int:
         ) from error
 
 
+@functools.cache
+def cuda() -> Any:
+    """`cupy.cuda`, once it is known to work."""
+    device_count()
+    return cupy().cuda
+
+
+def select(index: int) -> int | None:
+    """Make a GPU current on this thread, and give the one to `restore`, if any.
+
+    Choosing a GPU makes a context of about 500 MiB there. So a thread that had none stays.
+    """
+    runtime = cuda().runtime
+    before = runtime.getDevice()
+    goes_back = before != index and cuda().driver.ctxGetCurrent()
+    runtime.setDevice(index)  # even if it is the same: a new thread has no context yet
+    return before if goes_back else None
+
+
+def restore(before: int | None) -> None:
+    if before is not None:
+        cuda().runtime.setDevice(before)
+
+
+@contextlib.contextmanager
+def selected(index: int) -> Iterator[None]:
+    before = select(index)
+    try:
+        yield
+    finally:
+        restore(before)
+
+
 def is_cupy(x: Any) -> bool:
     module = sys.modules.get("cupy")
     return module is not None and isinstance(x, module.ndarray)
 
 
-def from_cupy(x: Any) -> DeviceArray:
-    data = x.data
-    return DeviceArray(x, data.ptr, x.shape, x.strides, x.dtype, (CUDA, data.device_id))
-
-
-def from_interface(x: Any) -> DeviceArray:
-    interface = x.__cuda_array_interface__
+def from_interface(x: Any) -> tuple[DeviceArray, int]:
+    """With the stream that it is being worked on, or 0."""
+    interface, runtime = x.__cuda_array_interface__, cuda().runtime
     pointer, read_only = interface["data"]
     # The interface spells bfloat16 as two untyped bytes, so the array's own dtype goes first.
     dtype = x.dtype if isinstance(getattr(x, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
-    device_count()
-    runtime = cupy().cuda.runtime
     index = runtime.pointerGetAttributes(pointer).device if pointer else runtime.getDevice()
-    strides = interface.get("strides") and tuple(interface["strides"])
-    return DeviceArray(
-        x, pointer, tuple(interface["shape"]), strides or None, dtype, (CUDA, index), not read_only
-    )
+    shape, strides = tuple(interface["shape"]), tuple(interface.get("strides") or ()) or None
+    array = DeviceArray(x, pointer, shape, strides, dtype, (CUDA, index), not read_only)
+    return array, interface.get("stream") or 0
 
 
 def empty(shape: tuple[int, ...], dtype: DType, index: int) -> Any:
-    with cupy().cuda.Device(index):
+    """From the pool of CuPy's current stream."""
+    before = select(index)
+    try:
         return cupy().empty(shape, dtype)
-
-
-def current_stream(array: Any, index: int) -> int:
-    """PyTorch's current stream for a tensor, a Numba array's own stream, and otherwise CuPy's.
-
-    `array` is a `DeviceArray`, or CuPy's own.
-    """
-    owner = array.owner if isinstance(array, DeviceArray) else array
-    if type(owner) is tuple:  # borrowed through DLPack
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(owner[0], torch.Tensor):
-            return torch.cuda.current_stream(index).cuda_stream
-    elif not is_cupy(owner) and (stream := getattr(owner, "__cuda_array_interface__", {}).get("stream")):
-        return stream
-    return cupy().cuda.get_current_stream(index).ptr
+    finally:
+        restore(before)

@@ -1,6 +1,5 @@
-"""Arrays as Python sees them: for the kinds that compiled code cannot read, and for other libraries."""
+"""Arrays as Python sees them: their descriptions, and making new ones of a user's kind."""
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -8,35 +7,11 @@ import numpy as np
 
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
-from . import dlpack, gpu
+from . import gpu
 from .device import CPU, CUDA, DeviceArray
 
 Array = np.ndarray | DeviceArray
 NUMBERS = (bool, int, float, complex)
-
-
-def view(x: Any, label: object) -> Array:
-    """`x`'s own memory. A scalar becomes a read-only array of no dimensions."""
-    array: Array
-    if isinstance(x, np.ndarray):
-        if type(x) is not np.ndarray and hasattr(x, "mask"):
-            raise TypeError(f"{label} is a masked array; pass its .data or .filled()")
-        array = np.asarray(x)
-    elif isinstance(x, (np.generic, *NUMBERS)):
-        array = np.array(x)
-        array.flags.writeable = False
-    elif isinstance(x, DeviceArray):
-        array = x
-    elif gpu.is_cupy(x):
-        array = gpu.from_cupy(x)
-    elif hasattr(x, "__dlpack__"):
-        array = dlpack.borrow(x, label)
-    elif hasattr(x, "__cuda_array_interface__"):
-        array = gpu.from_interface(x)
-    else:
-        raise TypeError(f"{label} must be an array or a number, not {type(x).__name__}")
-    dtypes.check(array.dtype, label)
-    return array
 
 
 def device_of(array: Array) -> tuple[str, int]:
@@ -57,11 +32,6 @@ class Family(NamedTuple):
     kind: str = CPU
     number: int = 0
 
-    @classmethod
-    def of(cls, x: Any, array: Array) -> "Family":
-        torch = sys.modules.get("torch")
-        return cls(torch is not None and isinstance(x, torch.Tensor), *device_of(array))
-
     def maker(self, dtype: DType) -> Callable[[tuple[int, ...]], Any]:
         """What makes a new array, given its shape."""
         if self.torch and self.kind in (CPU, CUDA):
@@ -75,10 +45,3 @@ class Family(NamedTuple):
         if self.kind == CUDA:
             return lambda shape: gpu.empty(shape, dtype, self.number)
         raise TypeError(f"numbacoll cannot make arrays on {self.kind}; pass out=")
-
-
-def twin(array: Array) -> Array:
-    """New contiguous memory of the same shape, from the allocator that knows the array's stream."""
-    owner = array.owner if isinstance(array, DeviceArray) else None
-    family = Family.of(owner[0] if type(owner) is tuple else owner, array)
-    return view(family.maker(array.dtype)(array.shape), "a copy")

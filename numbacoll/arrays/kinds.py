@@ -12,12 +12,14 @@ from . import dlpack, trees
 from .intake import NUMBERS
 
 # How `describe` gets at an argument's memory.
-NDARRAY, SCALAR, TENSOR, CUPY, THROUGH_PYTHON = range(5)
+NDARRAY, SCALAR, CUPY, DLPACK, THROUGH_PYTHON = range(5)
 
 
 class Kind(Struct):
     reader: int
-    export: int  # a tensor's DLPack function
+    is_tensor: bool
+    table: dlpack.ExchangeTable  # for a tensor, if it has one
+    last_gpu: int  # for another exporter: 1 more than the GPU that its last array was on, or 0
     is_number: bool  # NumPy's float64 and complex128 are Python numbers too
     is_numpy_scalar: bool
     is_container: bool
@@ -36,12 +38,13 @@ def _classify(cls: Any) -> Kind:
     kind.is_container = issubclass(cls, trees.CONTAINERS)
     kind.is_float = issubclass(cls, float | np.float32 | np.float16)
     if torch and cls in (torch.Tensor, torch.nn.Parameter):  # other subclasses may redefine their values
-        kind.export = dlpack.exporter_of(cls)
+        kind.table = dlpack.table_of(cls)
+    kind.is_tensor = bool(torch and issubclass(cls, torch.Tensor))
     readers = {
         NDARRAY: issubclass(cls, np.ndarray),
         SCALAR: kind.is_number or kind.is_numpy_scalar,
-        TENSOR: kind.export,
         CUPY: cupy and issubclass(cls, cupy.ndarray),
+        DLPACK: hasattr(cls, "__dlpack__"),
     }
     kind.reader = next((reader for reader, applies in readers.items() if applies), THROUGH_PYTHON)
     kind = _kinds.setdefault(cls, kind)

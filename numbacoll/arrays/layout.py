@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..numerics.dtypes import DType
-from .device import CPU, DeviceArray
-from .dlpack import as_numpy
+from .device import CPU, DeviceArray, as_numpy
 from .intake import Array
 
 _OVERLAP_WORK = 10_000  # steps for NumPy's exact solver; past them, assume overlap

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from . import intake, trees
 from .buffers import Buffer
-from .device import DeviceArray, kind_of
-from .dlpack import as_numpy
-from .intake import Array
+from .device import DeviceArray, as_numpy, kind_of
 
 
 class Label:
@@ -37,8 +37,11 @@ def layout_of(buffer: Buffer) -> DeviceArray:
     return DeviceArray(None, buffer.data, shape_of(buffer), strides, dtype, device_of(buffer))
 
 
-def array_of(buffer: Buffer) -> Array:
-    return intake.view(buffer.array.value, Label(buffer)) if buffer.array else as_numpy(layout_of(buffer))
+def numpy_of(buffer: Buffer) -> np.ndarray:
+    """For one on the host."""
+    array = layout_of(buffer)
+    array.owner, array.writeable = buffer.array.value if buffer.array else None, buffer.writeable
+    return as_numpy(array)
 
 
 def parts_of(buffer: Buffer) -> list[Buffer]:

@@ -28,6 +28,10 @@ class Backend(abc.ABC):
     device_kind: ClassVar[str] = "cpu"
     """One of "cpu", "cuda", or "dlpack:N" for DLPack's device type N."""
 
+    # These two, and `is_exact` with the three calls after it, are not in the manual, and may change.
+    abort_frees: ClassVar[bool] = False  # so it must not come during a call
+    gathers: ClassVar[bool] = False  # it has `allgather`
+
     def __init__(self, setup: Setup) -> None:
         """Exchange addresses or ids with `setup.allgather`. Wait for nothing else."""
         self.rank, self.world_size = setup.rank, setup.world_size
@@ -48,6 +52,22 @@ class Backend(abc.ABC):
 
     def allreduce(self, source: Any, target: Any, op: str, stream: int) -> None:
         """`target` may be the same memory as `source`."""
+        raise NotImplementedError
+
+    @classmethod
+    def is_exact(cls, dtype: np.dtype[Any], op: str, world_size: int) -> bool:
+        """Whether `allreduce`, `reduce` and `reduce_scatter` take these, and give the defined value."""
+        return False
+
+    def reduce(self, source: Any, target: Any, op: str, root: int, stream: int) -> None:
+        """Only the root's target is written."""
+        raise NotImplementedError
+
+    def reduce_scatter(self, source: Any, target: Any, op: str, stream: int) -> None:
+        """All ranks' parts are equally long."""
+        raise NotImplementedError
+
+    def allgather(self, source: Any, target: Any, stream: int) -> None:
         raise NotImplementedError
 
     def broadcast(self, buffer: Any, root: int, stream: int) -> None:

@@ -1,6 +1,7 @@
 """NCCL, through CuPy."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,15 +14,8 @@ from .. import errors
 from ..arrays import gpu
 from ..arrays.device import CUDA
 from ..control import host
-from ..kernels.cuda import streams
 from ..numerics import dtypes
 from .interface import Backend, Setup
-
-_TYPES = {
-    **{name: f"NCCL_{name.upper()}" for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64")},
-    **{name: f"NCCL_{name.upper()}" for name in ("float16", "bfloat16", "float32", "float64")},
-}
-_OPS = {"sum": "NCCL_SUM", "prod": "NCCL_PROD", "min": "NCCL_MIN", "max": "NCCL_MAX", "avg": "NCCL_AVG"}
 
 
 def library() -> Any:
@@ -31,24 +25,35 @@ def library() -> Any:
 
         nccl.get_version()
     except (ImportError, AttributeError, RuntimeError) as error:
-        raise errors.missing_extra("GPU collectives need NCCL (for CUDA 12, use cu12)", "cu13") from error
+        raise gpu.missing("GPU collectives need NCCL") from error
     return nccl
+
+
+_LIBRARY = library()
+_TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "bfloat16", "float32", "float64")
+_OPS = {op: getattr(_LIBRARY, f"NCCL_{op.upper()}") for op in ("sum", "prod", "min", "max", "avg")}
+
+
+@functools.cache
+def _type(dtype: np.dtype[Any]) -> int:
+    return getattr(_LIBRARY, f"NCCL_{dtypes.name(dtype).upper()}")
 
 
 class NcclBackend(Backend):
     device_kind = CUDA
+    abort_frees = gathers = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._nccl, self._device = library(), setup.device
+        self._device = setup.device
         self._lock = threading.Lock()  # ends the communicator once, whichever thread gets there
         self._comm: Any = None
         self._ended = False
         # Making the id starts a listener in this process, which is why the tracker cannot do it.
-        identity = self._nccl.get_unique_id() if self.rank == 0 else None
+        identity = _LIBRARY.get_unique_id() if self.rank == 0 else None
         seat = [
             os.environ.get("NCCL_HOSTID") or host.identity(),
-            gpu.cupy().cuda.runtime.deviceGetPCIBusId(self._device),
+            gpu.cuda().runtime.deviceGetPCIBusId(self._device),
         ]
         sharing = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
         entries = [
@@ -65,26 +70,42 @@ class NcclBackend(Backend):
                 )
 
     def connect(self) -> None:
-        with streams.using(self._device, None):
-            self._comm = self._nccl.NcclCommunicator(self.world_size, self._identity, self.rank)
-        with self._lock:
-            if self._ended:
-                self._comm.abort()
+        with gpu.selected(self._device):
+            comm = _LIBRARY.NcclCommunicator(self.world_size, self._identity, self.rank)
+            with self._lock:
+                self._comm = comm
+                if self._ended:
+                    comm.abort()
 
     @classmethod
     def reduces(cls, dtype: np.dtype[Any], op: str) -> bool:
         drops_nan = op in ("min", "max") and dtypes.kind(dtype) == "f"
         return dtypes.name(dtype) in _TYPES and op in _OPS and not drops_nan
 
+    @classmethod
+    def is_exact(cls, dtype: np.dtype[Any], op: str, world_size: int) -> bool:
+        """Integers have no order. One sum or product of two halves rounds as it would by way of float32."""
+        in_any_order = dtype.kind in "iu" or (world_size <= 2 and op in ("sum", "prod"))
+        return in_any_order and cls.reduces(dtype, op)
+
     def allreduce(self, source: Any, target: Any, op: str, stream: int) -> None:
-        kind, operation = (
-            getattr(self._nccl, _TYPES[dtypes.name(source.dtype)]),
-            getattr(self._nccl, _OPS[op]),
+        self._comm.allReduce(
+            source.pointer, target.pointer, source.size, _type(source.dtype), _OPS[op], stream
         )
-        self._comm.allReduce(source.pointer, target.pointer, source.size, kind, operation, stream)
+
+    def reduce(self, source: Any, target: Any, op: str, root: int, stream: int) -> None:
+        kind = _type(source.dtype)
+        self._comm.reduce(source.pointer, target.pointer, source.size, kind, _OPS[op], root, stream)
+
+    def reduce_scatter(self, source: Any, target: Any, op: str, stream: int) -> None:
+        kind = _type(source.dtype)
+        self._comm.reduceScatter(source.pointer, target.pointer, target.size, kind, _OPS[op], stream)
+
+    def allgather(self, source: Any, target: Any, stream: int) -> None:
+        self._comm.allGather(source.pointer, target.pointer, source.size, _LIBRARY.NCCL_UINT8, stream)
 
     def broadcast(self, buffer: Any, root: int, stream: int) -> None:
-        self._comm.broadcast(buffer.pointer, buffer.pointer, buffer.size, self._nccl.NCCL_UINT8, root, stream)
+        self._comm.broadcast(buffer.pointer, buffer.pointer, buffer.size, _LIBRARY.NCCL_UINT8, root, stream)
 
     def exchange(
         self, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]], stream: int
@@ -92,7 +113,7 @@ class NcclBackend(Backend):
         with self.group():
             for method, transfers in ((self._comm.send, sends), (self._comm.recv, receives)):
                 for peer, buffer in transfers:
-                    method(buffer.pointer, buffer.size, self._nccl.NCCL_UINT8, peer, stream)
+                    method(buffer.pointer, buffer.size, _LIBRARY.NCCL_UINT8, peer, stream)
 
     @classmethod
     @contextlib.contextmanager
@@ -104,15 +125,18 @@ class NcclBackend(Backend):
             _LIBRARY.groupEnd()
 
     def check(self) -> None:
-        with self._lock:
-            if self._comm is not None and not self._ended:
-                self._comm.check_async_error()
+        if self._lock.acquire(blocking=False):  # or else it is being ended, which may take long
+            try:
+                if self._comm is not None and not self._ended:
+                    self._comm.check_async_error()
+            finally:
+                self._lock.release()
 
     def _end(self, how: str) -> None:
         with self._lock:
             ended, self._ended = self._ended, True
             if self._comm is not None and not ended:
-                with streams.using(self._device, None):
+                with gpu.selected(self._device):
                     getattr(self._comm, how)()
 
     def abort(self) -> None:
@@ -120,6 +144,3 @@ class NcclBackend(Backend):
 
     def close(self) -> None:
         self._end("destroy")
-
-
-_LIBRARY = library()

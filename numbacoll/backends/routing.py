@@ -1,24 +1,18 @@
 """Which back end a name means, and which one a call's arrays go to."""
 
 import importlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .. import errors
-from ..algorithms import steps
-from ..algorithms.messages import MessageStep
-from ..algorithms.steps import Step, Work
-from ..algorithms.uneven import Exchange
 from ..arrays import gpu, views
-from ..arrays.arena import keep
 from ..arrays.buffers import Buffer
 from ..arrays.device import CPU, CUDA
-from ..jit.structs import PyObject
-from ..kernels.cuda import streams
-from .carrier import Carrier
-from .device_copies import launch_copies
-from .driver import Driver, Peers
+from ..kernels.cuda.graphs import Graph
+from ..kernels.cuda.streams import Route
+from .driver import Driver
 from .interface import Backend
-from .tasks import Translation
+from .joining import Peers
 
 ENTRY_POINTS = "numbacoll.backends"
 _OWN = ("auto", "shm", "tcp")
@@ -77,6 +71,7 @@ class Router:
         self._peers, self._options, self.first_local_rank = peers, options, first_local_rank
         self.takes_host_arrays = options.backend not in _OWN  # or else refuses them
         self._driver: Driver | None = None
+        self.drivers: dict[int, Driver] = {}  # for compiled code: by a buffer's device and index
 
     def device(self) -> int:
         return _gpu_index(self._options.device, self.first_local_rank)
@@ -94,7 +89,7 @@ class Router:
         if self._options.backend not in _OWN:
             self._create(self._options.backend).connect()
 
-    def _driver_for(self, buffer: Buffer) -> Driver:
+    def driver_for(self, buffer: Buffer) -> Driver:
         (kind, index), name = views.device_of(buffer), self._options.backend
         driver = self._create("nccl") if (kind, name, self._driver) == (CUDA, "auto", None) else self._driver
         if driver is None or driver.kind.device_kind != kind:
@@ -104,36 +99,8 @@ class Router:
             raise ValueError(
                 f"the array is on {kind}:{index}, but this rank uses {kind}:{driver.device}; see device="
             )
+        self.drivers[buffer.device << 32 | index] = driver
         return driver
-
-    def lower(self, work: Work, subject: Buffer, text: str, in_background: bool) -> None:
-        """Hand a call's steps on arrays to the back end. `subject` is one array; the rest are with it.
-
-        Everything is compiled and allocated now, so that nothing can fail on one rank alone after the check.
-        """
-        driver, listed = self._driver_for(subject), steps.listed(work.first)
-        if listed[0].kind == steps.SIZES:
-            Exchange(listed[0].argument).carries = False
-        elif listed[-1].kind in (steps.MESSAGE, steps.COPY):  # the latter is a message to this rank itself
-            launch_copies(work)
-            if listed[-1].kind == steps.MESSAGE:
-                message = MessageStep(listed[-1].address)
-                carrier = Carrier(driver, message)
-                message.carrier = keep(work.arena, PyObject(id(carrier)))
-        else:
-            self._lower_collective(work, driver, subject, text, in_background)
-
-    def _lower_collective(
-        self, work: Work, driver: Driver, subject: Buffer, text: str, in_background: bool
-    ) -> None:
-        listed, channel = steps.listed(work.first), self._peers.channel
-        translation = Translation(channel.rank, channel.size)
-        tasks = [task for step in listed if not step.internal for task in translation.tasks(step)]
-        like = translation.array(subject)
-        job = driver.prepare(text, like, tasks)
-        job = streams.carried([like], job) if in_background else job
-        opening: list[Step] = [step for step in listed if step.internal] or [steps.add_check(work)]
-        steps.relink(work, [*opening, steps.add_python(work, PyObject(id(job)))])
 
     def synchronize(self) -> None:
         if self._driver:
@@ -141,16 +108,17 @@ class Router:
 
     # For programs on a GPU
 
-    def launch(self, graph: streams.Graph) -> None:
-        if self._driver is None:
-            return graph.launch()
-        with self._driver.enqueueing(graph.array, graph):
-            graph.launch()
+    def _driver_on(self, gpu_index: int) -> Driver | None:
+        driver = self._driver
+        return driver if driver and (driver.kind.device_kind, driver.device) == (CUDA, gpu_index) else None
 
-    def hold(self, graph: streams.Graph) -> None:
-        """NCCL cannot close while a graph refers to it."""
-        if self._driver:
-            self._driver.graphs.add(graph)
+    def capture(self, gpu_index: int, steps: Sequence[Callable[[], object]]) -> Graph:
+        driver = self._driver_on(gpu_index)
+        return driver.capture(steps) if driver else Graph(gpu_index, steps)
+
+    def launch(self, graph: Graph, route: Route) -> None:
+        driver = self._driver_on(graph.device)
+        driver.enqueue(graph.launch, graph, route) if driver else graph.launch(route.stream)
 
     def close(self) -> None:
         if self._driver:

@@ -1,16 +1,19 @@
 """Tasks: a call's steps in terms of Python's arrays, for another library to carry out."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..algorithms import steps
 from ..algorithms.folding import ReduceStep
 from ..algorithms.steps import EVERY_RANK, Step
-from ..algorithms.uneven import Exchange
+from ..algorithms.uneven import Blocks, Exchange
 from ..arrays import views
 from ..arrays.buffers import Buffer
 from ..arrays.intake import Array
 from ..numerics.ops import Op
+from .plans import Slot
 
 
 class Reduce(NamedTuple):
@@ -19,7 +22,7 @@ class Reduce(NamedTuple):
     op: Op
     root: int | None  # None for every rank
     parts: Sequence[int] | None  # for reduce_scatter: each rank's count of elements
-    scales: tuple[Array, Array] | None  # a and b, for `target = a*target + b*result`
+    scales: tuple[Array | Slot, Array | Slot] | None  # a and b, for `target = a*target + b*result`
 
 
 class Run(NamedTuple):
@@ -50,73 +53,92 @@ class Copy(NamedTuple):
     target: Array
 
 
-Task = Reduce | Move | Broadcast | Copy
+class Allgather(NamedTuple):
+    source: Array
+    target: Array
 
 
-class Translation:
-    """For the steps of one call, so that a buffer is the same array in all of them."""
+class Message(NamedTuple):
+    source: Array | None
+    dst: int
+    target: Array | None
+    src: int
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
-        self._arrays: dict[int, Array] = {}
 
-    def array(self, buffer: Buffer) -> Array:
-        if buffer.address not in self._arrays:
-            self._arrays[buffer.address] = views.array_of(buffer)
-        return self._arrays[buffer.address]
+Task = Reduce | Move | Broadcast | Allgather | Copy | Message
 
-    def tasks(self, step: Step) -> Iterator[Task]:
+
+def array_for(buffer: Buffer) -> Array:
+    if not buffer.device:
+        return views.numpy_of(buffer)
+    array = views.layout_of(buffer)
+    array.owner = Slot(buffer.slot - 1, array.pointer)
+    return array
+
+
+def _ranks(which: int, size: int) -> Sequence[int]:
+    return range(size) if which == EVERY_RANK else [which]
+
+
+def _scale(buffer: Buffer, step: Step) -> Array | Slot:
+    """For a device, a number is only a place in the call's values."""
+    return Slot(buffer.slot - 1, 0) if step.source.device and not buffer.device else array_for(buffer)
+
+
+def _reductions(step: ReduceStep, size: int) -> Iterator[Reduce]:
+    op, root = step.reduction.op.given.value, None if step.root == EVERY_RANK else step.root
+    scales = (_scale(step.a, step), _scale(step.b, step)) if step.update else None
+    parts = None
+    if step.kind == steps.REDUCE_SCATTER:
+        each, extra = divmod(step.rows, size)
+        parts = [(each + (rank < extra)) * (step.count // max(step.rows, 1)) for rank in range(size)]
+    for source, target in itertools.zip_longest(views.parts_of(step.source), views.parts_of(step.target)):
+        array = array_for(source)
+        result = None if target is None else array if target == source else array_for(target)
+        yield Reduce(array, result, op, root, parts, scales)
+
+
+def _gather(step: Step, size: int) -> Move | Allgather:
+    source, target = array_for(step.source), array_for(step.target) if step.target else None
+    if step.kind == steps.GATHER and step.root == EVERY_RANK and target is not None:
+        return Allgather(source, target)
+    stride = source.nbytes // size if step.kind == steps.ALLTOALL else 0
+    length = stride if step.kind == steps.ALLTOALL else source.nbytes
+    return Move(
+        [Run(rank, source, rank * stride, length) for rank in _ranks(step.root, size)],
+        [] if target is None else [Run(rank, target, rank * length, length) for rank in range(size)],
+    )
+
+
+def _uneven(exchange: Exchange, size: int) -> Move:
+    array_at = functools.cache(lambda address: array_for(Buffer(address)))  # blocks may share one
+
+    def runs(ranks: int, blocks: Blocks, same: bool) -> list[Run]:
+        return [
+            Run(rank, array_at(block.buffer.address), block.offset, block.rows * exchange.row_bytes)
+            for rank in _ranks(ranks, size)
+            if (block := blocks[0 if same else rank]).buffer
+        ]
+
+    return Move(
+        runs(exchange.receiver, exchange.sends, exchange.same),
+        runs(exchange.sender, exchange.receives, False),
+    )
+
+
+def tasks_of(first: Step, size: int) -> Iterator[Task]:
+    """Of a collective's steps, but for those on Python's own values."""
+    for step in steps.listed(first):
+        if step.internal:
+            continue
         if step.kind == steps.COPY:
-            yield Copy(self.array(step.source), self.array(step.target))
+            yield Copy(array_for(step.source), array_for(step.target))
         elif step.kind in (steps.REDUCE, steps.REDUCE_SCATTER):
-            yield from self._reductions(ReduceStep(step.address))
+            yield from _reductions(ReduceStep(step.address), size)
         elif step.kind == steps.BROADCAST:
             for part in views.parts_of(step.source or step.target):
-                yield Broadcast(self.array(part), step.root)
+                yield Broadcast(array_for(part), step.root)
         elif step.kind == steps.UNEVEN:
-            yield self._uneven(Exchange(step.argument))
+            yield _uneven(Exchange(step.argument), size)
         else:
-            yield self._gather(step)
-
-    def _ranks(self, which: int) -> Sequence[int]:
-        return range(self._size) if which == EVERY_RANK else [which]
-
-    def _reductions(self, step: ReduceStep) -> Iterator[Reduce]:
-        op, root = step.reduction.op.given.value, None if step.root == EVERY_RANK else step.root
-        scales = (self.array(step.a), self.array(step.b)) if step.update else None
-        parts = None
-        if step.kind == steps.REDUCE_SCATTER:
-            each, extra = divmod(step.rows, self._size)
-            parts = [
-                (each + (rank < extra)) * (step.count // max(step.rows, 1)) for rank in range(self._size)
-            ]
-        targets = iter(views.parts_of(step.target))
-        for source in views.parts_of(step.source):
-            target = self.array(next(targets)) if step.target else None
-            yield Reduce(self.array(source), target, op, root, parts, scales)
-
-    def _gather(self, step: Step) -> Move:
-        source, length = self.array(step.source), step.source.size
-        stride = length // self._size if step.kind == steps.ALLTOALL else 0
-        length = stride if step.kind == steps.ALLTOALL else length
-        senders = range(self._size if step.target else 0)
-        return Move(
-            [Run(rank, source, rank * stride, length) for rank in self._ranks(step.root)],
-            [Run(rank, self.array(step.target), rank * length, length) for rank in senders],
-        )
-
-    def _uneven(self, exchange: Exchange) -> Move:
-        sends = [
-            (rank, exchange.sends[0 if exchange.same else rank]) for rank in self._ranks(exchange.receiver)
-        ]
-        receives = [(rank, exchange.receives[rank]) for rank in self._ranks(exchange.sender)]
-        return Move(
-            *(
-                [
-                    Run(r, self.array(b.buffer), b.offset, b.rows * exchange.row_bytes)
-                    for r, b in blocks
-                    if b.buffer
-                ]
-                for blocks in (sends, receives)
-            )
-        )
+            yield _gather(step, size)

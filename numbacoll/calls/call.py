@@ -61,6 +61,8 @@ class Shared(Struct):
     """What the calls of one communicator share."""
 
     owner: PyObject  # its `Dispatcher`
+    router: PyObject
+    drivers: PyObject  # the router's
     engine: Engine
     holder: Inline[Atomic]  # a thread is inside a call
     unusable: bool

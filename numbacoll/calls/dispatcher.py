@@ -68,12 +68,13 @@ class Dispatcher:
         self.shared = shared = Shared.new()
         shared.owner, shared.engine = PyObject(id(self)), engine
         self.router = Router(self, options, first_local_rank)
+        shared.router, shared.drivers = PyObject(id(self.router)), PyObject(id(self.router.drivers))
         shared.has_backend = self.router.takes_host_arrays
         self.background = Background(shared, self.give_up)
         self.call = doors.blocking.builtin(shared.address)
         self.inner = doors.inner.builtin(shared.address)
         self.unusable: str | None = None
-        connections.describe_call = self._describe_call
+        connections.describe_call = self.describe_call
         _dispatchers.add(self)
 
     # Making calls
@@ -114,13 +115,9 @@ class Dispatcher:
 
     # What compiled code asks for
 
-    def _describe_call(self) -> tuple[str, bool]:
+    def describe_call(self) -> tuple[str, bool]:
         call = Call(self.engine.caller)
         return descriptions.text_of(call) if call else "joining", bool(self.engine.in_message)
-
-    def lower(self, call: Call) -> None:
-        """Hand the steps on arrays to the back end that takes them."""
-        self.router.lower(call, call.subject, descriptions.text_of(call), call.mode == STARTED)
 
     def check_recordable(self, call: Call) -> None:
         name, reason = composite.name_of(call), call.method.not_recordable.value
@@ -138,8 +135,6 @@ class Dispatcher:
             name = call.method.name.value
             raise TypeError(f"{name} of a scalar cannot be recorded, since it would be frozen; use an array")
         recording.add(call, [])
-        if call.subject and (call.subject.device or self.shared.has_backend):
-            self.lower(call)
 
     def unavailable(self) -> errors.Error:
         if self.unusable:

@@ -19,7 +19,7 @@ from ..jit.intrinsics import (
 from ..jit.structs import PyObject, Words
 from . import queue
 from .call import BLOCKING, IN_STEP, INNER, OPEN, RECORDED, STARTED, Call, Shared
-from .transaction import begin, bind, conduct, recover
+from .transaction import begin, bind, conduct, lower_if_needed, recover
 
 
 @callback
@@ -117,6 +117,7 @@ def _bind_and_record(call: Call) -> None:
     _check_recordable(call)
     bind(call)
     _record(call)
+    lower_if_needed(call)
 
 
 @compiled

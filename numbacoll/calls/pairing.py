@@ -56,6 +56,11 @@ def _awaited(queue: collections.deque[Message]) -> set[int]:
     return {peer for peer, _ in queue[0][1].values()}
 
 
+def all_meet(everyone: Sequence[Any]) -> bool:
+    """Whether no message is left for a call outside the programs. After `mismatch_in` has found none."""
+    return not any(halves for stretches in everyone for _, halves in stretches[-1])
+
+
 def mismatch_in(everyone: Sequence[Any], name: Callable[[int], str]) -> MismatchError | None:
     """Given every rank's `messages_of`. After the last collective, a peer may go on outside its program."""
     for number, stretch in enumerate(zip(*everyone)):

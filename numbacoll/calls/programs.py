@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,16 +12,21 @@ from .. import errors
 from ..algorithms import steps
 from ..algorithms.messages import MessageStep
 from ..algorithms.steps import Step, Work
-from ..arrays import views
+from ..arrays import gpu, views
 from ..arrays.arena import lasting
-from ..arrays.device import CUDA, DeviceArray
+from ..arrays.buffers import Buffer
+from ..arrays.describe import stream_of
+from ..arrays.device import CUDA
 from ..backends.worker import Worker
 from ..fused import on_gpu, recording
 from ..fused.recording import RECORDERS, Recorded, Recorder
 from ..jit import cpython as py
 from ..jit.functions import compiled
 from ..jit.intrinsics import address_of
+from ..jit.structs import PyObject
 from ..kernels.cuda import streams
+from ..kernels.cuda.graphs import Graph
+from ..kernels.cuda.streams import Route
 from ..numerics.ops import signature
 from . import composite, pairing, scheduling
 from .background import Handle
@@ -46,6 +51,17 @@ class _ThreadHandle(Handle[None]):
         return self._future.result()
 
 
+def _owners_of_streams(buffers: Sequence[Buffer]) -> dict[int, list[Any]]:
+    """CuPy and PyTorch each have one current stream. Any other array may have its own."""
+    found: dict[int, dict[Hashable, Any]] = {}
+    for buffer in buffers:
+        if views.device_of(buffer)[0] == CUDA:
+            x = buffer.given.value
+            owner = "torch" if buffer.is_tensor else "cupy" if gpu.is_cupy(x) else id(x)
+            found.setdefault(buffer.device_index, {}).setdefault(owner, x)
+    return {device: list(arrays.values()) for device, arrays in found.items()}
+
+
 class Program:
     """What `record()` gives. It can be run once its `with` block has ended."""
 
@@ -57,16 +73,17 @@ class Program:
         self._arguments: tuple[Any, ...] | None = (
             None  # of `composite.PROGRAM`, once it has been put together
         )
-        self._on_gpu: DeviceArray | None = None  # one of its arrays, if any is on a GPU
-        self._is_graph = False  # all of its work is on that GPU, on every rank
-        self._graph: streams.Graph | None = None
+        self._on_gpus: dict[int, list[Any]] = {}  # by device: an array of each owner of a stream
+        self._is_graph = False  # all of its work is on one GPU, on every rank
+        self._graph: Graph | None = None
 
     def _assemble(self, turn: Turn | None) -> None:
-        buffers = [buffer for call in self._calls for buffer in (*call.reads, *call.writes)]
-        devices = {views.device_of(buffer): buffer for buffer in buffers[::-1]}
-        on_gpus = [views.array_of(buffer) for (kind, _), buffer in devices.items() if kind == CUDA]
-        self._on_gpu = next((array for array in on_gpus if isinstance(array, DeviceArray)), None)
-        self._is_graph, text = len(devices) == len(on_gpus) == 1, "program"
+        buffers = [
+            buffer for call in self._calls for buffer in (*call.reads, *call.writes) if not buffer.is_scalar
+        ]
+        self._on_gpus = _owners_of_streams(buffers)
+        devices = set(map(views.device_of, buffers))
+        self._is_graph, text = len(devices) == len(self._on_gpus) == 1, "program"
         if turn is None:
             steps.relink(self._work, [step for call in self._calls for step in steps.listed(call.work.first)])
         else:
@@ -80,13 +97,15 @@ class Program:
         turn.agree(listing)
         everyone = turn.share("record", (pairing.messages_of(self._calls), schedule.groups, self._is_graph))
         messages, groups, graphs = zip(*everyone)
-        self._is_graph = all(graphs)
         # Arrays may overlap differently on each rank, so ranks raise their levels until they have the same.
         while not schedule.settle(turn.share("record", schedule.collective_levels)):
             pass
         if error := pairing.mismatch_in(messages, self._dispatcher.channel.node.name):
             turn.end()
             raise error
+        self._is_graph = all(graphs) and pairing.all_meet(
+            messages
+        )  # a graph's messages are not matched again
         turn.prepare_again()
         schedule.link(self._work, list(zip(*groups)))
         digest = hashlib.sha256(f"{listing} {schedule.collective_levels}".encode()).hexdigest()[:12]
@@ -103,22 +122,42 @@ class Program:
             elif step.kind == steps.MESSAGE and (carrier := MessageStep(step.address).carrier):
                 yield carrier.value.carry_both
 
-    def _play(self) -> None:
+    def _routes(self) -> list[Route]:
+        routes = []
+        for device, arrays in self._on_gpus.items():
+            handles = [0 if gpu.is_cupy(x) else stream_of(PyObject(id(x))) for x in arrays]
+            routes.append(route := Route(device, handles))
+            route.refuse_capture()
+        return routes
+
+    def _prepared(self, started: bool) -> Callable[[], None]:
+        """`_play`, on the streams that are current now."""
+        try:
+            routes = self._routes()
+        except Exception as error:
+            if self._dispatcher:
+                _refuse(self._dispatcher, "program", error)
+            raise
+        return functools.partial(self._play, [r.for_any_thread() for r in routes] if started else routes)
+
+    def _play(self, routes: list[Route]) -> None:
         """For a program that has work on a GPU, or no communicator."""
         assert self._arguments
-        dispatcher = self._dispatcher
-        if self._graph and dispatcher:
-            dispatcher.inner(composite.PROGRAM, 0, *self._arguments[1:])
-            return dispatcher.router.launch(self._graph)
-        if self._graph:
-            return self._graph.launch()
-        dispatcher.inner(composite.PROGRAM, *self._arguments) if dispatcher else _run_alone(self._work.first)
-        # The first run has paired the messages and let NCCL connect, which it cannot do under capture.
-        if self._is_graph and self._on_gpu:
-            self._graph = streams.Graph(self._on_gpu, list(self._launches()))
+        dispatcher, (first, *identity) = self._dispatcher, self._arguments
+        with streams.playing(routes):
             if dispatcher:
-                dispatcher.router.hold(self._graph)
-        return None
+                dispatcher.inner(composite.PROGRAM, 0 if self._graph else first, *identity)
+            elif not self._graph:
+                _run_alone(self._work.first)
+            if self._graph:
+                route = routes[0].on(routes[0].stream)
+                dispatcher.router.launch(self._graph, route) if dispatcher else self._graph.launch(
+                    route.stream
+                )
+            elif self._is_graph:
+                # The first run has paired the messages and let NCCL connect, which a capture cannot.
+                capture = dispatcher.router.capture if dispatcher else Graph
+                self._graph = capture(routes[0].device, list(self._launches()))
 
     def _ready(self) -> tuple[Any, ...]:
         if self._arguments is None:
@@ -131,27 +170,33 @@ class Program:
         """Make the recorded calls, on the arrays' present contents."""
         arguments = self._ready()
         if self._dispatcher is None:
-            self._play()
-        elif self._on_gpu:
-            self._dispatcher.call(composite.PYTHON_STEP, arguments[2], self._play)
+            self._prepared(started=False)()
+        elif self._on_gpus:
+            self._dispatcher.call(composite.PYTHON_STEP, arguments[2], self._prepared(started=False))
         else:
             self._dispatcher.call(composite.PROGRAM, *arguments)
 
     def start(self) -> Handle[None]:
         """`run()` in the background."""
-        arguments, job = self._ready(), streams.carried([self._on_gpu], self._play)
+        arguments, job = self._ready(), self._prepared(started=True)
         if self._dispatcher is None:
             worker = Worker("numbacoll-program")
             handle = _ThreadHandle(worker.submit(job))
             worker.close(0)
             return handle
-        if self._on_gpu:
+        if self._on_gpus:
             return self._dispatcher.start(composite.PYTHON_STEP, arguments[2], job)
         return self._dispatcher.start(composite.PROGRAM, *arguments)
 
 
-def _raise_again(error: BaseException, turn: Turn) -> None:
-    raise error
+def _refuse(dispatcher: Dispatcher, name: str, error: Exception) -> None:
+    """Tell the other ranks why this one will not come."""
+
+    def raise_again(turn: Turn) -> None:
+        raise error
+
+    with contextlib.suppress(type(error), errors.Error):
+        dispatcher.collectively(name, raise_again)
 
 
 @contextlib.contextmanager
@@ -167,8 +212,7 @@ def recorded(dispatcher: Dispatcher | None) -> Iterator[Program]:
             RECORDERS.pop(threading.get_ident(), None)
     except Exception as error:
         if dispatcher:  # the other ranks are waiting at the end of their blocks
-            with contextlib.suppress(type(error), errors.Error):
-                dispatcher.collectively("record", functools.partial(_raise_again, error))
+            _refuse(dispatcher, "record", error)
         raise
     dispatcher.collectively("record", program._assemble) if dispatcher else program._assemble(None)
 

@@ -8,11 +8,12 @@ from typing import NoReturn
 
 from ..algorithms import steps
 from ..algorithms.steps import EVERY_RANK
+from ..backends.handover import hand_over
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, early, inline, text
 from ..jit.intrinsics import address_of, atomic_load, atomic_store, call_at, on_stack
 from ..jit.structs import PyObject
-from .call import BINDING, COLLECTIVE, IN_STEP, INNER, LOCAL, OPEN, RECORDED, Call, Method, Shared
+from .call import BINDING, COLLECTIVE, IN_STEP, INNER, LOCAL, OPEN, RECORDED, STARTED, Call, Method, Shared
 
 _SETTLE = text("settle")
 _ATTEMPTS = 100  # at settling, each of which a further signal's exception may cut short
@@ -22,11 +23,6 @@ _ATTEMPTS = 100  # at settling, each of which a further signal's exception may c
 def _load_binder(method: Method) -> int:
     method.bind = method.binder.value.load()
     return method.bind
-
-
-@callback
-def _lower(call: Call) -> None:
-    call.shared.owner.value.lower(call)
 
 
 @callback
@@ -53,7 +49,16 @@ def begin(call: Call, shared: Shared, mode: int, args: py.Objects) -> None:
 def lower_if_needed(call: Call) -> None:
     """Arrays that another library takes."""
     if call.subject and (call.subject.device or call.shared.has_backend) and call.mode != INNER:
-        _lower(call)
+        shared, size = call.shared, call.engine.size
+        hand_over(
+            shared.router,
+            shared.drivers,
+            call,
+            call.subject,
+            size,
+            call.mode == STARTED,
+            call.mode == RECORDED,
+        )
 
 
 @early

@@ -11,13 +11,12 @@ from ..arrays import views
 from ..arrays.arena import adopt, allocate
 from ..arrays.buffers import NO_BUFFER, Buffers
 from ..arrays.device import CUDA
-from ..backends.device_copies import launch_copies
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of, copy_bytes, mix
 from ..jit.structs import PyObject, Struct, Words
 from ..kernels import jobs
-from ..kernels.cuda import launch
+from ..kernels.cuda import launch, streams
 from ..kernels.sweeps import Sweep
 from .typed import Plan, formula_for
 
@@ -38,6 +37,7 @@ class LaunchStep(Step):
     """Its `argument` is the address of the kernel's parameters."""
 
     submit: PyObject
+    handles: PyObject
 
 
 def _words(values: list[int]) -> Words:
@@ -54,7 +54,7 @@ def _learn_launch(plan: Plan, key: int, sweep: Sweep, operands: Buffers, count: 
     if (kind := views.device_of(out)[0]) != CUDA:
         raise TypeError(f"elementwise math runs on the CPU and on CUDA GPUs, not on {kind}")
     formula = formula_for(plan, out.element.dtype.value, views.Label(out))
-    given = [views.array_of(x)[()] if x.is_scalar else views.layout_of(x) for x in inputs]  # type: ignore[index]
+    given = [views.numpy_of(x)[()] if x.is_scalar else views.layout_of(x) for x in inputs]
     planned = launch.Launch(jobs.Job(formula, views.layout_of(out), given))
     places = [planned.variant.operand(k) for k in range(count)]
     shifts = [int(planned.words[at]) - start for at, start in zip(places, sweep.starts.first(count))]
@@ -83,28 +83,28 @@ def _layout_key(sweep: Sweep, operands: Buffers, count: int) -> int:
 
 @compiled
 def _submit(engine: Engine, step: LaunchStep) -> None:
-    _call(step.submit, step.argument, step.target.array)
+    _call(step.submit, step.argument, step.handles)
 
 
 @callback
-def _call(submit: Any, parameters: int, output: Any) -> None:
-    submit(parameters, output)
+def _call(submit: Any, parameters: int, handles: Any) -> None:
+    submit(parameters, handles)
 
 
 def function_of(step: Step) -> Callable[[], None]:
-    """What that step does."""
-    return functools.partial(LaunchStep(step.address).submit.value, step.argument, step.target.array.value)
+    """What that step of a program does."""
+    return functools.partial(LaunchStep(step.address).submit.value, step.argument, None)
 
 
 @compiled
 def add_launch(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: int) -> None:
     arena, key = work.arena, _layout_key(sweep, operands, count)
-    entry = py.dict_item(plan.launches, adopt(arena, py.new_int(key)))
+    number = py.new_int(key)
+    entry = py.dict_item(plan.launches, number)
+    py.decref(number)
     entry = adopt(
         arena, py.new_reference(entry) if entry else _learn_launch(plan, key, sweep, operands, count)
     )
-    if work.first:
-        launch_copies(work)
     template = _Template(py.as_word(py.tuple_item(entry, 0)))
     # The driver reads the words with the GIL released, so each call has its own.
     words, parameters = (
@@ -121,4 +121,6 @@ def add_launch(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: i
     step = LaunchStep(
         add_step(work, steps.COMPUTE, address_of(_submit), NO_BUFFER, operands[0], LaunchStep.BYTES).address
     )
-    step.argument, step.submit = parameters.address, template.submit
+    step.argument, step.submit, step.handles = parameters.address, template.submit, py.NONE
+    for k in range(count):
+        step.handles = streams.note(arena, step.handles, operands[0], operands[k])

@@ -14,13 +14,15 @@ from ..arrays.numbers import constant_of
 from ..arrays.overlap import coincide, overlap
 from ..arrays.results import scalar_in, twin
 from ..jit import cpython as py
-from ..jit.functions import callback, compiled, inline
+from ..jit.functions import callback, compiled, constant, inline
 from ..jit.intrinsics import address_of, copy_bytes, fails, mix, on_stack, unwind
 from ..jit.structs import Array, Float32, PyObject, Words
 from ..kernels import sweeps
 from ..kernels.cpu.frames import MAX_OPERANDS
+from ..numerics import formulas
+from ..numerics.dtypes import DType
 from . import on_cpu, on_gpu, outputs, recording
-from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, SHORT, Conversion, Plan, Typed, plan_of
+from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, SHORT, Conversion, Input, Plan, Typed, plan_of
 
 _KEEP_GIL = 16 << 10  # bytes of output; below this, letting go of the GIL costs more than the work
 _Singles, _Doubles = Array[Float32], Array[float]
@@ -102,6 +104,25 @@ def _take_inputs(arena: Arena, owner: PyObject, args: py.Objects, count: int, op
     return plan
 
 
+def _copy_of(x: DType) -> Typed:
+    return Typed([Input(x)], 1, x, formulas.identity)
+
+
+_copy = Operation("x", _copy_of)
+_COPY = constant("elementwise copy", (_copy, _copy.labels, _copy.plans))
+
+
+@compiled
+def _private_copy(work: Work, source: Buffer) -> Buffer:
+    target, args = twin(work.arena, source), on_stack(py.Objects, 2)
+    if not source.device:
+        return steps.add_copy(work, target, source)
+    args[0], args[1] = target.given, source.given
+    _bind(work, _COPY, args, 2, on_stack(Buffers, 2))
+    work.last.source = source  # so that a program knows that it is read
+    return target
+
+
 @compiled
 def _bind(work: Work, owner: PyObject, args: py.Objects, count: int, operands: Buffers) -> None:
     arena = work.arena
@@ -113,7 +134,7 @@ def _bind(work: Work, owner: PyObject, args: py.Objects, count: int, operands: B
         if operands[k] == out or (overlap(operands[k], out) and coincide(operands[k], out)):
             in_place = True
         elif overlap(operands[k], out):  # as if the input were copied first
-            operands[k] = steps.add_copy(work, twin(arena, operands[k]), operands[k])
+            operands[k] = _private_copy(work, operands[k])
     sweep = sweeps.arrange(arena, operands, count, plan.indexed)
     if out.device:
         on_gpu.add_launch(work, plan, sweep, operands, count)

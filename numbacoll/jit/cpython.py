@@ -254,6 +254,18 @@ def bytearray_start(data: PyObject) -> int: ...
 def resize_bytearray(data: PyObject, size: int) -> Int32: ...
 
 
+@external("strlen")
+def text_length(start: int) -> int: ...
+
+
+@external("PyCapsule_GetName")
+def capsule_name(capsule: PyObject) -> int: ...
+
+
+@external("PyCapsule_GetPointer", failure=0)
+def capsule_pointer(capsule: PyObject, name: int) -> int: ...
+
+
 # Containers. Items are borrowed, and `fill_` takes the caller's reference over.
 
 

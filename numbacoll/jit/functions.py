@@ -103,7 +103,12 @@ class callback(InPython[P, R]):
 
     def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(function)
-        linker.define(self.name, linker.keep_for_ever(self._from_compiled))
+        is_plain = set(function.__annotations__.values()) <= {
+            Any,
+            int,
+            None,
+        }  # converting costs a microsecond
+        linker.define(self.name, linker.keep_for_ever(function if is_plain else self._from_compiled))
 
     def _from_compiled(self, *args: Any) -> Any:
         result = self.function(  # type: ignore[call-arg]

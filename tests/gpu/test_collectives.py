@@ -146,7 +146,7 @@ def test_calls_do_not_wait_for_the_device_and_stay_in_order_across_streams(doubl
 
         x, gate = comm.allreduce(up(np.ones(100, "i2"))), threading.Event()
         comm.synchronize()
-        with cupy.cuda.Stream() as stream:
+        with cupy.cuda.Stream(non_blocking=True) as stream:
             cupy.cuda.runtime.enqueue(stream.ptr, gate.wait)
             comm.allreduce(x)
         comm.allreduce(x, "prod")

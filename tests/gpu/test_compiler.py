@@ -113,9 +113,11 @@ def test_combining_kernels(compiled, name, op):
         array(name),
         [array(wide.name), array(name), *[np.float32(3)] * divide],
     )
-    assert_vectorised(compiled(lambda: launch.bind(job)), 2)
+    assert_vectorised(compiled(lambda: launch.Launch(job)), 2)
 
 
 def test_strided_copies_with_64_bit_indices(compiled):
     source = array("complex64", (70_000, 70_000), strides=(8, 560_000))
-    assert "mul.hi.u64" in compiled(lambda: launch.bind(jobs.copy(array("complex64", source.shape), source)))
+    assert "mul.hi.u64" in compiled(
+        lambda: launch.Launch(jobs.copy(array("complex64", source.shape), source))
+    )

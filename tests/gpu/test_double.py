@@ -3,7 +3,7 @@
 import inspect
 import re
 
-OWN = {"enqueue", "register", "graph_launches"}
+OWN = {"allocate", "enqueue", "graph_launches", "is_in_a_graph", "lane_of", "register"}
 
 
 def _interface(comm, wanted=None):

@@ -121,7 +121,8 @@ def test_work_goes_on_the_current_stream_and_does_not_wait_for_it(double, run_ra
         import cupy
 
         x, gate = up(np.ones(100, "f4")), threading.Event()
-        with cupy.cuda.Stream() as stream:
+        down(x)
+        with cupy.cuda.Stream(non_blocking=True) as stream:
             cupy.cuda.runtime.enqueue(stream.ptr, gate.wait)
             nc.scaled_add(x, x), nc.scaled_add(x, x)
         assert (down(x) == 1).all()

@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from ... import errors
+from ...arrays import gpu
 from .loops import body_of
 from .plans import ENTRY, Variant
 
@@ -21,7 +21,7 @@ def _numba_cuda() -> Any:
         import numba_cuda  # noqa: F401
         from numba import cuda
     except ImportError as error:
-        raise errors.missing_extra("GPU kernels need numba-cuda (for CUDA 12, use cu12)", "cu13") from error
+        raise gpu.missing("GPU kernels need numba-cuda") from error
     return cuda
 
 

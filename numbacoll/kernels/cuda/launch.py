@@ -1,8 +1,6 @@
 """Loading and launching GPU kernels, through CuPy's driver calls. Nothing here synchronises."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from .plans import Variant
 
 BLOCK = 256
 MAX_BLOCKS = 1 << 15
-_MAJOR, _MINOR = 75, 76  # cudaDevAttrComputeCapability
+MAJOR, MINOR = 75, 76  # cudaDevAttrComputeCapability
 
 
 def cubin(variant: Variant, capability: tuple[int, int]) -> bytes:
@@ -43,14 +41,13 @@ def _toolkit() -> str:
 
 @functools.cache
 def _function(variant: Variant, index: int) -> int:
-    gpu.device_count()
-    cuda = gpu.cupy().cuda
+    cuda = gpu.cuda()
     capability = (
-        cuda.runtime.deviceGetAttribute(_MAJOR, index),
-        cuda.runtime.deviceGetAttribute(_MINOR, index),
+        cuda.runtime.deviceGetAttribute(MAJOR, index),
+        cuda.runtime.deviceGetAttribute(MINOR, index),
     )
     image = cubin(variant, capability)
-    with streams.using(index, None):
+    with gpu.selected(index):
         return cuda.driver.moduleGetFunction(cuda.driver.moduleLoadData(image), plans.ENTRY)
 
 
@@ -62,25 +59,49 @@ class Launch:
         self._function = _function(self.variant, self.index)
         self._blocks = min(MAX_BLOCKS, max(1, -(-words[plans.GROUPS] // BLOCK)))
         self.words = np.array(words, np.uint64)
-        cuda = gpu.cupy().cuda
-        self._launch, self._get, self._set = (
-            cuda.driver.launchKernel,
-            cuda.runtime.getDevice,
-            cuda.runtime.setDevice,
-        )
+        self._launch, self._current_stream = gpu.cuda().driver.launchKernel, gpu.cuda().get_current_stream
 
-    def submit(self, parameters: int, output: Any) -> None:
-        """On the stream of the `output` array. `parameters` is the address of a pointer to each word."""
-        stream, before = streams.current_on(output, self.index), self._get()
-        self._set(self.index)
+    def enqueue(self, parameters: int, stream: int) -> None:
+        """With its device selected. `parameters` is the address of a pointer to each word."""
+        self._launch(self._function, self._blocks, 1, 1, BLOCK, 1, 1, 0, stream, parameters, 0)
+
+    def submit(self, parameters: int, handles: streams.Handles) -> None:
+        if handles or streams.playing_now.routes:
+            return self._submit_by(streams.route_for(self.index, handles), parameters)
+        before = gpu.select(self.index)  # for CuPy's arrays alone, a route would add a quarter to the time
         try:
-            self._launch(self._function, self._blocks, 1, 1, BLOCK, 1, 1, 0, stream, parameters, 0)
+            stream = self._current_stream(self.index).ptr
+            return self._launch(self._function, self._blocks, 1, 1, BLOCK, 1, 1, 0, stream, parameters, 0)
         finally:
-            if before != self.index:
-                self._set(before)
+            if before is not None:
+                gpu.restore(before)
+
+    def _submit_by(self, route: streams.Route, parameters: int) -> None:
+        before = route.enter()
+        try:
+            self.enqueue(parameters, route.stream)
+        finally:
+            route.leave(before)
 
 
-def bind(job: Job) -> Callable[[], None]:
-    launch = Launch(job)
-    parameters = launch.words.ctypes.data + 8 * np.arange(len(launch.words))
-    return lambda: launch.submit(parameters.ctypes.data, job.out)
+class JobLaunch(Launch):
+    """It runs the job wherever the job's arrays point by then."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._parameters = self.words.ctypes.data + 8 * np.arange(len(self.words))
+        self._address = self._parameters.ctypes.data
+        self._arrays = [
+            (place := self.variant.operand(k), x, int(self.words[place].view(np.int64)) - x.pointer)
+            for k, x in enumerate((job.out, *job.inputs))
+            if isinstance(x, DeviceArray)
+        ]
+
+    def set_number(self, operand: int, value: np.generic) -> None:
+        """One of up to 8 bytes."""
+        self.words[self.variant.operand(operand)] = plans.number_words(value)[0]
+
+    def __call__(self, stream: int) -> None:
+        for place, array, shift in self._arrays:
+            self.words[place] = array.pointer + shift
+        self.enqueue(self._address, stream)

@@ -1,125 +1,116 @@
-"""Which device and stream GPU work goes to, the order between streams, and captured graphs."""
+"""Which stream a call's work goes on, and its order with the streams of the call's other arrays."""
 
-import collections
 import contextlib
+import copy
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Self
 
 from ...arrays import gpu
-from ...arrays.device import CUDA, DeviceArray
+from ...arrays.arena import Arena, adopt
+from ...arrays.buffers import Buffer
+from ...arrays.gpu import LEGACY, PER_THREAD
+from ...jit import cpython as py
+from ...jit.functions import inline
+from ...jit.structs import PyObject
 
-T = TypeVar("T")
-
-_NOT_READY = 600  # cudaErrorNotReady
-
-
-class _Choice(threading.local):
-    stream: int | None = None
-    capturing = False
+Handles = Sequence[int] | None  # the `stream` of some buffers, the main one's first; None if all have 0
 
 
-_chosen = _Choice()
+@inline
+def note(arena: Arena, handles: PyObject, main: Buffer, buffer: Buffer) -> PyObject:
+    """Add a buffer to `Handles`, which start as None."""
+    if handles == py.NONE and (main.stream or buffer.stream):
+        handles = adopt(arena, py.new_list(0))
+        py.append(handles, adopt(arena, py.new_int(main.stream)))
+    if buffer.device and buffer.stream != main.stream:
+        py.append(handles, adopt(arena, py.new_int(buffer.stream)))
+    return handles
 
 
-def current(array: DeviceArray) -> int:
-    return current_on(array, array.device[1])
+def new_event() -> int:
+    runtime = gpu.cuda().runtime
+    return runtime.eventCreateWithFlags(runtime.eventDisableTiming)
 
 
-def current_on(array: Any, index: int) -> int:
-    return gpu.current_stream(array, index) if _chosen.stream is None else _chosen.stream
+def _order(first: int, then: int) -> None:
+    runtime, event = gpu.cuda().runtime, new_event()
+    runtime.eventRecord(event, first)
+    runtime.streamWaitEvent(then, event)
+    runtime.eventDestroy(event)  # CUDA keeps it until the wait is over
 
 
-def capturing() -> bool:
-    return _chosen.capturing
+class Route:
+    """The stream of one call. Its work follows that of the `others` so far, and precedes the rest.
+
+    It is made on the caller's thread, where the streams are current.
+    """
+
+    __slots__ = ("device", "is_ours", "others", "owner", "stream")
+
+    def __init__(self, device: int, handles: Handles) -> None:
+        self.owner = cupys = gpu.cuda().get_current_stream(device)  # its handle dies with it
+        self.device, self.stream, self.is_ours = device, cupys.ptr, False  # ours is one that we are capturing
+        self.others: Sequence[int] = ()
+        if handles:
+            given = (handle or cupys.ptr for handle in handles)
+            self.stream, *self.others = dict.fromkeys(0 if handle == LEGACY else handle for handle in given)
+
+    def on(self, stream: int, others: Sequence[int] = ()) -> Self:
+        route = copy.copy(self)
+        route.stream, route.others = stream, others
+        return route
+
+    def for_any_thread(self) -> Self:
+        """Elsewhere, the per-thread handle means another stream. The legacy one is in order with both."""
+        stream, *others = (0 if handle == PER_THREAD else handle for handle in (self.stream, *self.others))
+        return self.on(stream, others)
+
+    def refuse_capture(self) -> None:
+        before = gpu.select(self.device)
+        try:
+            for stream in (self.stream, *self.others):
+                if stream and gpu.cuda().runtime.streamIsCapturing(stream):
+                    raise ValueError(
+                        "the stream is being captured into a CUDA graph, whose launches could not be "
+                        "checked; end the capture, and use record() to make a graph of these calls"
+                    )
+        finally:
+            gpu.restore(before)
+
+    def enter(self) -> int | None:
+        """Before enqueueing. The result is for `leave`."""
+        before = gpu.select(self.device)
+        for other in self.others:
+            _order(other, self.stream)
+        return before
+
+    def leave(self, before: int | None) -> None:
+        for other in self.others:
+            _order(self.stream, other)
+        if before is not None:
+            gpu.restore(before)
+
+
+class _Playing(threading.local):
+    def __init__(self) -> None:
+        self.routes: dict[int, Route] = {}
+
+
+playing_now = _Playing()
+
+
+def route_for(device: int, handles: Handles) -> Route:
+    """Within a program, the handles are stale, and the program's own route stands."""
+    return playing_now.routes.get(device) or Route(device, handles)
 
 
 @contextlib.contextmanager
-def using(index: int, stream: int | None) -> Iterator[None]:
-    """Make a device current on this thread, and send all of its work to one stream."""
-    runtime = gpu.cupy().cuda.runtime
-    before = runtime.getDevice(), _chosen.stream
-    runtime.setDevice(index)  # even if it is the same: a new thread has no context yet
-    _chosen.stream = stream
-    try:
+def playing(routes: Sequence[Route]) -> Iterator[None]:
+    """Around a program's steps, which then all go on the route of their device."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, playing_now, "routes", playing_now.routes)
+        for route in routes:
+            stack.callback(route.leave, route.enter())
+        playing_now.routes = {route.device: route.on(route.stream) for route in routes}
         yield
-    finally:
-        _chosen.stream = before[1]
-        if before[0] != index:
-            runtime.setDevice(before[0])
-
-
-def carried(arrays: Sequence[Any], job: Callable[[], T]) -> Callable[[], T]:
-    """`job` for another thread, on the stream that is current in this one."""
-    array = next((a for a in arrays if isinstance(a, DeviceArray) and a.device[0] == CUDA), None)
-    if array is None:
-        return job
-    index, stream = array.device[1], current(array)
-
-    def run() -> T:
-        with using(index, stream):
-            return job()
-
-    return run
-
-
-class Timeline:
-    """One communicator's work. It shares scratch memory, so it stays in order when streams change."""
-
-    def __init__(self) -> None:
-        self._runtime = gpu.cupy().cuda.runtime
-        self._pending: collections.deque[tuple[int, int, object]] = collections.deque()
-
-    @contextlib.contextmanager
-    def extend(self, stream: int, keep: object) -> Iterator[None]:
-        """Around the enqueueing of work. `keep` stays alive until the device has done it."""
-        if capturing():
-            yield
-            return
-        if not self.done() and self._pending[-1][1] != stream:
-            self._runtime.streamWaitEvent(stream, self._pending[-1][0])
-        yield
-        event = self._runtime.eventCreateWithFlags(self._runtime.eventDisableTiming)
-        self._runtime.eventRecord(event, stream)
-        self._pending.append((event, stream, keep))
-
-    def done(self) -> bool:
-        while self._pending:
-            status = self._runtime.eventQuery(self._pending[0][0])
-            if status == _NOT_READY:
-                return False
-            self._runtime.eventDestroy(self._pending.popleft()[0])
-            if status:
-                raise RuntimeError(f"the GPU's work failed with CUDA error {status}")
-        return True
-
-
-class Graph:
-    """GPU work, captured once."""
-
-    def __init__(self, array: DeviceArray, steps: Sequence[Callable[[], object]]) -> None:
-        self.array, self._runtime = array, gpu.cupy().cuda.runtime
-        runtime = self._runtime
-        with using(array.device[1], None):
-            side = runtime.streamCreateWithFlags(runtime.streamNonBlocking)  # the default one cannot capture
-            try:
-                runtime.streamBeginCapture(side, runtime.streamCaptureModeRelaxed)
-                _chosen.stream, _chosen.capturing = side, True
-                try:
-                    for step in steps:
-                        step()
-                finally:
-                    _chosen.capturing = False
-                    graph = runtime.streamEndCapture(side)
-                self._executable = runtime.graphInstantiate(graph)
-                runtime.graphDestroy(graph)
-            finally:
-                runtime.streamDestroy(side)
-        self.release = weakref.finalize(self, runtime.graphExecDestroy, self._executable)
-        self.release.atexit = False
-
-    def launch(self) -> None:
-        stream = current(self.array)
-        with using(self.array.device[1], stream):
-            self._runtime.graphLaunch(self._executable, stream)

@@ -23,22 +23,26 @@ class Device:
 
 
 class Stream:
-    def __init__(self, null=False, non_blocking=False):
-        self.ptr = 0 if null else runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+    def __init__(self, null=False, non_blocking=False, ptds=False):
+        self.ptr = 0 if null else 2 if ptds else runtime.streamCreateWithFlags(int(non_blocking))
+
+    def __del__(self, destroy=runtime.streamDestroy):
+        if self.ptr > 2:
+            destroy(self.ptr)
 
     def synchronize(self):
         runtime.streamSynchronize(self.ptr)
 
     def __enter__(self):
-        self._before, _current.stream = get_current_stream(), self
+        vars(_current).setdefault("stack", []).append(self)
         return self
 
     def __exit__(self, *_):
-        _current.stream = self._before
+        _current.stack.pop()
 
 
-_null = Stream(null=True)
+Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
 
 
 def get_current_stream(device_id=-1):
-    return getattr(_current, "stream", _null)
+    return (getattr(_current, "stack", None) or [Stream.null])[-1]

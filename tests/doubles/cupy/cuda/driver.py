@@ -39,7 +39,12 @@ def _whole_grid(variant):
     return grid
 
 
+def ctxGetCurrent():
+    return runtime.getDevice() + 1 if getattr(runtime._thread, "has_context", False) else 0
+
+
 def moduleLoadData(image):
+    assert ctxGetCurrent()
     return int(image)
 
 
@@ -72,7 +77,7 @@ def launchKernel(
     extra,
 ):
     variant, grid, device = runtime._objects[f]
-    assert device == runtime.getDevice(), "a kernel runs in the context that loaded it"
+    assert device == ctxGetCurrent() - 1, "a kernel runs in the context that loaded it"
     assert (
         0 < grid_dim_x < 2**31
         and block_dim_x <= 1024

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import socket
 import threading
@@ -20,8 +21,16 @@ NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN, NCCL_AVG = range(5)
 _DTYPES = ["int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16"]
 _OPS = [np.add, np.multiply, np.fmax, np.fmin, np.add]
 
-_group = threading.local()
-calls = []
+calls = []  # the name of each; an abort is listed once it has returned
+groups = []  # the names of the calls in each outermost group
+
+
+class _Group(threading.local):
+    def __init__(self):
+        self.depth, self.entries, self.ending = 0, [], []
+
+
+_group = _Group()
 
 
 def get_version():
@@ -33,18 +42,45 @@ def get_unique_id():
 
 
 def groupStart():
-    _group.depth = getattr(_group, "depth", 0) + 1
-    vars(_group).setdefault("transfers", [])
+    _group.depth += 1
 
 
 def groupEnd():
-    """Groups nest, and only the outermost one enqueues."""
+    """Groups nest, and only the outermost one does anything."""
     _group.depth -= 1
     if _group.depth:
         return
-    transfers = _group.__dict__.pop("transfers")
-    (stream,) = {stream for stream, _ in transfers}
-    runtime.enqueue(stream, lambda: _together([job for _, job in transfers]))
+    entries, ending, _group.entries, _group.ending = _group.entries, _group.ending, [], []
+    if entries:
+        _launch(entries)
+    if ending:
+        groups.append([how for _, how in ending])
+    for communicator, how in ending:
+        while runtime.is_in_a_graph(communicator):
+            time.sleep(0.01)
+        calls.append(how)
+
+
+def _launch(entries):
+    """The first use of a peer holds the host up until that peer has come too."""
+    names, communicators, peers, streams, jobs = zip(*entries)
+    groups.append(list(names))
+    links = {
+        (comm, peer) for comm, some in zip(communicators, peers) for peer in some if peer not in comm._met
+    }
+    for comm in communicators:
+        comm._is_in_a_call = True
+    for comm, peer in links:
+        comm._met.add(peer)
+        with contextlib.suppress(OSError):
+            comm._greetings[peer].send(b"!")
+    for comm, peer in links:
+        comm._meet(peer)
+    for comm in communicators:
+        comm._is_in_a_call = False
+    (stream,) = set(streams)
+    run = _together if set(names) <= {"send", "recv"} else lambda jobs: [job() for job in jobs]
+    runtime.enqueue(stream, lambda: run(jobs), communicators)
 
 
 def _together(jobs):
@@ -60,23 +96,45 @@ def _array(pointer, count, datatype):
     return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(pointer), dtype)
 
 
+@np.errstate(all="ignore")
+def _combined(parts, op):
+    """As in NCCL, each step rounds to the dtype, and an average scales first. The order is its own."""
+    factor = parts[0].dtype.type(1 / len(parts))
+    return functools.reduce(_OPS[op], [part * factor if op == NCCL_AVG else part for part in parts[::-1]])
+
+
+def _mesh(name, size, rank):
+    peers = {}
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{name}{rank}")
+        listener.listen()
+        for peer in range(rank):
+            peers[peer] = socket.socket(socket.AF_UNIX)
+            while peers[peer].connect_ex(f"{name}{peer}"):
+                time.sleep(0.005)
+            peers[peer].sendall(bytes([rank]))
+        for _ in range(rank + 1, size):
+            connection = listener.accept()[0]
+            peers[connection.recv(1)[0]] = connection
+    return peers
+
+
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
         assert len(commId) == 128
-        self._rank, self._size, self._peers, self._ended = rank, ndev, {}, threading.Event()
-        name = f"\0nccl-double-{commId[:16].hex()}-"
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(f"{name}{rank}")
-            listener.listen()
-            for peer in range(rank):
-                self._peers[peer] = socket.socket(socket.AF_UNIX)
-                while self._peers[peer].connect_ex(f"{name}{peer}"):
-                    time.sleep(0.005)
-                self._peers[peer].sendall(bytes([rank]))
-            for _ in range(rank + 1, ndev):
-                connection = listener.accept()[0]
-                self._peers[connection.recv(1)[0]] = connection
+        runtime._use_context()
+        self._rank, self._size, self._ended = rank, ndev, threading.Event()
+        self._met, self._is_in_a_call = set(), False
+        self._peers, self._greetings = (
+            _mesh(f"\0nccl-double-{commId[:16].hex()}-{use}-", ndev, rank) for use in ("data", "greetings")
+        )
         calls.append("init")
+
+    def _meet(self, peer):
+        with contextlib.suppress(OSError):
+            if self._greetings[peer].recv(1):
+                return
+        self._ended.wait()
 
     def _mover(self, peer, array, sends):
         def move():
@@ -93,50 +151,71 @@ class NcclCommunicator:
 
         return move
 
-    def _called(self, name):
+    def _add(self, name, peers, stream, job):
         if self._ended.is_set():
             raise RuntimeError("NCCL_ERROR_INVALID_ARGUMENT")
         calls.append(name)
+        groupStart()
+        _group.entries.append((name, self, peers, stream, job))
+        groupEnd()
+
+    def _collective(self, name, stream, outgoing, senders, result, combine):
+        """Send each rank what `outgoing` has for it, and combine the senders' parts into the result."""
+        sample = next(iter(outgoing.values()), result)
+
+        def job():
+            parts = {r: outgoing[r].copy() if r == self._rank else np.empty_like(sample) for r in senders}
+            moves = [(r, x, True) for r, x in outgoing.items()] + [(r, x, False) for r, x in parts.items()]
+            _together([self._mover(*move) for move in moves if move[0] != self._rank])
+            if parts:
+                result[...] = combine(list(parts.values()))
+
+        self._add(name, self._peers, stream, job)
 
     def send(self, sendbuf, count, datatype, peer, stream):
-        self._called("send")
-        _group.transfers.append((stream, self._mover(peer, _array(sendbuf, count, datatype), True)))
+        self._add("send", [peer], stream, self._mover(peer, _array(sendbuf, count, datatype), True))
 
     def recv(self, recvbuf, count, datatype, peer, stream):
-        self._called("recv")
-        _group.transfers.append((stream, self._mover(peer, _array(recvbuf, count, datatype), False)))
+        self._add("recv", [peer], stream, self._mover(peer, _array(recvbuf, count, datatype), False))
 
     def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):
-        self._called("broadcast")
-        array, sends = _array(recvbuff, count, datatype), self._rank == root
-        assert sendbuff == recvbuff
-        runtime.enqueue(
-            stream,
-            lambda: _together([self._mover(p, array, sends) for p in (self._peers if sends else [root])]),
+        outgoing = dict.fromkeys(range(self._size * (self._rank == root)), _array(sendbuff, count, datatype))
+        self._collective(
+            "broadcast", stream, outgoing, [root], _array(recvbuff, count, datatype), np.concatenate
         )
 
+    def allGather(self, sendbuf, recvbuf, count, datatype, stream):
+        ranks, result = range(self._size), _array(recvbuf, self._size * count, datatype)
+        outgoing = dict.fromkeys(ranks, _array(sendbuf, count, datatype))
+        self._collective("allGather", stream, outgoing, ranks, result, np.concatenate)
+
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
-        self._called("allReduce")
+        ranks, result = range(self._size), _array(recvbuf, count, datatype)
+        outgoing = dict.fromkeys(ranks, _array(sendbuf, count, datatype))
+        self._collective("allReduce", stream, outgoing, ranks, result, lambda parts: _combined(parts, op))
 
-        def reduce():
-            mine = _array(sendbuf, count, datatype)
-            parts = [mine.copy() for _ in range(self._size)]
-            _together([self._mover(p, a, a is mine) for p in self._peers for a in (mine, parts[p])])
-            with np.errstate(all="ignore"):
-                total = _OPS[op].reduce(parts[::-1], dtype=mine.dtype)  # not the defined order
-                _array(recvbuf, count, datatype)[...] = total / self._size if op == NCCL_AVG else total
+    def reduce(self, sendbuf, recvbuf, count, datatype, op, root, stream):
+        senders, result = range(self._size * (self._rank == root)), _array(recvbuf, count, datatype)
+        outgoing = {root: _array(sendbuf, count, datatype)}
+        self._collective("reduce", stream, outgoing, senders, result, lambda parts: _combined(parts, op))
 
-        runtime.enqueue(stream, reduce)
+    def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
+        ranks, result = range(self._size), _array(recvbuf, recvcount, datatype)
+        outgoing = dict(enumerate(np.split(_array(sendbuf, self._size * recvcount, datatype), self._size)))
+        self._collective("reduceScatter", stream, outgoing, ranks, result, lambda parts: _combined(parts, op))
 
     def check_async_error(self):
-        self._called("check")
+        assert not self._ended.is_set()
 
     def _end(self, how):
-        self._called(how)
+        assert not self._ended.is_set()
         self._ended.set()
-        for sock in self._peers.values():
+        for sock in (*self._peers.values(), *self._greetings.values()):
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
+        groupStart()
+        _group.ending.append((self, f"{how} during a call" if self._is_in_a_call else how))
+        groupEnd()
 
     def abort(self):
         self._end("abort")
