@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import ipaddress
+import logging
 import math
 import operator
 import os
@@ -21,9 +22,11 @@ from ..backends import routing
 from ..communicator import Communicator
 from ..control.channel import Channel
 from ..control.node import Endpoint, Node
-from ..errors import RankError, RendezvousError
+from ..errors import Error, RankError, RendezvousError
 from ..jit.functions import load_early
 from . import launchers, membership
+
+log = logging.getLogger("numbacoll")
 
 _SIOCGIFADDR = 0x8915
 _TRACKER_PATIENCE = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
@@ -134,10 +137,15 @@ def init(
     later wait for a live but late rank. `interface` and `ports` say where this worker listens.
     """
     options = routing.Options(backend, None if device is None else operator.index(device), bool(exact))
-    routing.check(options)
     port_range, interface = _ports(ports), _setting(interface, "INTERFACE")
     bind = interface and _interface_address(interface)
     meeting = locate(tracker, world_size, rank, job, token, timeout)
+    try:
+        routing.check(options)
+    except Error as error:  # this host lacks something, which `form` will find again
+        if meeting.tracker is None:
+            raise
+        log.warning("%s (joining only to tell the other ranks)", error)
     # Before any rank is waiting for this one.
     load_early(backwards=(os.getpid() if meeting.rank is None else meeting.rank) % 2 == 1)
 
