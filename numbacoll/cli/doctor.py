@@ -12,8 +12,10 @@ from .. import __version__
 from ..arrays import gpu
 from ..jit import cache, linker
 from ..kernels.cpu import cores
+from ..kernels.cuda.launch import MAJOR, MINOR
 
 _FEATURES = ("avx2", "avx512f", "fma", "f16c", "neon", "sve")
+_OLDEST_FOR_CUDA_13 = 75
 
 
 def _versions(*names: str) -> str:
@@ -48,6 +50,19 @@ def _driver_version() -> int:
     except OSError:
         return 0
     return version.value
+
+
+def _oldest_gpu() -> int:
+    """Its compute capability, such as 70; or 0. The driver knows it even if CuPy does not work."""
+    driver, count, major, minor = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    driver.cuInit(0)
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    found = []
+    for device in range(count.value):
+        driver.cuDeviceGetAttribute(ctypes.byref(major), MAJOR, device)
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), MINOR, device)
+        found.append(10 * major.value + minor.value)
+    return min(found, default=0)
 
 
 def _devices() -> str:
@@ -94,6 +109,10 @@ def doctor() -> None:
     devices = report("Devices", _devices)
     if driver < 12000:
         click.echo("\nNumPy arrays work. For GPU arrays, install an NVIDIA driver for CUDA 12 or later.")
-    if not all(libraries) or (driver and not devices):
-        extra = "cu12" if 12000 <= driver < 13000 else "cu13"
+    oldest = _oldest_gpu() if driver else 0
+    is_old = 0 < oldest < _OLDEST_FOR_CUDA_13
+    if is_old:
+        click.echo(f"\nCUDA 13 has no code for sm_{oldest}, so this machine needs cu12, whatever its driver.")
+    if is_old or not all(libraries) or (driver and not devices):
+        extra = "cu12" if is_old or 12000 <= driver < 13000 else "cu13"
         click.echo(f'\nFor GPU arrays: pip install "numbacoll[{extra}]"')

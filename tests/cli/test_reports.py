@@ -1,12 +1,17 @@
 """`numbacoll status`, `doctor` and `bench`."""
 
+import ctypes
 import json
+import sys
 import time
+import types
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from numbacoll.bench import collectives
+from numbacoll.cli import main
 from ranks import command, wait_until
 
 
@@ -58,6 +63,24 @@ def test_doctor_reports_every_part():
     labels = [line.split()[0] for line in result.stdout.splitlines()[:9]]
     assert labels == ["Python", "Packages", "CPU", "Cache", "Driver", "CuPy", "numba-cuda", "NCCL", "Devices"]
     assert result.returncode == 0 and "install" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("cuda", "gpus", "extra"), [(13, [90, 70], "cu12"), (13, [75], "cu13"), (12, [90], "cu12")]
+)
+def test_doctor_advises_the_extra_that_suits_both_driver_and_gpus(monkeypatch, cuda, gpus, extra):
+    def answer(reference, value):
+        reference._obj.value = value
+
+    driver = types.SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDriverGetVersion=lambda out: answer(out, 1000 * cuda),
+        cuDeviceGetCount=lambda out: answer(out, len(gpus)),
+        cuDeviceGetAttribute=lambda out, which, gpu: answer(out, divmod(gpus[gpu], 10)[which - 75]),
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert CliRunner().invoke(main, ["doctor"]).output.endswith(f'pip install "numbacoll[{extra}]"\n')
 
 
 def test_bench_prints_verified_figures():
