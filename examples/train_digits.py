@@ -3,14 +3,16 @@
     numbacoll run -n 4 examples/train_digits.py
 
 Weights are float32 and gradients travel as bfloat16. The data are the UCI "Optical Recognition of
-Handwritten Digits" set (E. Alpaydin and C. Kaynak), as scikit-learn ships it.
+Handwritten Digits" set (E. Alpaydin and C. Kaynak, 1998; CC BY 4.0). digits.csv.gz is its test part, as
+scikit-learn ships it: 64 pixels and the digit in each row.
 """
 
+import itertools
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 import numbacoll as nc
 
@@ -18,9 +20,9 @@ EPOCHS, BATCH, RATE = 20, 100, 0.3
 SHAPES = [(64, 64), (64,), (64, 10), (10,)]
 SIZES = [int(np.prod(shape)) for shape in SHAPES]
 
-_digits = load_digits()
-_order = np.random.default_rng(0).permutation(len(_digits.target))
-IMAGES, LABELS = (_digits.data[_order] / 16).astype(np.float32), _digits.target[_order]
+_digits = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=",")
+_digits = _digits[np.random.default_rng(0).permutation(len(_digits))]
+IMAGES, LABELS = (_digits[:, :-1] / 16).astype(np.float32), _digits[:, -1].astype(int)
 TRAIN, TEST = np.arange(1400), np.arange(1400, len(LABELS))
 
 
@@ -30,7 +32,8 @@ def initial_weights() -> np.ndarray:
 
 def layers(flat: np.ndarray) -> list[np.ndarray]:
     """Views into one array, so that a step is one collective."""
-    return [part.reshape(shape) for part, shape in zip(np.split(flat, np.cumsum(SIZES)[:-1]), SHAPES)]
+    ends = itertools.accumulate(SIZES)
+    return [flat[end - size : end].reshape(shape) for end, size, shape in zip(ends, SIZES, SHAPES)]
 
 
 def forward(weights: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

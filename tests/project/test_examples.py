@@ -12,7 +12,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_an_example_matches_its_single_process_result(name):
     killed = name == "survive_a_kill.py"
-    result = command("run", "-n", 3, "--max-failures", int(killed), EXAMPLES / name)
+    env = {"PYTHONPATH": str(EXAMPLES.parent / "tests" / "doubles")} if "gpu" in name else None
+    result = command("run", "-n", 3, "--max-failures", int(killed), EXAMPLES / name, env=env)
     assert result.returncode == 0 and "matches the single-process result" in result.stdout, (
         result.stdout + result.stderr
     )
