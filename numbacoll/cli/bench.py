@@ -42,13 +42,14 @@ def _print(rows: Sequence[dict[str, Any]], as_json: bool) -> None:
         raise click.ClickException("some results were wrong")
 
 
-def _comparisons(rows: Iterable[math.Row]) -> list[dict[str, Any]]:
+def _comparisons(rows: Iterable[math.Row], limit: str = "copy") -> list[dict[str, Any]]:
     return [
         {
             "case": r.case,
             "dtype": r.dtype,
             "wrong": r.wrong,
             **{f"{name} us": t * 1e6 for name, t in r.seconds.items()},
+            f"% of {limit}": 100 * r.seconds[limit] / r.seconds["numbacoll"],
         }
         for r in rows
     ]
@@ -100,11 +101,10 @@ def bench(
         if what == "nccl" or (what == "math" and gpu):
             from ..bench import gpu as device
 
-            rows = _comparisons(
-                device.math(seconds)
-                if what == "math"
-                else spawn(device.allreduce, ranks, (sizes, seconds))[0]
-            )
+            if what == "math":
+                rows = _comparisons(device.math(seconds))
+            else:
+                rows = _comparisons(spawn(device.allreduce, ranks, (sizes, seconds))[0], "nccl")
         elif what == "math":
             rows = _comparisons(math.run(threads or cores.threads(), seconds))
         else:
