@@ -16,7 +16,9 @@ from .steps import EVERY_RANK, long_copy
 
 BOARD_CHUNK = 128 << 10  # bytes; with the next one, it stays in a 512 KiB L2 cache
 _PAIR_CHUNK = 256 << 10  # 4% less time between near cores than half of it, and 8% between distant ones
-_ONE_SYNC_BYTES = 64 << 10  # for a pair, 10% more time between near cores, and 15% less between distant ones
+_ONE_SYNC_BYTES = (
+    32 << 10
+)  # for a pair: level between near cores, and a quarter less time between distant ones
 _MANY_CHUNKS = 64  # fetching ahead saved 5% at 16 MiB, and cost 10% at 1 MiB
 
 
