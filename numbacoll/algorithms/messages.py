@@ -97,7 +97,7 @@ def _open(engine: Engine, message: _Message, talk: _Talk, peer: int, sends: bool
     talk.mine.offer = _signature(step.source) if sends else 0
     talk.mine.want = _signature(step.target) if receives else 0
     length = step.source.size if sends and step.source and not step.carrier else 0
-    transfers.send(engine, message.rest, peer, step.source, 0, length, talk.mine, MESSAGES)
+    transfers.send(engine, message.rest, peer, step.source, 0, length, talk.mine, MESSAGES, bool(step.target))
     transfers.receive_frame(engine, talk.heard, peer, talk.theirs, MESSAGES)
 
 

@@ -116,7 +116,9 @@ def _swap_blocks(engine: Engine, step: Step, length: int) -> None:
     for distance in range(1, engine.size):
         after, before = (me + distance) % engine.size, (me - distance) % engine.size
         if step.root == EVERY_RANK or step.root == after:
-            transfers.send(engine, batch, after, step.source, after * stride, length)
+            transfers.send(
+                engine, batch, after, step.source, after * stride, length, also_receives=bool(step.target)
+            )
         if step.target:
             transfers.receive(
                 engine, batch, before, step.target, before * length, length, should_stream(step.target)

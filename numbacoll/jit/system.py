@@ -1,18 +1,20 @@
 """The C library and the kernel, as compiled code calls them."""
 
 import errno
+import mmap
 import platform
 import sys
 import time
 
 from .functions import external, inline
 from .intrinsics import on_stack
-from .structs import Array, Atomic, Inline, Int32, Struct, UInt16
+from .structs import Array, Atomic, Inline, Int32, Struct, UInt16, Words
 
 _SYS_FUTEX = {"x86_64": 202, "ppc64le": 221, "s390x": 238}.get(platform.machine(), 98)
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _CLOCK = time.CLOCK_MONOTONIC
 _AGAIN, _INTERRUPTED = errno.EAGAIN, errno.EINTR
+_PAGEMAP_SCAN, _PAGE_IS_HUGE, _PAGE = 0xC0606610, 1 << 6, mmap.PAGESIZE
 SECOND = 1_000_000_000
 
 
@@ -43,6 +45,25 @@ class PollEntry(Struct):
     descriptor: Int32
     events: UInt16
     happened: UInt16
+
+
+class _PageScan(Struct):
+    size: int
+    flags: int
+    start: int
+    end: int
+    walk_end: int
+    regions: Words
+    region_count: int
+    most_pages: int
+    inverted: int
+    required: int
+    any_of: int
+    reported: int
+
+
+@external("ioctl")
+def _ioctl(descriptor: Int32, request: int, argument: int) -> Int32: ...
 
 
 @external("clock_gettime")
@@ -84,6 +105,15 @@ def should_retry() -> bool:
     """After a call on a non-blocking socket has failed."""
     error = _errno()[0]
     return error == _AGAIN or error == _INTERRUPTED
+
+
+@inline
+def is_in_a_huge_page(page_map: int, address: int) -> bool:
+    """It takes a microsecond. False before Linux 6.7, or without a descriptor of `/proc/self/pagemap`."""
+    scan = on_stack(_PageScan)
+    scan.size, scan.start, scan.end = _PageScan.BYTES, address & -_PAGE, (address & -_PAGE) + _PAGE
+    scan.regions, scan.region_count, scan.required = on_stack(Words, 3), 1, _PAGE_IS_HUGE
+    return _ioctl(page_map, _PAGEMAP_SCAN, scan.address) > 0
 
 
 @inline

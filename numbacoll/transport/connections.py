@@ -1,5 +1,6 @@
 """`Connections`: owns a transport's memory and sockets, and sees its long waits through."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -77,6 +78,11 @@ class Connections:
         layout = segment.Layout(len(topology.local))
         self._owned.append(mapping := self._handover.share(layout.size, topology.local, "joining"))
         layout.install(transport, topology, mapping.address)
+        transport.page_map = -1
+        with contextlib.suppress(OSError):  # large blocks then go through the rings
+            if transport.local_size > 1:
+                transport.page_map = os.open("/proc/self/pagemap", os.O_RDONLY)
+                self.channel.after_goodbye.callback(os.close, transport.page_map)
 
     def shared_bytes(self, size: int) -> np.ndarray:
         """Memory that the host's other ranks can reach. All of them call this with the same size."""

@@ -152,6 +152,7 @@ class Transport(Struct):
     )
     ring_bytes: int
     cross_memory: bool  # the host's ranks can read each other's memory
+    page_map: int  # for `is_in_a_huge_page`
     regions: Array[Inline[Region]]
     region_count: int
 

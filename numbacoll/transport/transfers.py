@@ -5,10 +5,10 @@ Their buffers, frames and batch must last until the batch has been waited for.
 """
 
 from ..arrays.buffers import Buffer
-from ..jit.functions import compiled, inline
+from ..jit.functions import compiled
 from ..jit.intrinsics import zero_bytes
 from ..kernels.cpu.copies import address_in
-from .shm import rings
+from .shm import lending, rings
 from .state import COLLECTIVES, Batch, Frame, Transfer, Transport
 from .tcp import streams
 
@@ -38,12 +38,6 @@ def _post(transport: Transport, batch: Batch, purpose: int, peer: int, sends: bo
     return transfer
 
 
-@inline
-def _may_lend(transport: Transport, transfer: Transfer) -> bool:
-    """Both ends know this, so the receiver knows to expect a frame."""
-    return transport.cross_memory and bool(transfer.queue.ring) and transfer.left >= rings.LOAN_BYTES
-
-
 @compiled
 def send(
     transport: Transport,
@@ -54,15 +48,17 @@ def send(
     length: int,
     frame: Frame = NO_FRAME,
     purpose: int = COLLECTIVES,
+    also_receives: bool = False,
 ) -> None:
     """With a `frame`, which this completes, the peer must `receive_frame` first."""
     if not length and not frame:
         return
     transfer = _post(transport, batch, purpose, peer, True)
     transfer.buffer, transfer.offset, transfer.left, transfer.frame = buffer, offset, length, frame
-    if _may_lend(transport, transfer):
+    if lending.is_possible(transport, transfer):
         transfer.frame = frame if frame else transfer.own_frame
-        transfer.frame.loan = address_in(buffer, offset)
+        start = address_in(buffer, offset)
+        transfer.frame.loan = start if start and lending.pays(transport, start, length, also_receives) else 0
     elif frame:
         frame.loan = 0
     if transfer.frame:
@@ -95,7 +91,7 @@ def receive(
     transfer = _post(transport, batch, purpose, peer, False)
     transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
     transfer.frame, transfer.streams = frame, streams
-    if not frame and _may_lend(transport, transfer):
+    if not frame and lending.is_possible(transport, transfer):
         transfer.frame, transfer.frame_left = transfer.own_frame, Frame.BYTES
 
 

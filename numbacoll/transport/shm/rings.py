@@ -12,9 +12,6 @@ from .. import news
 from ..state import Frame, Ring, Transfer, Transport
 from .bells import ring
 
-# Below this, two copies took half the time of the kernel's one, which has to pin every page. Past it, the two
-# were level between near cores, and the kernel's was a fifth faster between distant ones.
-LOAN_BYTES = 32 << 20
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
 _PAGE = 4096
 _LOAN_STEP = 4 << 20

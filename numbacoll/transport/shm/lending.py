@@ -1,0 +1,26 @@
+"""Whether a block goes through the ring in two copies, or is lent for the receiver to read in one.
+
+A sender with nothing else to do makes its copy for free. For one that also receives, it depends on how many
+pages the kernel must pin: for 1 MiB each way, the ring took 52 us, and a loan 35 us from huge pages but
+110 us from small ones.
+"""
+
+from ...jit.functions import inline
+from ...jit.system import is_in_a_huge_page
+from ..state import Transfer, Transport
+
+_LEAST_BYTES = 512 << 10
+_ALWAYS_BYTES = 32 << 20  # from here, a loan was level between near cores, and quicker between distant ones
+
+
+@inline
+def is_possible(transport: Transport, transfer: Transfer) -> bool:
+    """Both ends know this, so the receiver knows to expect a frame."""
+    return transport.cross_memory and bool(transfer.queue.ring) and transfer.left >= _LEAST_BYTES
+
+
+@inline
+def pays(transport: Transport, start: int, length: int, also_receives: bool) -> bool:
+    return length >= _ALWAYS_BYTES or (
+        also_receives and is_in_a_huge_page(transport.page_map, start + length // 2)
+    )
