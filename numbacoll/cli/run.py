@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from typing import IO, Any, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple, NoReturn
 
 import click
 
@@ -19,10 +19,27 @@ from ..launch.group import Group, describe_exit
 from ..launch.nodes import node_index
 from ..launch.processes import MAX_LOCAL_RANKS
 
+# Schedulers send these to warn of a time limit or a pre-emption, and leave their meaning to the job.
+_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGXCPU)
+_STOPPING = (signal.SIGTERM, signal.SIGHUP)
+_NOTICE_SECONDS = 0.25  # a death may be seen this much later than an error that it caused
 
-def _show(rank: int, is_error: bool, line: bytes) -> None:
+
+class _Stopped(BaseException):
+    """Its argument is the signal that told the launcher to stop."""
+
+
+class _Failure(NamedTuple):
+    is_echo: bool  # it only reports another rank's
+    when: float
+    status: int
+    who: str
+    error: str  # empty if the rank only exited
+
+
+def _write(is_error: bool, data: bytes) -> None:
     stream = (sys.stderr if is_error else sys.stdout).buffer
-    stream.write(b"[%d] %s\n" % (rank, line))
+    stream.write(data)
     stream.flush()
 
 
@@ -30,53 +47,78 @@ def _say(text: str) -> None:
     click.echo(f"numbacoll run: {text}", err=True)
 
 
-def _first_cause(group: Group, notes: Mapping[int, IO[bytes]]) -> tuple[int, str]:
-    """An exit status and its story. A rank that only reported another's failure comes last."""
-    causes: list[tuple[int, float, int, int, str]] = []
-    for rank, status in group.exits.items():
-        note = os.pread(notes[rank].fileno(), 4096, 0).decode(errors="replace")
+def _failures(group: Group, notes: Mapping[int, IO[bytes]]) -> Iterator[_Failure]:
+    for rank, seen in group.failed_at.items():
         who = f"rank {rank} (pid {group.processes[rank].pid})"
-        if note:
-            echo, when, error = note.split(" ", 2)
-            text = "\n".join(map(plain, error.splitlines()))
-            causes.append((int(echo), float(when), len(causes), 1, f"{who} failed first, with {text}"))
-        elif status and rank not in group.stopped:
-            causes.append(
-                (
-                    0,
-                    0.0,
-                    len(causes),
-                    status if status > 0 else 128 - status,
-                    f"{who} {describe_exit(status)}",
-                )
-            )
-    return min(causes)[3:]
+        if note := os.pread(notes[rank].fileno(), script.MAX_NOTE, 0).decode(errors="replace"):
+            is_echo, when, status, error = note.split(" ", 3)
+            text = "; ".join(plain(line.strip()) for line in error.splitlines())
+            yield _Failure(is_echo == "1", float(when), int(status), who, text)
+        elif rank not in group.stopped:
+            yield _Failure(False, seen - _NOTICE_SECONDS, group.exits[rank], who, "")
+
+
+def _tell(failure: _Failure, is_first: bool) -> None:
+    how = (
+        f"failed{' first' * is_first}, with {failure.error}"
+        if failure.error
+        else describe_exit(failure.status)
+    )
+    _say(f"{failure.who} {how}")
+
+
+@contextlib.contextmanager
+def _signals_reaching(group: Group, grace: float) -> Iterator[None]:
+    def stop(number: int, frame: Any) -> NoReturn:
+        for again in _STOPPING:
+            signal.signal(again, signal.SIG_IGN)
+        _say(f"stopping all ranks on {signal.Signals(number).name}; they have {grace:g} s")
+        group.patience = grace
+        raise _Stopped(number)
+
+    handlers = dict.fromkeys(_STOPPING, stop) | dict.fromkeys(
+        _FORWARDED, lambda number, _: group.forward(number)
+    )
+    before = {
+        n: signal.signal(n, new) for n, new in handlers.items() if signal.getsignal(n) is not signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _attempt(
-    ranks: range, command: Sequence[str], env: Mapping[str, str], stdin: int | None, tolerated: int
+    ranks: range,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    stdin: int | None,
+    tolerated: int,
+    grace: float,
 ) -> int:
     with contextlib.ExitStack() as files:
         notes = {rank: files.enter_context(tempfile.TemporaryFile()) for rank in ranks}
-        with Group(_show) as group:
+        group = Group(_write, lambda rank: os.fstat(notes[rank].fileno()).st_size > 0)
+        with _signals_reaching(group, grace), group:
             for rank, note in notes.items():
-                line = [sys.executable, "-P", script.__file__, str(note.fileno()), *command]
+                line = [sys.executable, script.__file__, str(note.fileno()), *command]
                 own = {"NUMBACOLL_RANK": str(rank)}
                 group.start(
                     rank, len(ranks), line, {**env, **own}, attached=rank == stdin, pass_fds=[note.fileno()]
                 )
             group.wait(tolerated=tolerated)
-        failures = sum(map(bool, group.exits.values()))
-        if not failures:
-            return 0
-        status, story = _first_cause(group, notes)
-        _say(story)
-        return 0 if failures <= tolerated and failures < len(ranks) else status
+        failures = sorted(_failures(group, notes))
+    for failure in failures[: tolerated + 1]:  # the last of them, if there are that many, has ended the job
+        _tell(failure, failure is failures[0])
+    if len(failures) <= tolerated and len(failures) < len(ranks):
+        return 0
+    status = failures[: tolerated + 1][-1].status
+    return status if status > 0 else 128 - status
 
 
 def _terminate(number: int, frame: Any) -> NoReturn:
-    _say(f"stopping all ranks on {signal.Signals(number).name}")
-    sys.exit(128 + number)
+    raise _Stopped(number)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -92,6 +134,13 @@ def _terminate(number: int, frame: Any) -> NoReturn:
 )
 @click.option(
     "--max-failures", default=0, type=click.IntRange(0), help="Ranks that may die while the rest shrink()."
+)
+@click.option(
+    "--grace",
+    default=30.0,
+    show_default=True,
+    type=click.FloatRange(0),
+    help="Seconds from SIGTERM to SIGKILL.",
 )
 @click.option("--nodes", default=1, type=click.IntRange(1), help="Hosts that each run this command.")
 @click.option(
@@ -110,6 +159,7 @@ def run(
     stdin: int | None,
     max_restarts: int,
     max_failures: int,
+    grace: float,
     nodes: int,
     tracker: str | None,
     job: str,
@@ -123,7 +173,7 @@ def run(
         raise click.UsageError(f"--stdin {stdin} is not one of the {count * nodes} ranks")
     if nodes > 1 and not (tracker := tracker or os.environ.get("NUMBACOLL_TRACKER")):
         raise click.UsageError("--nodes needs --tracker HOST:PORT; start one with numbacoll-tracker")
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in _STOPPING:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _terminate)
     command = ["module" if is_module else "path", script, *args]
@@ -144,11 +194,14 @@ def run(
                     "NUMBACOLL_JOB": f"{job}-restart-{restarts}" if restarts else job,
                     "NUMBACOLL_RESTARTS": str(restarts),
                 }
-                if (status := _attempt(ranks, command, env, stdin, max_failures)) == 0:
+                if (status := _attempt(ranks, command, env, stdin, max_failures, grace)) == 0:
                     break
     except KeyboardInterrupt:
         _say("interrupted; all ranks are stopped")
         status = 128 + signal.SIGINT
+    except _Stopped as stopped:
+        _say(f"all ranks were stopped on {signal.Signals(stopped.args[0]).name}")
+        status = 128 + stopped.args[0]
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE

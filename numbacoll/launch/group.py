@@ -7,14 +7,15 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, Any, Self
 
 from ..kernels.cpu import cores
+from .output import Screen, Write
 
 GRACE_SECONDS = 1.0  # for the other ranks to report a failure and unwind, before they are told to stop
-KILL_SECONDS = 3.0  # from SIGTERM to SIGKILL
-_LONGEST_LINE = 1 << 20
+KILL_SECONDS = 3.0  # from SIGTERM to SIGKILL, after a failure or Ctrl-C
+LINGER_SECONDS = 10.0  # for the shutdown of a rank whose script has failed; a child may hold it up for ever
 
 # It outlives a launcher that is killed outright, and then kills the ranks' process groups.
 _REAPER = """
@@ -28,8 +29,6 @@ for pid in sys.stdin.read().split():
         pass
 """
 
-Output = Callable[[int, bool, bytes], None]  # rank, whether it is stderr, and one whole line
-
 
 def describe_exit(status: int) -> str:
     if status >= 0:
@@ -40,11 +39,14 @@ def describe_exit(status: int) -> str:
 
 
 class Group:
-    def __init__(self, output: Output) -> None:
+    def __init__(self, write: Write, has_failed: Callable[[int], bool] = lambda rank: False) -> None:
+        """A rank's script `has_failed` some time before its process ends."""
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.exits: dict[int, int] = {}  # in the order that they were seen
-        self.stopped: set[int] = set()  # those that were still running when the group was stopped
-        self._output = output
+        self.stopped: set[int] = set()  # those that were still running when they were told to stop
+        self.failed_at: dict[int, float] = {}  # when each failure was seen
+        self.patience = KILL_SECONDS  # for the ranks that are told to stop
+        self._screen, self._has_failed = Screen(write), has_failed
         self._selector = selectors.DefaultSelector()
         self._attached: int | None = None
         self._reaper = subprocess.Popen(
@@ -71,20 +73,13 @@ class Group:
         assert self._reaper.stdin
         self._reaper.stdin.write(b"%d\n" % (-process.pid if attached else process.pid))
         for pipe in filter(None, (process.stdout, process.stderr)):
-            self._selector.register(pipe, selectors.EVENT_READ, (rank, pipe is process.stderr, bytearray()))
+            self._selector.register(pipe, selectors.EVENT_READ, (rank, pipe is process.stderr))
 
     def _relay(self, timeout: float) -> bool:
         events = self._selector.select(timeout)
         for key, _ in events:
-            rank, is_error, pending = key.data
-            data = os.read(key.fd, 1 << 16)
-            pending += data
-            *lines, rest = pending.split(b"\n")
-            if rest and (not data or len(rest) > _LONGEST_LINE):
-                lines, rest = [*lines, rest], bytearray()
-            pending[:] = rest
-            for line in lines:
-                self._output(rank, is_error, bytes(line))
+            rank, is_error = key.data
+            self._screen.feed(rank, is_error, data := os.read(key.fd, 1 << 16))
             if not data:
                 self._release(key.fileobj)  # type: ignore[arg-type]
         return bool(events)
@@ -97,42 +92,70 @@ class Group:
         deadline = time.monotonic() + seconds
         while len(self.exits) < len(self.processes) and not finished() and time.monotonic() < deadline:
             self._relay(0.02)
-            for rank, process in self.processes.items():
-                # Not reaped yet: its pid must stay ours for as long as its group may be signalled.
-                if rank not in self.exits and (
-                    end := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                ):
-                    self.exits[rank] = end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+            for rank in self._running():
+                self._look_at(rank)
+
+    def _running(self) -> list[int]:
+        return [rank for rank in self.processes if rank not in self.exits]
+
+    def _look_at(self, rank: int) -> None:
+        # Not reaped yet: its pid must stay ours for as long as its group may be signalled.
+        if end := os.waitid(os.P_PID, self.processes[rank].pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            self.exits[rank] = end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+        if self.exits.get(rank) or self._has_failed(rank):
+            self.failed_at.setdefault(rank, time.time())
+
+    def _end_lingering(self) -> None:
+        for rank in self._running():
+            overdue = time.time() - self.failed_at.get(rank, float("inf")) - LINGER_SECONDS
+            if overdue > KILL_SECONDS or (overdue > 0 and rank not in self.stopped):
+                self._signal(signal.SIGKILL if rank in self.stopped else signal.SIGTERM, [rank])
+                self.stopped.add(rank)
 
     def wait(self, timeout: float | None = None, tolerated: int = 0) -> bool:
         """Until all ranks have ended, or shortly after too many have failed. False if time ran out first."""
 
         def failed() -> bool:
-            return sum(map(bool, self.exits.values())) > tolerated
+            self._end_lingering()
+            return len(self.failed_at) > tolerated
 
         self._run_until(failed, float("inf") if timeout is None else timeout)
-        if failed():
-            self._run_until(lambda: False, GRACE_SECONDS)
-        return failed() or len(self.exits) == len(self.processes)
+        if not failed():
+            return len(self.exits) == len(self.processes)
+        self._run_until(lambda: False, GRACE_SECONDS)
+        healthy = [rank for rank in self._running() if rank not in self.failed_at]
+        self._stop(signal.SIGTERM, healthy, KILL_SECONDS)
+        self._run_until(lambda: not failed())  # for those that are still shutting down
+        return True
 
-    def _signal(self, number: int) -> None:
-        for rank, process in self.processes.items():
+    def forward(self, number: int) -> None:
+        """To the ranks alone, since their children would die of a signal that they do not expect."""
+        for rank in self._running():
+            os.kill(self.processes[rank].pid, number)
+
+    def _signal(self, number: int, ranks: Iterable[int]) -> None:
+        for rank in ranks:
             with contextlib.suppress(ProcessLookupError):
-                (os.kill if rank == self._attached else os.killpg)(process.pid, number)
+                (os.kill if rank == self._attached else os.killpg)(self.processes[rank].pid, number)
+
+    def _stop(self, number: int, ranks: Sequence[int], patience: float) -> None:
+        self.stopped.update(ranks)
+        self._signal(number, ranks)
+        self._signal(signal.SIGCONT, ranks)
+        self._run_until(lambda: self.exits.keys() >= set(ranks), patience)
+        self._signal(signal.SIGKILL, ranks)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Stop whatever is left, the ranks' own children included."""
-        self.stopped = self.processes.keys() - self.exits.keys()
         try:
-            if self.stopped:
-                self._signal(signal.SIGINT if kind is KeyboardInterrupt else signal.SIGTERM)
-                self._signal(signal.SIGCONT)
-                self._run_until(lambda: False, KILL_SECONDS)
+            self._stop(
+                signal.SIGINT if kind is KeyboardInterrupt else signal.SIGTERM, self._running(), self.patience
+            )
         finally:
-            self._signal(signal.SIGKILL)
+            self._signal(signal.SIGKILL, self.processes)
             self._reaper.kill()
             self._reaper.communicate()
             for process in self.processes.values():

@@ -31,10 +31,8 @@ def send_by_value(module: ModuleType | None) -> None:
         cloudpickle.register_pickle_by_value(module)
 
 
-def _show(rank: int, is_error: bool, line: bytes) -> None:
-    print(
-        f"[{rank}] {line.decode(errors='replace')}", file=sys.stderr if is_error else sys.stdout, flush=True
-    )
+def _write(is_error: bool, data: bytes) -> None:
+    print(data.decode(errors="replace"), end="", file=sys.stderr if is_error else sys.stdout, flush=True)
 
 
 def run_processes(
@@ -64,7 +62,7 @@ def run_processes(
             "NUMBACOLL_JOB": "",
             "PYTHONPATH": os.pathsep.join(p or os.getcwd() for p in sys.path),
         }
-        with Group(_show) as group:
+        with Group(_write) as group:
             for rank, reply in enumerate(replies):
                 descriptors = (job.fileno(), reply.fileno())
                 command = [sys.executable, "-Pm", f"{__package__}.child", *map(str, descriptors)]

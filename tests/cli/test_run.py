@@ -1,6 +1,7 @@
 """`numbacoll run`."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from numbacoll.launch.output import Screen
 from ranks import command, wait_until
 
 RUN = [sys.executable, "-m", "numbacoll", "run"]
@@ -32,7 +34,10 @@ with nc.init() as comm:
 
 
 def test_a_module_runs_and_one_rank_gets_stdin(script, tmp_path):
-    script("with nc.init() as comm: print(comm.allgather_object(sys.stdin.read()), __name__)", "job.py")
+    script(
+        "with nc.init() as comm: sys.stdout.write(f'{comm.allgather_object(sys.stdin.read())} {__name__}\\n')",
+        "job.py",
+    )
     result = command("run", "-n", 2, "--stdin", 1, "-m", "job", cwd=tmp_path, input="typed")
     assert sorted(result.stdout.splitlines()) == ["['', 'typed'] __main__", "[0] ['', 'typed'] __main__"]
 
@@ -124,3 +129,126 @@ def test_bad_options_are_named(script):
     ]:
         result = command("run", *options)
         assert result.returncode and text in result.stderr and "Traceback" not in result.stderr
+
+
+AS_MAIN = """
+import atexit, pickle, __main__
+class State: pass
+log = open(sys.argv[1], "w")
+def note(text):
+    log.write(text)
+note(repr([sorted(globals()), __name__, __file__, __doc__, type(__loader__).__name__, __package__]))
+note(repr([sys.argv[0], sys.path[0], sys.flags.safe_path, vars(__main__) is globals()]))
+atexit.register(lambda: note(repr(pickle.dumps(State()))))
+"""
+
+
+@pytest.mark.parametrize("how", [["job.py"], ["-m", "job"], ["folder"], ["-m", "folder"]], ids=" ".join)
+def test_a_script_is_main_as_under_python_to_the_end_of_shutdown(script, tmp_path, how):
+    (tmp_path / "folder").mkdir()
+    script(AS_MAIN, "job.py"), script(AS_MAIN, "folder/__main__.py")
+    subprocess.run([sys.executable, *how, "plain"], cwd=tmp_path, check=True)
+    assert command("run", "-n", 1, *how, "ours", cwd=tmp_path).returncode == 0
+    assert (
+        "State" in (expected := (tmp_path / "plain").read_text())
+        and (tmp_path / "ours").read_text() == expected
+    )
+
+
+def test_a_progress_bar_shows_before_its_line_ends(script, tmp_path):
+    path = script(f"""
+sys.stderr.write("\\rstep 1")
+while not os.path.exists({str(tmp_path / "seen")!r}):
+    time.sleep(0.01)
+sys.stderr.write("\\rdone\\n")
+""")
+    with subprocess.Popen([*RUN, "-n", "1", path], stderr=subprocess.PIPE) as launcher:
+        assert os.read(launcher.stderr.fileno(), 100) == b"[0] step 1"
+        (tmp_path / "seen").touch()
+        assert launcher.stderr.read() == b"\r[0] done  \n"
+
+
+def test_lines_and_bars_of_several_ranks_do_not_run_together():
+    shown = []
+    screen = Screen(lambda is_error, data: shown.append(data))
+    for rank, data in [(0, b"a\r"), (1, b"\rbb"), (2, b"line\r\n"), (0, b"c\r"), (0, b"d\n"), (1, b"")]:
+        screen.feed(rank, False, data)
+    assert b"".join(shown) == b"[0] a\r[1] bb\n[2] line\n[0] c\r[0] d\n[1] bb\n"
+
+
+def _started(path, *options):
+    launcher = subprocess.Popen(
+        [*RUN, "-n", "2", *options, path], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+    assert [launcher.stdout.readline()[4:] for _ in range(2)] == ["ready\n"] * 2
+    return launcher
+
+
+@pytest.mark.parametrize(("options", "saved"), [([], 1), (["--grace", "0.5"], 0)])
+def test_ranks_have_the_grace_to_save_their_work_after_sigterm(script, options, saved):
+    path = script("""
+import signal
+if os.environ["NUMBACOLL_RANK"] == "0":
+    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(4.5), print("saved"), sys.exit()))
+print("ready")
+time.sleep(300)
+""")
+    with _started(path, *options) as launcher:
+        launcher.terminate()
+        assert "stopping" in launcher.stderr.readline()
+        launcher.terminate()
+        output, errors = launcher.communicate(timeout=60)
+    assert (launcher.returncode, output.count("saved")) == (143, saved) and errors.endswith("on SIGTERM\n")
+
+
+def test_a_schedulers_warnings_reach_the_ranks_and_spare_their_children(script):
+    path = script("""
+import signal, subprocess
+child, expected = subprocess.Popen(["sleep", "300"]), {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
+for number in expected:
+    signal.signal(number, lambda number, _: expected.discard(number))
+print("ready")
+while expected:
+    time.sleep(0.01)
+print(child.poll())
+""")
+    with _started(path) as launcher:
+        for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
+            launcher.send_signal(number)
+        assert launcher.communicate(timeout=60)[0].count("None") == 2 and launcher.returncode == 0
+
+
+def test_a_failed_rank_may_shut_down_slowly_but_its_child_cannot_hold_the_job(script):
+    path = script("""
+import atexit, multiprocessing
+if os.environ["NUMBACOLL_RANK"] == "0":
+    multiprocessing.get_context("fork").Process(target=time.sleep, args=(300,)).start()
+    atexit.register(lambda: (time.sleep(5), print("saved")))
+    raise ValueError("bad batch")
+time.sleep(300)
+""")
+    result = command("run", "-n", 2, path)
+    assert (result.returncode, result.stdout) == (1, "[0] saved\n") and result.stderr.endswith("bad batch\n")
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "last"),
+    [
+        (
+            "comm.allreduce(np.ones(1 + (comm.rank == 2)))",
+            [],
+            r"MismatchError: ranks disagree.*float64\[2\]$",
+        ),
+        ("input()", [], "EOFError.*--stdin"),
+        ("sys.exit('no data')", [], "SystemExit: no data$"),
+        (
+            "comm.rank or os._exit(9); time.sleep(comm.rank); 1 / 0",
+            ["--max-failures", 1],
+            r"rank 1 .* failed, with ZeroDivisionError",
+        ),
+    ],
+)
+def test_the_last_line_gives_the_error_that_ended_the_job(script, body, options, last):
+    result = command("run", "-n", 3, *options, script(f"comm = nc.init(); comm.barrier(); {body}"))
+    line = result.stderr.splitlines()[-1]
+    assert result.returncode == 1 and line.startswith("numbacoll run: rank") and re.search(last, line), line
