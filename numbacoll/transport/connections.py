@@ -72,7 +72,7 @@ class Connections:
         transport.unused = Transfer(self.reserve(most * Transfer.BYTES))
         transport.polls = Array[Inline[PollEntry]](self.reserve(most * PollEntry.BYTES))
         transport.staging = self.reserve(STAGING_BYTES)
-        own_cores = max(cores.available(), (os.cpu_count() or 1) * (cores.available() == 1))
+        own_cores = max(cores.allowed(), (os.cpu_count() or 1) * (cores.allowed() == 1))
         transport.spins = 0 if len(self.machines.local) > own_cores else _SPINS
 
         layout = segment.Layout(len(topology.local))

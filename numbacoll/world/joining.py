@@ -24,6 +24,7 @@ from ..control.channel import Channel
 from ..control.node import Endpoint, Node
 from ..errors import Error, RankError, RendezvousError
 from ..jit.functions import load_early
+from ..kernels.cpu import cores
 from . import launchers, membership
 
 log = logging.getLogger("numbacoll")
@@ -183,4 +184,5 @@ def init(
                 raise RendezvousError(f"the world broke up while forming: {error}") from error
             raise
         cleanup.pop_all()
+    cores.share_with([node.members[rank].pid for rank in member.dispatcher.connections.machines.local])
     return Communicator(member)

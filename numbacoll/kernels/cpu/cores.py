@@ -1,16 +1,78 @@
 """How many of the host's cores this process may use."""
 
+import collections
+import contextlib
 import functools
+import math
 import os
+import re
 import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+# Each begins with the number of ranks on this host.
+_LOCAL_RANKS = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+_CGROUPS = Path("/sys/fs/cgroup")
+
+_share_in_world: int | None = None
 
 
 @functools.cache
-def available() -> int:
+def allowed() -> int:
     """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _cgroups_of(process: int | str) -> str:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{process}/cgroup").read_text()
+    return ""
+
+
+def _quotas() -> Iterator[float]:
+    """In cores, of this process's cgroups and those above them. A container sees its own as the root."""
+    for line in _cgroups_of("self").splitlines():
+        _, controllers, path = line.split(":", 2)
+        is_first_version = "cpu" in controllers.split(",")
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_first_version else ("cpu.max",)
+        relative = Path(path.lstrip("/"))
+        for folder in (relative, *relative.parents) if is_first_version or not controllers else ():
+            with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+                text = " ".join((_CGROUPS / controllers / folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                yield quota / period if quota > 0 else math.inf
+
+
+@functools.cache
+def _quota() -> float:
+    return min(_quotas(), default=math.inf)
+
+
+def available() -> int:
+    """The cores that this process can keep busy."""
+    return math.ceil(min(allowed(), _quota()))
+
+
+def share_with(pids: Sequence[int]) -> None:
+    """Count on the processes of this host's ranks, this one among them, whatever has started them."""
+    global _share_in_world
+    if sys.platform != "linux" or len(pids) == 1:
+        return
+    mine, users = os.sched_getaffinity(0), collections.Counter[int]()
+    for pid in pids:
+        try:
+            users.update(os.sched_getaffinity(pid))
+        except OSError:  # it is in another pid namespace
+            users.update(mine)
+    share = sum(1 / max(users[core], 1) for core in mine)
+    if _quota() < math.inf:
+        share = min(share, _quota() / max(1, list(map(_cgroups_of, pids)).count(_cgroups_of("self"))))
+    _share_in_world = max(1, int(share + 0.01))
 
 
 def threads() -> int:
@@ -19,8 +81,11 @@ def threads() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"NUMBACOLL_NUM_THREADS must be a positive integer, not {setting!r}")
         return int(setting)
-    ranks = next((int(os.environ[name]) for name in _LOCAL_RANKS if os.environ.get(name, "").isdecimal()), 1)
-    return max(1, min(available(), (os.cpu_count() or 1) // max(ranks, 1)))
+    if _share_in_world:
+        return _share_in_world
+    counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _LOCAL_RANKS)
+    ranks = next((int(count[0]) for count in counts if count), 1)
+    return max(1, min(available(), math.ceil(min(os.cpu_count() or 1, _quota())) // ranks))
 
 
 def thread_settings(ranks: int) -> dict[str, str]:
