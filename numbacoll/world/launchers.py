@@ -8,9 +8,11 @@ import os
 import socket
 import threading
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from numbacoll_tracker import Tracker, sockets
+from numbacoll_tracker.client import Reminder
 from numbacoll_tracker.protocol import Refused
 
 from ..control.wire import check_same_user
@@ -33,6 +35,8 @@ class Launch(NamedTuple):
     job: str
 
 
+_SHELLS = ("sh", "bash", "zsh", "dash", "ksh", "csh", "tcsh", "fish")
+
 # Innermost first, since srun may start mpirun or torchrun. Each row: the rank's variable, the
 # world size's, the one that equals the size (or, for Slurm, 1) on one host, and those naming the launch.
 _LAUNCHERS = {
@@ -53,11 +57,26 @@ _LAUNCHERS = {
 }
 
 
+def _is_in_sruns_shell() -> bool:
+    """As after `srun -n 4 --pty bash`, where only the first task's shell has a user to start anything."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    try:
+        program, *arguments = (
+            Path(f"/proc/{os.environ['SLURM_TASK_PID']}/cmdline").read_text().split("\0")[:-1]
+        )
+    except (KeyError, OSError, ValueError):
+        program, arguments = os.environ.get("SLURM_JOB_NAME", ""), []
+    return os.path.basename(program).lstrip("-") in _SHELLS and all(a.startswith("-") for a in arguments)
+
+
 def detect() -> Launch | None:
     env = os.environ
     for launcher, (rank, size, local, names) in _LAUNCHERS.items():
         if launcher == "mpiexec" and local not in env and "SLURM_STEP_NUM_TASKS" in env:
             continue  # srun's own PMI
+        if launcher == "srun" and _is_in_sruns_shell():
+            continue
         if env.get(rank, "").isdecimal() and env.get(size, "").isdecimal():
             one_host = env.get(local) == ("1" if launcher == "srun" else env[size])
             identity = [env.get(name, "") for name in names.split()]
@@ -117,8 +136,10 @@ def _host_tracker(name: str) -> tuple[str, str]:
 
 
 def _find_tracker(name: str, timeout: float | None) -> tuple[str, str]:
-    deadline = time.monotonic() + (timeout or float("inf"))
+    deadline, reminder = time.monotonic() + (timeout or float("inf")), Reminder()
     while time.monotonic() < deadline:
+        if reminder.is_due():
+            reminder.say("rank 0 has not called init")
         with socket.socket(socket.AF_UNIX) as peer, contextlib.suppress(OSError, Refused, ValueError):
             peer.settimeout(timeout)
             peer.connect(name)

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 import numbacoll as nc
-from numbacoll_tracker import Tracker, protocol, sockets
+from numbacoll_tracker import Tracker, client, protocol, sockets
 from numbacoll_tracker.client import Client
 from ranks import wait_until
 
@@ -29,8 +29,8 @@ def join(tracker):
 
 
 def _waiting(tracker):
-    with contextlib.closing(Client(tracker.address, tracker.worker_args()["token"], 1)) as client:
-        return sum(len(job["workers"]) for job in client.status() if job["state"] == "forming")
+    with contextlib.closing(Client(tracker.address, tracker.worker_args()["token"], 1)) as asker:
+        return sum(len(job["workers"]) for job in asker.status() if job["state"] == "forming")
 
 
 def test_with_no_tracker_the_world_is_this_process():
@@ -135,3 +135,15 @@ def test_strangers_at_a_workers_port_are_dropped(run_ranks):
             return comm.allreduce(1)
 
     assert run_ranks(work, 2, threads=True, backend="tcp") == [2, 2]
+
+
+def test_a_join_that_waits_says_for_whom(tracker, join, monkeypatch, capsys):
+    monkeypatch.setattr(client, "QUIET_SECONDS", 0.1)
+    first, said = join(world_size=3, rank=1, tracker=f"tcp://{tracker.address}"), []
+    wait_until(lambda: said.append(capsys.readouterr().err) or "\n" in "".join(said))
+    assert (
+        "".join(said)
+        == "numbacoll: still waiting: 1 of 3 workers of job 'default' arrived; ranks 0, 2 did not\n"
+    )
+    join(world_size=3, rank=0), join(world_size=3, rank=2)
+    assert first.result() == (1, 3)

@@ -5,9 +5,12 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import numbacoll as nc
+from numbacoll.world import launchers
+from ranks import wait_until
 
 REPORT = """
 for _ in range(2):
@@ -65,3 +68,14 @@ def test_several_hosts_without_a_tracker_say_what_to_set(monkeypatch):
     monkeypatch.delenv("SLURM_STEP_NUM_TASKS")  # a batch script itself is one process
     with nc.init() as comm:
         assert comm.world_size == 1
+
+
+@pytest.mark.parametrize(
+    ("task", "is_launch"), [(["bash", "-s"], False), (["bash", "-c", "cat; true"], True)]
+)
+def test_a_script_typed_into_sruns_shell_is_alone(monkeypatch, task, is_launch):
+    with subprocess.Popen(task, stdin=subprocess.PIPE) as shell:
+        for name, value in (_slurm(0, 1) | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(shell.pid)}).items():
+            monkeypatch.setenv(name, value)
+        wait_until(lambda: psutil.Process(shell.pid).cmdline() == task)
+        assert (launchers.detect() is not None) == is_launch

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 import threading
 import time
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from .release import UNSTATED, __version__
 from .store import check_entry
 
 REPLY_SECONDS = 30.0  # for an answer that depends on the tracker alone
+QUIET_SECONDS, REMINDER_SECONDS = 10.0, 60.0  # before a wait first says for whom, and then again
 
 
 class Place(NamedTuple):
@@ -25,6 +27,22 @@ class Place(NamedTuple):
     neighbours: dict[int, Member]
 
 
+class Reminder:
+    """Says on standard error what a long wait is for."""
+
+    def __init__(self) -> None:
+        self.due = time.monotonic() + QUIET_SECONDS
+
+    def is_due(self) -> bool:
+        if due := time.monotonic() >= self.due:
+            self.due = time.monotonic() + REMINDER_SECONDS
+        return due
+
+    @staticmethod
+    def say(text: str) -> None:
+        print(f"numbacoll: still waiting: {text}", file=sys.stderr, flush=True)
+
+
 class Client:
     """Raises `OSError`, `ProtocolError` or `Refused`."""
 
@@ -33,7 +51,7 @@ class Client:
         target = sockets.parse_address(address)
         deadline = time.monotonic() + (float("inf") if patience is None else patience)
         self._lock = threading.Lock()
-        pause = 0.01
+        pause, reminder = 0.01, Reminder()
         while True:
             try:
                 self._greet(target, token, max(1.0, min(REPLY_SECONDS, deadline - time.monotonic())))
@@ -42,6 +60,8 @@ class Client:
                 unknown = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
                 if unknown or time.monotonic() + pause > deadline:
                     raise
+                if reminder.is_due():
+                    reminder.say(f"the tracker at {protocol.plain(address)} does not answer ({error})")
                 time.sleep(pause)
                 pause = min(2 * pause, 0.5)
 
@@ -62,7 +82,7 @@ class Client:
             responder.verify(welcome)
             self._reader.limit = protocol.MAX_FRAME
             self.wildcard: str | None = field(welcome, "wildcard", str, None)
-            self._compares_releases = "release" in welcome
+            self._is_recent = "release" in welcome  # or else it is of the first release
             self.local_host = sockets.unmapped(self._sock.getsockname()[0])
             self.tracker_host = sockets.unmapped(self._sock.getpeername()[0])
         except BaseException:
@@ -86,15 +106,32 @@ class Client:
             self.send(request)
             return accepted(self._receive(timeout))
 
+    def _await_place(self, timeout: float | None) -> Message:
+        deadline, reminder = time.monotonic() + (timeout or float("inf")), Reminder()
+        while (now := time.monotonic()) < deadline:
+            if reminder.is_due():
+                self.send({"op": "progress"}) if self._is_recent else reminder.say(
+                    "not all workers have arrived"
+                )
+            try:
+                return self._next_reply(min(deadline, reminder.due) - now)
+            except TimeoutError as error:
+                if error.errno:  # it is the kernel's: the tracker's host has fallen silent
+                    raise
+        self.send({"op": "give_up"})
+        return self._next_reply(2.0)
+
+    def _next_reply(self, timeout: float) -> Message:
+        deadline = time.monotonic() + timeout
+        while "progress" in (message := self._receive(max(deadline - time.monotonic(), 0.001))):
+            Reminder.say(protocol.plain(str(message["progress"])))
+        return message
+
     def join(self, member: Member, timeout: float | None, backend: str, **terms: Any) -> Place:
-        if not self._compares_releases:  # it does compare back ends, and quotes both
+        if not self._is_recent:  # it compares no releases, but does quote back ends that differ
             backend += f" in release {__version__}, where one that names none is in {UNSTATED}"
         self.send({"op": "join", "member": member, "release": __version__, "backend": backend, **terms})
-        try:
-            reply = self._receive(timeout)
-        except TimeoutError:
-            self.send({"op": "give_up"})
-            reply = self._receive(2.0)
+        reply = self._await_place(timeout)
         accepted(reply)
         try:
             near = {int(rank): Member.parse(fields) for rank, fields in field(reply, "neighbours", list)}

@@ -194,6 +194,11 @@ class Session(asyncio.Protocol):
         if gathering.full:
             self.registry.launch(gathering)
 
+    def _on_progress(self, request: Message) -> None:
+        """No answer if the world has formed meanwhile."""
+        if self.gathering:
+            self.send({"progress": self.gathering.progress()})
+
     def _on_give_up(self, request: Message) -> None:
         """If the world formed meanwhile, the worker reads its place instead."""
         if self.gathering:

@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 def parse_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
     if not (host and port.isdecimal() and 0 < int(port) < 65536) or (":" in host and not bracketed):
         raise ValueError(f"{address!r} is not an address; write host:port, or [::1]:port for IPv6")
