@@ -131,7 +131,8 @@ def _by_interface(buffer: Buffer) -> Any:
     if hasattr(array, "__cuda_array_interface__"):
         array, buffer.stream = gpu.from_interface(array)
     if not isinstance(array, DeviceArray):
-        raise TypeError(f"{Label(buffer)} must be an array or a number, not {type(array).__name__}")
+        remedy = "; pass its .to_numpy(copy=True), and use the result" if hasattr(array, "to_numpy") else ""
+        raise TypeError(f"{Label(buffer)} must be an array or a number, not {type(array).__name__}{remedy}")
     buffer.data, buffer.writeable = array.pointer, array.writeable
     buffer.device, buffer.device_index = number_of(array.device[0]), array.device[1]
     return array
@@ -185,7 +186,9 @@ def _not_writeable(buffer: Buffer) -> NoReturn:
         kind = type(buffer.given.value).__name__
         raise TypeError(f"{label} is written in place, so it must be an array, not {kind}")
     if not buffer.writeable:
-        raise ValueError(f"{label} is read-only, and this call writes to it")
+        raise ValueError(
+            f"{label} is read-only, and this call writes to it; pass a copy, or out= if the call has it"
+        )
     raise ValueError(f"{label} is a broadcast view whose elements share memory, so it cannot be written")
 
 

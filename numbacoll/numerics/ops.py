@@ -42,6 +42,7 @@ TABLE = {
     "bor": Row(dict.fromkeys("biu", "bit_or"), operator.or_),
     "bxor": Row(dict.fromkeys("biu", "bit_xor"), operator.xor),
 }
+_OTHER_NAMES = {"add": "sum", "product": "prod", "mean": "avg", "average": "avg"}
 
 
 def signature(text: str) -> int:
@@ -85,8 +86,10 @@ Op = Name | Reducer
 
 def check_name(op: Any) -> None:
     if not isinstance(op, Reducer) and not (isinstance(op, str) and op in TABLE):
+        meant = _OTHER_NAMES.get(word := str(op).rpartition(".")[2].lower(), word)
         raise (ValueError if isinstance(op, str) else TypeError)(
             f"op must be one of {', '.join(TABLE)}, or a function decorated with @reducer; not {op!r}"
+            + f"; write {meant!r}" * (meant in TABLE)
         )
 
 

@@ -82,6 +82,13 @@ BAD = [
     (lambda c: c.allreduce(np.ones(4, int), "avg"), TypeError, "'avg' needs floats"),
     (lambda c: c.allreduce(np.ones(4, complex), "min"), TypeError, "'min' needs real"),
     (lambda c: c.allreduce(np.ones(4), "mean"), ValueError, "op must be one of"),
+    (lambda c: c.allreduce(np.ones(4), "SUM"), ValueError, "write 'sum'"),
+    (lambda c: c.allreduce(_frozen()), ValueError, "pass a copy, or out="),
+    (
+        lambda c: c.allreduce(type("Series", (), {"to_numpy": None})()),
+        TypeError,
+        r"Series; pass its .to_numpy",
+    ),
     (lambda c: c.allreduce(np.ones(4), []), TypeError, "op must be one of"),
     (lambda c: c.allreduce(np.ones(4), _uncompilable), TypeError, "cannot compile _uncompilable"),
     (lambda c: c.allreduce("text"), TypeError, "must be an array or a number, not str"),
