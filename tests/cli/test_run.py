@@ -34,10 +34,8 @@ with nc.init() as comm:
 
 
 def test_a_module_runs_and_one_rank_gets_stdin(script, tmp_path):
-    script(
-        "with nc.init() as comm: sys.stdout.write(f'{comm.allgather_object(sys.stdin.read())} {__name__}\\n')",
-        "job.py",
-    )
+    line = "f'{comm.allgather_object(sys.stdin.read())} {__name__}\\n'"  # one write, so two cannot mix
+    script(f"with nc.init() as comm: sys.stdout.write({line})", "job.py")
     result = command("run", "-n", 2, "--stdin", 1, "-m", "job", cwd=tmp_path, input="typed")
     assert sorted(result.stdout.splitlines()) == ["['', 'typed'] __main__", "[0] ['', 'typed'] __main__"]
 
