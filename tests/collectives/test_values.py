@@ -242,7 +242,8 @@ def test_torch_tensors_are_used_in_place(run):
 def test_more_than_two_billion_elements_in_bounded_memory(run):
     def work(comm):
         x = np.ones(2**31 + 1001, np.uint8)
-        comm.allreduce(x[:999_999], "max"), comm.allreduce(x[:999_999:2], "max"), comm.allreduce(x[:9].copy())
+        comm.allreduce(x[:999_999], "max"), comm.allreduce(x[:999_999:2], "max")
+        comm.allreduce(x[:999_999].copy())  # a compiler's memory is not the call's
         before = psutil.Process().memory_info().rss
         x[-1] = 10 + comm.rank
         comm.allreduce(x)
