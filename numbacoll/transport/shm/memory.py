@@ -6,6 +6,10 @@ import mmap
 import os
 import weakref
 
+# A Python that was built for an old C library lacks these names, and `os.memfd_create`.
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _SEAL_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1, 2, 4
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (
@@ -21,12 +25,11 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 def create_shared(size: int) -> int:
     """A descriptor of nameless memory. It cannot leak, and sealed, it cannot shrink under a reader."""
-    descriptor = os.memfd_create("numbacoll", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    if (descriptor := _libc.memfd_create(b"numbacoll", _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
     try:
         os.ftruncate(descriptor, size)
-        fcntl.fcntl(
-            descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        )
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SEALS | _SEAL_SHRINK | _SEAL_GROW)
     except OSError:
         os.close(descriptor)
         raise
