@@ -1,5 +1,6 @@
 """Users' scalar functions: checked, given weak literals, and typed by Numba."""
 
+import dis
 import functools
 import inspect
 import re
@@ -27,7 +28,19 @@ def _weak(value: Any) -> Any:
     return np.int16(value) if type(value) is int and -(2**15) <= value < 2**15 else value
 
 
+def _with_listed_integers(code: types.CodeType) -> types.CodeType:
+    """From Python 3.14, a small integer is part of its instruction, and not among the constants."""
+    instructions, constants = bytearray(code.co_code), list(code.co_consts)
+    places: dict[int, int] = {}
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_SMALL_INT":
+            place = places.setdefault(step.argval, len(constants) + len(places))
+            instructions[step.offset : step.offset + 2] = dis.opmap["LOAD_CONST"], place
+    return code.replace(co_code=bytes(instructions), co_consts=(*constants, *places))
+
+
 def _weakened_code(code: types.CodeType) -> types.CodeType:
+    code = _with_listed_integers(code)
     constants = (_weakened_code(c) if isinstance(c, types.CodeType) else _weak(c) for c in code.co_consts)
     return code.replace(co_consts=tuple(constants))
 

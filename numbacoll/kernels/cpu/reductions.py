@@ -65,7 +65,9 @@ def _learn_op(op: Any) -> Op:
 
 @inline
 def op_of(given: PyObject) -> Op:
-    op = Op(py.recall(_BUILT_IN, given))
+    op = Op(
+        py.recall(_BUILT_IN, given) if py.is_subtype(py.type_of(given), py.STR) else 0
+    )  # a list has no hash
     return op if op else _learn_op(given)
 
 
