@@ -16,22 +16,22 @@ from ...jit.structs import Words
 STREAM_BYTES = 8 << 20  # streaming halved the time of a copy of 16 MiB, and added half at 4 MiB
 _MAPPED_BYTES = 32 << 20  # malloc reuses smaller blocks, and maps a larger one anew
 _BULK_BYTES = 1 << 10  # below this, starting a string copy costs what it saves
-_PAGE = 4096
-_DETOUR_BYTES = 4 * _PAGE  # it stays in the L1 cache
-_DETOUR_WORDS = (_DETOUR_BYTES + _PAGE) // 8
+PAGE = 4096
+_DETOUR_BYTES = 4 * PAGE  # it stays in the L1 cache
+_DETOUR_WORDS = (_DETOUR_BYTES + PAGE) // 8
 _STAGED_WORDS = 1024
 
 
 @inline
-def _just_past(target: int, source: int) -> bool:
+def is_just_past(target: int, source: int) -> bool:
     """To such a place in its page, the string copy was four times slower on Zen 5, and five on Zen 3."""
-    return 0 < (target - source) & (_PAGE - 1) < CACHE_LINE
+    return 0 < (target - source) & (PAGE - 1) < CACHE_LINE
 
 
 @inline
 def _copy_by_detour(target: int, source: int, count: int) -> None:
     stage = on_stack(Words, _DETOUR_WORDS).address
-    stage += (source + _PAGE // 2 - stage) & (_PAGE - 1)
+    stage += (source + PAGE // 2 - stage) & (PAGE - 1)
     for done in range(0, count, _DETOUR_BYTES):
         copy_in_bulk(stage, source + done, min(count - done, _DETOUR_BYTES))
         copy_in_bulk(target + done, stage, min(count - done, _DETOUR_BYTES))
@@ -42,7 +42,7 @@ def _copy_by_detour(target: int, source: int, count: int) -> None:
 def _copy_lines(target: int, source: int, count: int, ahead: int) -> None:
     """Into lines that a distant core had read, the string copy was four times as fast as the loop."""
     if count >= _BULK_BYTES and not ahead:
-        if _just_past(target, source):
+        if is_just_past(target, source):
             return _copy_by_detour(target, source, count)
         return copy_in_bulk(target, source, count)
     copy_line(target, source)

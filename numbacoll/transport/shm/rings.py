@@ -5,15 +5,14 @@ other end's load acquires them.
 """
 
 from ...jit.functions import compiled, inline
-from ...jit.intrinsics import CACHE_LINE, atomic_add, atomic_load, atomic_store, copy_bytes, on_stack
+from ...jit.intrinsics import atomic_add, atomic_load, atomic_store, copy_bytes, on_stack
 from ...jit.system import IoVector, read_process
-from ...kernels.cpu.copies import address_in, deposit, read, write
+from ...kernels.cpu.copies import PAGE, address_in, deposit, is_just_past, read, write
 from .. import news
 from ..state import Frame, Ring, Transfer, Transport
 from .bells import ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
-_PAGE = 4096
 _LOAN_STEP = 4 << 20
 _STAGED_STEP = 128 << 10  # it stays in the L2 cache
 
@@ -42,9 +41,8 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
     here, there, count = on_stack(IoVector), on_stack(IoVector), transfer.left
     if transfer.buffer or transfer.offset:
         target, source = address_in(transfer.buffer, transfer.offset), transfer.frame.loan
-        # On Zen 3 the kernel's copy was five times slower to a place just past the source's in its page.
-        staged = not target or 0 < (target - source) & (_PAGE - 1) < CACHE_LINE
-        here.start = transport.staging + ((source + _PAGE // 2) & (_PAGE - 1)) if staged else target
+        staged = not target or is_just_past(target, source)  # the kernel uses the string copy too
+        here.start = transport.staging + ((source + PAGE // 2) & (PAGE - 1)) if staged else target
         there.start = source
         here.length = there.length = min(count, _STAGED_STEP if staged else _LOAN_STEP)
         count = read_process(transfer.link.seat.pid, here, 1, there, 1, 0)
