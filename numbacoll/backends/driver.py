@@ -155,8 +155,11 @@ class Driver:
 
     def _claim(self) -> None:
         """Only after a failure does another thread have the library."""
-        if self._is_aborted or not self._in_library.acquire(False):
-            raise self._channel.blame(f"{self.name} has been aborted")
+        if self._in_library.acquire(False):
+            if not self._is_aborted:  # read under the lock, or a whole abort could pass in between
+                return
+            self._in_library.release()
+        raise self._channel.blame(f"{self.name} has been aborted")
 
     def enqueue(self, action: Callable[[int], object], keep: object, route: Route) -> None:
         timeline, stream = self._timeline, route.stream
@@ -232,9 +235,9 @@ class Driver:
             self._aborter.join()
         with self._selected():
             self._end_all(lambda backend: backend.close())
-            while self._timeline and self._timeline.is_busy():
-                time.sleep(TICK)
             if self._timeline:
+                while self._timeline.is_busy():
+                    time.sleep(TICK)
                 self._timeline.done()
                 self._timeline.close()
         self._libraries.forget()
