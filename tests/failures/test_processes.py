@@ -60,7 +60,9 @@ def test_a_thousand_cycles_leave_nothing(start_ranks):
                 if cycle % 100 == 1:
                     comm.empty(1000, "f4")
             kept.append(comm)  # closing must be enough, without the collector
-        return before, _holdings()
+        after = _holdings()
+        first.barrier()  # a rank that leaves takes the other's link with it
+        return before, after
 
     for before, after in start_ranks(work, 2).results():
         assert before == after
