@@ -32,6 +32,12 @@ class Case(NamedTuple):
         shape = (ranks, max(1, count // ranks)) if self.call in _SPLIT else (count,)
         return np.resize(((np.arange(1021) + rank) % 5).astype(dtype), shape)
 
+    def arrays(self, rank: int, ranks: int) -> tuple[np.ndarray, np.ndarray]:
+        """`x`, and an `out` for the calls that take one."""
+        x = self.input(rank, ranks)
+        shapes = {"allgather": (ranks, *x.shape), "reduce_scatter": (1, *x.shape[1:])}
+        return x, np.zeros(shapes.get(self.call, x.shape), x.dtype)
+
     def expected(self, rank: int, ranks: int) -> np.ndarray | None:
         inputs = (self.input(r, ranks) for r in range(ranks))
         match self.call:
@@ -101,14 +107,11 @@ def wrong_elements(
     return wrong
 
 
-def trial_of(comm: Communicator, case: Case, place: Callable[[np.ndarray], Any] = np.asarray) -> Trial:
+def trial_of(comm: Communicator, case: Case, x: Any, out: Any) -> Trial:
     rank, ranks = comm.rank, comm.world_size
-    x = place(case.input(rank, ranks))
     if case.shared:
         x, values = comm.empty(x.shape, x.dtype), x
         x[...] = values
-    shape = {"allgather": (ranks, *x.shape), "reduce_scatter": (1, *x.shape[1:])}.get(case.call, x.shape)
-    out = place(np.zeros(shape, x.dtype))
     parts = list(x) if case.call in _SPLIT else []
     whole, pieces = (None, None) if rank else (x, parts)
     after, before = (rank + 1) % ranks, (rank - 1) % ranks
@@ -143,7 +146,8 @@ def run(comm: Communicator, cases: Sequence[Case], budget: float, gpu: bool = Fa
         return comm.allreduce(value, "max")
 
     settle = comm.synchronize if gpu else lambda: None
-    return [
-        measure(c, comm.rank, comm.world_size, trial_of(comm, c, place), slowest, budget, settle)
-        for c in cases
-    ]
+    rank, ranks, results = comm.rank, comm.world_size, []
+    for case in cases:
+        trial = trial_of(comm, case, *map(place, case.arrays(rank, ranks)))
+        results.append(measure(case, rank, ranks, trial, slowest, budget, settle))
+    return results

@@ -95,7 +95,7 @@ def test_bench_prints_verified_figures():
 def test_bench_counts_wrong_elements(run_ranks, call):
     def work(comm):
         case = collectives.Case(call, 240)
-        right = collectives.trial_of(comm, case)
+        right = collectives.trial_of(comm, case, *case.arrays(comm.rank, comm.world_size))
         wrong = right._replace(call=lambda: (result := right.call()) is None or np.array(result) + 1)
         return [
             collectives.measure(case, comm.rank, 3, t, lambda v: comm.allreduce(v, "max"), 0.001).wrong > 0

@@ -23,15 +23,26 @@ class Library(NamedTuple):
     rank: int
     size: int
     slowest: Callable[[float], float]  # the largest of all ranks' numbers
-    trial: Callable[[Case], Trial]
+    trial: Callable[[Case, np.ndarray, np.ndarray], Trial]  # given `x` and `out`
     comm: Any = None  # for the patterns and programs
 
-    def workload(self, subject: Any) -> Workload:
-        if isinstance(subject, str):
-            return (PATTERNS | PROGRAMS)[subject](self.comm)
-        case = Case(*subject)
-        trial = self.trial(case)
-        return Workload(trial.call, lambda: not collectives.wrong_elements(case, self.rank, self.size, trial))
+    def workload(self, case: Case, x: np.ndarray, out: np.ndarray) -> Workload:
+        trial = self.trial(case, x, out)
+
+        def is_right() -> bool:
+            out.fill(0)
+            return not collectives.wrong_elements(case, self.rank, self.size, trial)
+
+        return Workload(trial.call, is_right)
+
+
+def workloads_for(subject: Any, libraries: list[Library]) -> list[Workload]:
+    """Libraries share a case's arrays, since where malloc puts one sways a copy by a quarter."""
+    if isinstance(subject, str):
+        return [(PATTERNS | PROGRAMS)[subject](library.comm) for library in libraries]
+    case = Case(*subject)
+    arrays = case.arrays(libraries[0].rank, libraries[0].size)
+    return [library.workload(case, *arrays) for library in libraries]
 
 
 def numbacoll(backend: str) -> Library:
@@ -47,10 +58,8 @@ def mpi() -> Library:
     comm, in_place = MPI.COMM_WORLD, MPI.IN_PLACE
     rank, size = comm.rank, comm.size
 
-    def trial(case: Case) -> Trial:
-        x = case.input(rank, size)
+    def trial(case: Case, x: np.ndarray, out: np.ndarray) -> Trial:
         stacked, row = (size, *x.shape), x.shape[1:]
-        out = np.zeros({"allgather": stacked, "reduce_scatter": row}.get(case.call, x.shape), x.dtype)
         wholes, rows = [x.size] * size, [x.size // size] * size
         after, before = (rank + 1) % size, (rank - 1) % size
 
@@ -93,8 +102,8 @@ def gloo() -> Library:
         dist.all_reduce(tensor := torch.tensor([value], dtype=torch.float64), dist.ReduceOp.MAX)
         return tensor.item()
 
-    def trial(case: Case) -> Trial:
-        tensor = torch.from_numpy(x := case.input(store.rank, store.world_size))
+    def trial(case: Case, x: np.ndarray, out: np.ndarray) -> Trial:
+        tensor = torch.from_numpy(x)
         return Trial(x, lambda: dist.all_reduce(tensor) or x)
 
     return Library(store.rank, store.world_size, slowest, trial)
@@ -106,8 +115,7 @@ def xgboost() -> Library:
     collective.init(**json.loads(os.environ["XGBOOST_TRACKER"]))
     rank, size, add = collective.get_rank(), collective.get_world_size(), collective.Op.SUM
 
-    def trial(case: Case) -> Trial:
-        x = case.input(rank, size)
+    def trial(case: Case, x: np.ndarray, out: np.ndarray) -> Trial:
         return Trial(x, lambda: collective.allreduce(x, add))
 
     return Library(
@@ -130,7 +138,7 @@ if __name__ == "__main__":
     np.seterr(all="ignore")
     measured = []
     for subject in subjects:
-        workloads = [library.workload(subject) for library in joined.values()]
+        workloads = workloads_for(subject, list(joined.values()))
         seconds = race([workload.run for workload in workloads], budget, first.slowest)
         measured.append([1e6 * time / workload.calls for time, workload in zip(seconds, workloads)])
         for name, workload in zip(names, workloads):
