@@ -3,7 +3,7 @@
 from ..arrays.buffers import NO_BUFFER, Buffer
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import on_stack
-from ..kernels.cpu.copies import address_in, copy, deposit, read, should_stream, write
+from ..kernels.cpu.copies import address_in, consume, copy, deposit, read, should_stream, write
 from ..transport import transfers
 from ..transport.shm.board import inbox, local_rank, outbox
 from ..transport.state import Batch
@@ -79,7 +79,9 @@ def _down_the_tree(engine: Engine, buffer: Buffer, root: int, streams: bool) -> 
             if engine.rank == gate:
                 read(buffer, start, outbox(engine), length)
             meet(engine)
-            if engine.rank != gate:
+            if engine.rank != gate and engine.is_pair:
+                consume(buffer, start, inbox(engine, engine.index_of[gate]), length, streams)
+            elif engine.rank != gate:
                 deposit(buffer, start, inbox(engine, engine.index_of[gate]), length, streams)
     wait(engine, batch)
 

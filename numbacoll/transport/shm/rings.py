@@ -7,7 +7,7 @@ other end's load acquires them.
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_add, atomic_load, atomic_store, copy_bytes, on_stack
 from ...jit.system import IoVector, read_process
-from ...kernels.cpu.copies import PAGE, address_in, deposit, is_just_past, read, write
+from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, write
 from .. import news
 from ..state import Frame, Ring, Transfer, Transport
 from .bells import ring
@@ -88,7 +88,7 @@ def advance(transport: Transport, transfer: Transfer) -> int:
         if transfer.sends:
             read(transfer.buffer, transfer.offset, flat + framed, count - framed)
         else:
-            deposit(transfer.buffer, transfer.offset, flat + framed, count - framed, transfer.streams)
+            consume(transfer.buffer, transfer.offset, flat + framed, count - framed, transfer.streams)
         transfer.offset += count - framed
     transfer.left -= count - framed
     queue.position += count
