@@ -136,11 +136,12 @@ def move(engine: Engine, step: Step) -> None:
         return
 
     sends, receives = includes(root, me), includes(exchange.receiver, me)
+    swaps = root == EVERY_RANK and receives
     for distance in range(1, engine.size):
         after, before = (me + distance) % engine.size, (me - distance) % engine.size
         if sends and not exchange.rode and includes(exchange.receiver, after):
             block = block_for(exchange, after)
-            transfers.send(engine, batch, after, block.buffer, block.offset, block.rows * row)
+            transfers.send(engine, batch, after, block.buffer, block.offset, block.rows * row, also_receives=swaps)
         block = exchange.receives[before]
         if receives and block.buffer and block.posted:
             write(block.buffer, block.offset, block.posted + block.rows_before * row, block.rows * row)

@@ -21,7 +21,7 @@ PAGE = 4096
 _DETOUR_BYTES = 4 * PAGE  # it stays in the L1 cache
 _DETOUR_WORDS = (_DETOUR_BYTES + PAGE) // 8
 _STAGED_WORDS = 1024
-_MARKS_LINES = int(linker.target()[0].startswith("znver"))  # only AMD's cores have been measured
+_MARKS_LINES = int(linker.target()[0] == "znver4")  # on Zen 5 it costs 5%; no other core was measured
 _Bytes = Array[UInt8]
 
 
