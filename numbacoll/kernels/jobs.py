@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays.arena import Arena, lasting
+from ..arrays.device import DeviceArray
 from ..arrays.intake import Array
 from ..jit.structs import PyObject
-from ..numerics import formulas
+from ..numerics import dtypes, formulas
+from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
 from . import sweeps
 from .cpu import catalogue, threads
@@ -57,5 +59,17 @@ class Job(NamedTuple):
         return functools.partial(lambda _held: threads.share_out(sweep), held)
 
 
+def _in_words(array: Array, word: DType) -> Array:
+    """With one more axis, along the bytes of an element."""
+    if not isinstance(array, DeviceArray):
+        return array[..., None].view(word)
+    shape, strides = (*array.shape, array.itemsize // word.itemsize), (*array.strides, word.itemsize)
+    return DeviceArray(array.owner, array.pointer, shape, strides, word, array.device)
+
+
 def copy(target: Array, source: Array) -> Job:
+    if not dtypes.is_numeric(source.dtype):
+        starts = [array.pointer for array in (target, source) if isinstance(array, DeviceArray)]
+        word = np.dtype(f"u{math.gcd(8, source.itemsize, *starts, *target.strides, *source.strides)}")
+        target, source = _in_words(target, word), _in_words(source, word)
     return Job(formulas.identity(source.dtype), target, [source])
