@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from numbacoll_tracker.protocol import plain
 
 from . import errors
+from .arrays.dtype_text import check_movable
 from .calls import programs
 from .calls.background import Handle
 from .calls.dispatcher import Busy, Dispatcher, Turn
@@ -135,14 +136,18 @@ class Communicator:
         return self._call(ALLGATHER, x, out)
 
     @overload
-    def gather(self, x: NDArray[ScalarT] | ScalarT, *, root: Rank = ...) -> NDArray[ScalarT] | None: ...
+    def gather(
+        self, x: NDArray[ScalarT] | ScalarT, *, root: Rank = ..., out: None = None
+    ) -> NDArray[ScalarT] | None: ...
     @overload
-    def gather(self, x: complex, *, root: Rank = ...) -> NDArray[Any] | None: ...  # type: ignore[overload-overlap]
+    def gather(self, x: complex, *, root: Rank = ..., out: None = None) -> NDArray[Any] | None: ...  # type: ignore[overload-overlap]
     @overload
-    def gather(self, x: T, *, root: Rank = ...) -> T | None: ...
-    def gather(self, x: Any, *, root: Rank = 0) -> Any:
-        """`allgather` on `root`, and None elsewhere."""
-        return self._call(GATHER, x, root)
+    def gather(self, x: T, *, root: Rank = ..., out: None = None) -> T | None: ...
+    @overload
+    def gather(self, x: Any, *, root: Rank = ..., out: Out) -> Out | None: ...
+    def gather(self, x: Any, *, root: Rank = 0, out: Any = None) -> Any:
+        """`allgather` on `root`. Elsewhere it gives None and writes nothing."""
+        return self._call(GATHER, x, root, out)
 
     def scatter(self, x: Any, *, root: Rank = 0) -> Any:
         """`root`'s `x[rank]`, which like any index may give a scalar. The other ranks pass None."""
@@ -191,13 +196,16 @@ class Communicator:
 
     # Plain data
 
-    def broadcast_object(self, obj: Any, *, root: Rank = 0) -> Any:
-        """`root`'s object: None, numbers, text, bytes, NumPy arrays, and lists, tuples and dicts of them."""
-        return self._call(BROADCAST_OBJECT, obj, root)
+    def broadcast_object(self, obj: Any, *, root: Rank = 0, pickle: bool = False) -> Any:
+        """`root`'s plain data: None, numbers, text, bytes, arrays, dtypes, and containers of them.
 
-    def allgather_object(self, obj: T) -> list[T]:
+        If every rank passes `pickle=True`, it may be any object.
+        """
+        return self._call(BROADCAST_OBJECT, obj, pickle, root)
+
+    def allgather_object(self, obj: T, *, pickle: bool = False) -> list[T]:
         """A list of every rank's object; see `broadcast_object`."""
-        return self._call(ALLGATHER_OBJECT, obj)
+        return self._call(ALLGATHER_OBJECT, obj, pickle)
 
     # Memory, programs and GPU work
 
@@ -213,11 +221,11 @@ class Communicator:
         def make(turn: Turn) -> NDArray[Any]:
             lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
             kind = dtypes.named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
-            dtypes.check(kind, "the array")
+            check_movable(kind, "the array")
             ordinary = np.empty(
                 lengths, kind
             )  # raises for a shape that is negative, or too large for this host
-            turn.agree(f"empty {kind.name}{list(lengths)}")
+            turn.agree(f"empty {kind}{list(lengths)}")
             connections = self._dispatcher.connections
             if ordinary.size == 0 or len(connections.topology.hosts) > 1 or self.world_size == 1:
                 return ordinary

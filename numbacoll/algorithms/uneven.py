@@ -141,7 +141,9 @@ def move(engine: Engine, step: Step) -> None:
         after, before = (me + distance) % engine.size, (me - distance) % engine.size
         if sends and not exchange.rode and includes(exchange.receiver, after):
             block = block_for(exchange, after)
-            transfers.send(engine, batch, after, block.buffer, block.offset, block.rows * row, also_receives=swaps)
+            transfers.send(
+                engine, batch, after, block.buffer, block.offset, block.rows * row, also_receives=swaps
+            )
         block = exchange.receives[before]
         if receives and block.buffer and block.posted:
             write(block.buffer, block.offset, block.posted + block.rows_before * row, block.rows * row)

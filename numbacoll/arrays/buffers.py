@@ -1,38 +1,68 @@
 """`Buffer`: an array's memory as compiled code sees it."""
 
-import functools
-
+from ..jit import cpython as py
 from ..jit import linker
-from ..jit.functions import compiled, inline
+from ..jit.functions import callback, compiled, constant, inline
 from ..jit.intrinsics import mix
 from ..jit.structs import Array, PyObject, Struct, Words
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
+from ..numerics.ops import signature
+from . import dtype_text
 from .arena import Arena, allocate
 
 MAX_DIMENSIONS = 64
+OPAQUE = len(dtypes.NAMES)
 
 
 class Element(Struct):
-    """A row of the dtype table."""
+    """A dtype."""
 
-    index: int
+    index: int  # its row in the table of dtypes, or OPAQUE
+    signature: int
     size: int
     wide_size: int  # of the dtype that its arithmetic is done in
+    has_gaps: bool
     dtype: PyObject
 
 
-@functools.cache
-def element_named(name: str) -> Element:
-    element, dtype = Element.new(), dtypes.named(name)
-    linker.keep_for_ever(element)
-    element.index, element.dtype = dtypes.NAMES.index(name), PyObject(id(dtype))
-    element.size, element.wide_size = dtype.itemsize, dtypes.widened(dtype).itemsize
-    return element
+_elements: dict[DType, Element] = {}
 
 
 def element_of(dtype: DType) -> Element:
-    return element_named(dtypes.name(dtype))
+    """There is one for each dtype, so they compare by address."""
+    if dtype not in _elements:
+        element = Element.new()
+        linker.keep_for_ever(element)
+        element.dtype, element.size = PyObject(linker.keep_for_ever(dtype)), dtype.itemsize
+        if dtypes.is_numeric(dtype):
+            element.index = element.signature = dtypes.NAMES.index(dtypes.name(dtype))
+            element.wide_size = dtypes.widened(dtype).itemsize
+        else:
+            element.index, element.has_gaps = OPAQUE, dtype_text.has_gaps(dtype)
+            element.signature = signature(str(dtype_text.encode(dtype)))
+        _elements.setdefault(dtype, element)
+    return _elements[dtype]
+
+
+def element_named(name: str) -> Element:
+    return element_of(dtypes.named(name))
+
+
+_addresses: dict[int, int] = {}
+_BY_INDEX = constant("elements by index", _addresses)
+
+
+@callback
+def _learn_element(index: int) -> int:
+    _addresses[index] = element_named(dtypes.NAMES[index]).address
+    return _addresses[index]
+
+
+@inline
+def element_at(index: int) -> Element:
+    known = py.recall_by_number(_BY_INDEX, index)
+    return Element(known if known else _learn_element(index))
 
 
 class Buffer(Struct):
@@ -54,7 +84,9 @@ class Buffer(Struct):
     # The rest is for the callers of the engine.
     low: int  # its lowest address
     high: int  # and the one after its highest
+    only_moves: bool  # the call does no arithmetic on it, so any fixed-size dtype will do
     writeable: bool
+    is_immutable: bool  # it is not writeable, and not NumPy's
     aliased: bool  # several of its elements lie on each other
     device: int
     device_index: int
@@ -73,6 +105,11 @@ NO_BUFFER = Buffer(0)
 
 
 @inline
+def takes(buffer: Buffer, element: Element) -> bool:
+    return element.index != OPAQUE or buffer.only_moves
+
+
+@inline
 def lay_out(arena: Arena, buffer: Buffer, ndim: int, shape: Words, strides: Words, unit: int) -> None:
     """Complete a buffer that has its `data` and `element`. Null `strides` mean C order."""
     buffer.ndim, buffer.shape = ndim, Words(allocate(arena, 16 * ndim))
@@ -86,7 +123,8 @@ def lay_out(arena: Arena, buffer: Buffer, ndim: int, shape: Words, strides: Word
             contiguous, aliased = contiguous and stride == size, aliased or stride == 0
             low, high = low + min((length - 1) * stride, 0), high + max((length - 1) * stride, 0)
         size *= length
-    buffer.size, buffer.contiguous, buffer.aliased = size, contiguous or size == 0, aliased and size > 0
+    buffer.size, buffer.contiguous = size, contiguous or size == 0
+    buffer.aliased = size > 0 and (aliased or size > high - low)
     buffer.low, buffer.high = (low, high) if size else (0, 0)
 
 
@@ -114,7 +152,7 @@ def join(arena: Arena, parts: Buffers, count: int) -> Buffer:
 @inline
 def signature_of(buffer: Buffer, first_axis: int = 0) -> int:
     """A hash of what ranks must agree on about an array."""
-    signature = mix(buffer.element.index, buffer.device << 8 | buffer.ndim)
+    signature = mix(buffer.element.signature, buffer.device << 8 | buffer.ndim)
     for axis in range(first_axis, buffer.ndim):
         signature = mix(signature, buffer.shape[axis])
     return signature

@@ -1,5 +1,6 @@
 """From an argument to a `Buffer`, in compiled code. Each argument is checked here, once."""
 
+from array import array as ArrayOfPython
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,14 +13,15 @@ from ..jit.structs import Int32, PyObject, Words
 from ..numerics import dtypes
 from . import borrowing, gpu, kinds, views
 from .arena import Arena, adopt, allocate, release
-from .buffers import MAX_DIMENSIONS, Buffer, Element, element_of, lay_out
+from .buffers import MAX_DIMENSIONS, Buffer, Element, element_of, lay_out, takes
 from .device import CPU, CUDA, DeviceArray, number_of
+from .dtype_text import check_movable
 from .views import Label
 
 NDARRAY = constant("ndarray", np.ndarray)
 X, OUT = text("x"), text("out")
 _NP_ARRAY = constant("np.array", np.array)
-_MASK, _EXPORT = text("mask"), text("__dlpack__")
+_MASK = text("mask")
 _DATA, _PTR, _DEVICE_ID = text("data"), text("ptr"), text("device_id")
 _SHAPE, _STRIDES, _DTYPE = text("shape"), text("strides"), text("dtype")
 _WRITEABLE = 0x400
@@ -56,7 +58,10 @@ _check_offsets()
 
 @callback
 def _learn_dtype(buffer: Buffer, dtype: Any) -> Element:
-    dtypes.check(dtype, Label(buffer))
+    if buffer.only_moves:
+        check_movable(dtype, Label(buffer))
+    else:
+        dtypes.check(dtype, Label(buffer))
     _by_dtype[dtype] = element_of(dtype).address
     return element_of(dtype)
 
@@ -64,7 +69,7 @@ def _learn_dtype(buffer: Buffer, dtype: Any) -> Element:
 @inline
 def _set_element(buffer: Buffer, dtype: PyObject) -> None:
     element = Element(py.recall(_BY_DTYPE, dtype))
-    buffer.element = element if element else _learn_dtype(buffer, dtype)
+    buffer.element = element if element and takes(buffer, element) else _learn_dtype(buffer, dtype)
 
 
 @early
@@ -122,6 +127,23 @@ def _read_cupy(arena: Arena, buffer: Buffer) -> None:
     _read_device_layout(arena, buffer, buffer.given)
 
 
+def _remedy(thing: Any) -> str:
+    if hasattr(thing, "to_numpy"):
+        return "; pass its .to_numpy(copy=True), and use the result"
+    if isinstance(thing, bytes | bytearray | memoryview | ArrayOfPython):
+        return "; for arithmetic, pass np.frombuffer() of it"
+    return "; broadcast_object and allgather_object take text" if isinstance(thing, str) else ""
+
+
+@callback
+def _through_buffer_protocol(buffer: Buffer) -> Any:
+    """A NumPy array of its memory, which cannot be resized or closed while that lives."""
+    try:
+        return np.asarray(memoryview(buffer.given.value))
+    except (BufferError, NotImplementedError, ValueError) as error:
+        raise TypeError(f"{Label(buffer)} cannot be used as an array: {error}") from error
+
+
 @callback
 def _by_interface(buffer: Buffer) -> Any:
     """A `DeviceArray`. The buffer then has all but its dtype and layout."""
@@ -131,9 +153,9 @@ def _by_interface(buffer: Buffer) -> Any:
     if hasattr(array, "__cuda_array_interface__"):
         array, buffer.stream = gpu.from_interface(array)
     if not isinstance(array, DeviceArray):
-        remedy = "; pass its .to_numpy(copy=True), and use the result" if hasattr(array, "to_numpy") else ""
-        raise TypeError(f"{Label(buffer)} must be an array or a number, not {type(array).__name__}{remedy}")
-    buffer.data, buffer.writeable = array.pointer, array.writeable
+        kind = type(array).__name__
+        raise TypeError(f"{Label(buffer)} must be an array or a number, not {kind}{_remedy(array)}")
+    buffer.data, buffer.writeable, buffer.is_immutable = array.pointer, array.writeable, not array.writeable
     buffer.device, buffer.device_index = number_of(array.device[0]), array.device[1]
     return array
 
@@ -149,20 +171,31 @@ def _read_other(arena: Arena, buffer: Buffer) -> None:
         buffer.is_scalar = True
     elif kind.reader == kinds.CUPY:
         _read_cupy(arena, buffer)
-    elif kind.reader == kinds.DLPACK or (kind.reader != kinds.NDARRAY and py.has_attribute(x, _EXPORT)):
+    elif kind.reader == kinds.DLPACK or (
+        kind.reader != kinds.NDARRAY and py.has_attribute(x, borrowing.EXPORT)
+    ):
         if not (kind.table and borrowing.read_tensor(arena, buffer, kind.table)):
             borrowing.read_capsule(arena, buffer, kind)
+    elif buffer.only_moves and kind.reader != kinds.NDARRAY and py.has_buffer(x):
+        _read_ndarray(arena, buffer, adopt(arena, _through_buffer_protocol(buffer)))
+        buffer.is_immutable = not buffer.writeable
     else:
         _read_device_layout(arena, buffer, adopt(arena, _by_interface(buffer)))
 
 
 @inline
 def describe(
-    arena: Arena, x: PyObject, label: PyObject, nest: PyObject = NULL, is_new: bool = False
+    arena: Arena,
+    x: PyObject,
+    label: PyObject,
+    nest: PyObject = NULL,
+    is_new: bool = False,
+    only_moves: bool = False,
 ) -> Buffer:
     """`x`'s own memory. A scalar becomes an array of no dimensions."""
     buffer = Buffer(allocate(arena, Buffer.BYTES))
     buffer.given, buffer.label, buffer.nest, buffer.is_new = x, label, nest, is_new
+    buffer.only_moves = only_moves
     if py.type_of(x) == NDARRAY:
         _read_ndarray(arena, buffer, x)
     else:
@@ -174,28 +207,48 @@ def describe(
 def stream_of(x: PyObject) -> int:
     """A GPU array's `stream`, as it is now."""
     arena = on_stack(Arena)
-    stream = describe(arena, x, X).stream
+    stream = describe(arena, x, X, only_moves=True).stream
     release(arena)
     return stream
 
 
 @callback
-def _not_writeable(buffer: Buffer) -> NoReturn:
+def raise_not_writeable(buffer: Buffer) -> NoReturn:
     label = Label(buffer)
     if buffer.is_scalar:
         kind = type(buffer.given.value).__name__
         raise TypeError(f"{label} is written in place, so it must be an array, not {kind}")
+    if buffer.is_immutable:
+        raise ValueError(
+            f"{label} is read-only, as a {type(buffer.given.value).__name__} that cannot be written in "
+            "place; pass a NumPy copy, or out= if the call has it"
+        )
     if not buffer.writeable:
         raise ValueError(
             f"{label} is read-only, and this call writes to it; pass a copy, or out= if the call has it"
         )
-    raise ValueError(f"{label} is a broadcast view whose elements share memory, so it cannot be written")
+    raise ValueError(
+        f"{label} is a broadcast view or a window whose elements share memory, so it cannot be written"
+    )
+
+
+@callback
+def _check_gaps(buffer: Buffer) -> None:
+    """Elements are written whole, and in `records[["a", "c"]]` the gaps are the other fields."""
+    names, array = buffer.element.dtype.value.names, buffer.array.value
+    while isinstance(array := getattr(array, "base", None), np.ndarray):
+        if array.dtype.names not in (None, names) and array.itemsize == buffer.element.size:
+            raise ValueError(
+                f"{Label(buffer)} is a view of some fields, and writing it would change the rest; pass a copy"
+            )
 
 
 @inline
 def writeable(buffer: Buffer) -> Buffer:
     if buffer.is_scalar or buffer.aliased or not buffer.writeable:
-        _not_writeable(buffer)
+        raise_not_writeable(buffer)
+    if buffer.element.has_gaps:
+        _check_gaps(buffer)
     return buffer
 
 

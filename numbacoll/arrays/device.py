@@ -71,6 +71,7 @@ class _HostMemory:
         self.__array_interface__ = {
             "version": 3,
             "typestr": f"|V{array.itemsize}",
+            "descr": [("", f"|V{array.itemsize}")],  # NumPy 2.1.0 crashes without it
             "shape": array.shape,
             "strides": array.strides,
             "data": (array.pointer or 8, not array.writeable),  # an empty array may have no pointer

@@ -24,7 +24,8 @@ class Tensor(Struct):
 
 
 class Versioned(Struct):
-    version: int
+    major: Int32
+    minor: Int32
     context: int
     deleter: int
     flags: int

@@ -20,7 +20,7 @@ def device_of(array: Array) -> tuple[str, int]:
 
 def describe(array: Array, shape: Iterable[Any] | None = None) -> str:
     """`float32[10, 3]`: what ranks must agree on about an array."""
-    text = f"{dtypes.name(array.dtype)}[{', '.join(map(str, array.shape if shape is None else shape))}]"
+    text = f"{array.dtype}[{', '.join(map(str, array.shape if shape is None else shape))}]"
     kind = device_of(array)[0]
     return text if kind == CPU else f"{text} on {kind}"
 

@@ -14,15 +14,21 @@ from .intake import NUMBERS
 # How `describe` gets at an argument's memory.
 NDARRAY, SCALAR, CUPY, DLPACK, THROUGH_PYTHON = range(5)
 
+_IMMUTABLE = ("jax", "jaxlib", "pyarrow", "tensorflow")
+
 
 class Kind(Struct):
     reader: int
     is_tensor: bool
     table: dlpack.ExchangeTable  # for a tensor, if it has one
+    is_opaque_tensor: bool  # a subclass that may give its memory any meaning
+    is_immutable: bool  # whatever it says through DLPack
     last_gpu: int  # for another exporter: 1 more than the GPU that its last array was on, or 0
+    current_stream: PyObject  # and then, CuPy's function that gives it
     is_number: bool  # NumPy's float64 and complex128 are Python numbers too
     is_numpy_scalar: bool
     is_container: bool
+    is_text_or_none: bool
     is_float: bool  # a real scalar that is no integer, and that a Python float holds exactly
 
 
@@ -36,10 +42,14 @@ def _classify(cls: Any) -> Kind:
     kind, torch, cupy = Kind.new(), sys.modules.get("torch"), sys.modules.get("cupy")
     kind.is_number, kind.is_numpy_scalar = issubclass(cls, NUMBERS), issubclass(cls, np.generic)
     kind.is_container = issubclass(cls, trees.CONTAINERS)
+    kind.is_text_or_none = issubclass(cls, str | None)
+    kind.is_immutable = any(base.__module__.partition(".")[0] in _IMMUTABLE for base in cls.__mro__)
     kind.is_float = issubclass(cls, float | np.float32 | np.float16)
     if torch and cls in (torch.Tensor, torch.nn.Parameter):  # other subclasses may redefine their values
         kind.table = dlpack.table_of(cls)
-    kind.is_tensor = bool(torch and issubclass(cls, torch.Tensor))
+    if torch and issubclass(cls, torch.Tensor):
+        kind.is_tensor = True
+        kind.is_opaque_tensor = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     readers = {
         NDARRAY: issubclass(cls, np.ndarray),
         SCALAR: kind.is_number or kind.is_numpy_scalar,

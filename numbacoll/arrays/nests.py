@@ -24,7 +24,8 @@ class Leaf(Struct):
     partner: "Leaf"  # the leaf of `out` with the same path, or else itself
     source: Buffer
     target: Buffer
-    is_number: bool
+    is_number: bool  # in a broadcast, None and text travel as numbers do
+    maker: PyObject  # for an immutable array: what makes the result one of its kind
     is_endangered: bool  # writing some target changes its source
     result: PyObject
 
@@ -81,7 +82,8 @@ def _simple_key(key: Any) -> Any:
 
 
 @compiled
-def _path_through(arena: Arena, path: int, key: PyObject) -> int:
+def hash_key(arena: Arena, path: int, key: PyObject) -> int:
+    """The path that goes on through that key."""
     kind, size, overflow = py.type_of(key), on_stack(Words, 1), on_stack(py.Int32s, 1)
     if kind == py.STR:
         start = py.as_utf8(key, size)
@@ -95,7 +97,7 @@ def _path_through(arena: Arena, path: int, key: PyObject) -> int:
     simple = adopt(arena, _simple_key(key))
     if py.type_of(simple) == py.BYTES:
         return hash_bytes(mix(path, _OTHER_KEY), py.bytes_start(simple), py.bytes_size(simple))
-    return _path_through(arena, path, simple)
+    return hash_key(arena, path, simple)
 
 
 @callback
@@ -122,7 +124,7 @@ def _descend(arena: Arena, nest: Nest, node: PyObject, path: int, depth: int) ->
         cursor = on_stack(py.DictCursor)
         while py.advance_cursor(node, cursor):
             item = keep(arena, cursor.item)
-            _descend(arena, nest, item, _path_through(arena, path, cursor.key), depth + 1)
+            _descend(arena, nest, item, hash_key(arena, path, cursor.key), depth + 1)
     elif kind == py.LIST:
         for i in range(py.list_size(node)):
             _descend(arena, nest, keep(arena, py.list_item(node, i)), mix(mix(path, 0), i), depth + 1)

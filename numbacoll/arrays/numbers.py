@@ -11,6 +11,7 @@ from .buffers import Buffer, Element, raw_bytes
 from .views import Label
 
 BOOL, SIGNED, UNSIGNED, FLOAT, COMPLEX = range(5)
+TEXT_OR_NONE = -1  # it stands for one, which is sent afterwards
 
 
 class Number(Struct):

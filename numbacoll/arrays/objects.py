@@ -7,19 +7,19 @@ types, and `rare_objects` has the rest.
 from typing import Any, NoReturn
 
 from ..jit import cpython as py
-from ..jit.functions import callback, compiled, inline
+from ..jit.functions import callback, compiled, constant, inline
 from ..jit.intrinsics import copy_bytes, on_stack
 from ..jit.structs import Array, PyObject, Struct, UInt8, Words
 from . import rare_objects
 from .arena import Arena, adopt, allocate, keep
 from .buffers import Buffer, raw_bytes
-from .kinds import kind_of
 from .rare_objects import MAX_BYTES
 
 MAX_DEPTH = 64
-_NONE, _BOOL, _INT, _FLOAT, _TEXT, _BYTES, _RARE, _LIST, _TUPLE, _DICT = range(10)
+_NONE, _BOOL, _INT, _FLOAT, _TEXT, _BYTES, _RARE, _LIST, _TUPLE, _SET, _FROZEN_SET, _DICT = range(12)
 _HEAD = 9  # the bytes of a tag and its word
 _FIRST_BYTES = 512
+_SET_TYPE, _FROZEN_SET_TYPE = constant("set", set), constant("frozenset", frozenset)
 _Tags, _Floats = Array[UInt8], Array[float]
 
 
@@ -77,10 +77,10 @@ def _put_bytes(out: _Cursor, tag: int, start: int, size: int) -> None:
 
 @callback
 def _simplify(item: Any, room: int) -> Any:
-    """A dict, list or tuple for one of their subclasses; otherwise the bytes of a rare object."""
+    """A dict, list or tuple for one of their subclasses, and a tuple for a set; otherwise its bytes."""
     if isinstance(item, dict):
         return dict(item.items())
-    if isinstance(item, list | tuple):
+    if isinstance(item, list | tuple | set | frozenset):
         return list(item) if isinstance(item, list) else tuple(item)
     return rare_objects.encode(item, room)
 
@@ -129,11 +129,14 @@ def _encode(out: _Cursor, item: PyObject, depth: int) -> None:
         return _put(out, _BOOL if kind == py.BOOL else _NONE, item == py.TRUE)
     elif kind == py.DICT or kind == py.LIST or kind == py.TUPLE:
         return _encode_container(out, item, depth)
-    is_container = kind_of(item).is_container
     simple = adopt(out.arena, _simplify(item, MAX_BYTES - (out.position - out.start)))
-    if is_container:
-        return _encode_container(out, simple, depth)
-    return _put_bytes(out, _RARE, py.bytes_start(simple), py.bytes_size(simple))
+    if py.type_of(simple) == py.BYTES:
+        return _put_bytes(out, _RARE, py.bytes_start(simple), py.bytes_size(simple))
+    head = out.position - out.start
+    _encode_container(out, simple, depth)
+    if py.is_subtype(kind, _SET_TYPE) or py.is_subtype(kind, _FROZEN_SET_TYPE):
+        _Tags(out.start + head)[0] = _SET if py.is_subtype(kind, _SET_TYPE) else _FROZEN_SET
+    return None
 
 
 @compiled
@@ -158,6 +161,14 @@ def _decode_rare(start: int, size: int) -> Any:
     return rare_objects.decode(start, size)
 
 
+@callback
+def _as_set(kind: Any, items: Any) -> Any:
+    try:
+        return kind(items)
+    except TypeError:
+        _malformed()
+
+
 @compiled
 def _decode_container(data: _Cursor, tag: int, count: int, depth: int) -> PyObject:
     if depth == MAX_DEPTH or not 0 <= count <= (data.end - data.position) // _HEAD:
@@ -166,6 +177,8 @@ def _decode_container(data: _Cursor, tag: int, count: int, depth: int) -> PyObje
         node = adopt(data.arena, py.new_list(count))
         for i in range(count):
             py.fill_list(node, i, _decode(data, depth + 1))
+        if tag == _SET or tag == _FROZEN_SET:
+            return _as_set(_SET_TYPE if tag == _SET else _FROZEN_SET_TYPE, node)
         return py.new_reference(node) if tag == _LIST else py.as_tuple(node)
     node = adopt(data.arena, py.new_dict())
     for _ in range(count):

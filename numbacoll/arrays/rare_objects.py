@@ -1,61 +1,117 @@
-"""The plain data that compiled code leaves to Python: arrays, NumPy scalars, and unusual numbers and text."""
+"""The plain data that compiled code leaves to Python: arrays, tensors, dtypes, unusual numbers and text."""
 
 import ctypes
 import math
 import struct
+import sys
 from typing import Any
 
 import numpy as np
 
 from ..numerics import dtypes
+from ..numerics.dtypes import DType
+from . import dtype_text
 
 MAX_BYTES = 1 << 30
 
 _COMPLEX = struct.Struct("<dd")
-_ARRAY = struct.Struct("<32pB")  # the dtype's name and the number of axes; then their lengths, and the bytes
-_ARRAY_KINDS = "biufcSUmM"
+_ARRAY = struct.Struct("<IB")  # the length of the dtype's text, and the number of axes
+_ARRAY_TYPES = (np.ndarray, np.memmap, np.recarray)  # other subclasses hold more than their elements
 
 
 def too_large() -> ValueError:
     return ValueError(f"the object is past the limit of {MAX_BYTES} bytes; send large arrays as arrays")
 
 
+def _not_plain(what: str, remedy: str = "") -> TypeError:
+    remedy = remedy or "use None, numbers, text, bytes, arrays, dtypes, and containers of them"
+    return TypeError(f"{what} is not plain data; {remedy}, or pass pickle=True on every rank")
+
+
+def _dtype_bytes(dtype: DType) -> bytes:
+    if not (text := dtype_text.encode(dtype)):
+        raise _not_plain(f"the dtype {dtype}")
+    return text.encode()
+
+
+def _array_bytes(tag: bytes, array: np.ndarray, room: int) -> bytes:
+    if array.dtype.hasobject or not array.itemsize:
+        raise _not_plain(f"an array of dtype {array.dtype}", "use its .tolist()")
+    if array.nbytes > room:
+        raise too_large()
+    text, shape = _dtype_bytes(array.dtype), struct.pack(f"<{array.ndim}Q", *array.shape)
+    return b"".join((tag, _ARRAY.pack(len(text), array.ndim), text, shape, array.tobytes()))
+
+
+def _tensor_bytes(torch: Any, tensor: Any, room: int) -> bytes:
+    name = str(tensor.dtype).removeprefix("torch.")
+    is_known = name in dtypes.TABLE or name in dtypes.FLOAT8_BY_DLPACK.values()
+    if not (is_known and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested):
+        raise _not_plain(
+            f"a {name} tensor on {tensor.device}, in {tensor.layout},", "use a dense one's .cpu()"
+        )
+    if tensor.nbytes > room:
+        raise too_large()
+    reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+    if (
+        tensor.numel()
+        and (tensor.storage_offset() + reach) * tensor.itemsize >= tensor.untyped_storage().nbytes()
+    ):
+        raise TypeError("a tensor has no memory of its own, or too little")
+    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    values.view(tensor.shape).copy_(tensor.detach())  # which resolves lazy views
+    array = values.view(torch.uint8).numpy().view(dtypes.named(name))
+    return _array_bytes(b"t", array.reshape(tensor.shape), room)
+
+
 def encode(item: Any, room: int) -> bytes:
-    kind = type(item)
+    kind, torch = type(item), sys.modules.get("torch")
     if kind is int:
         return b"i" + item.to_bytes(item.bit_length() // 8 + 1, "little", signed=True)
     if kind is complex:
         return b"c" + _COMPLEX.pack(item.real, item.imag)
     if kind is str:
         return b"s" + item.encode(errors="surrogatepass")
-    if kind is not bytearray and kind is not np.ndarray and not isinstance(item, np.generic):
-        raise TypeError(
-            f"an object of type {kind.__name__} is not plain data; use None, numbers, text, bytes, "
-            "NumPy arrays, and lists, tuples and dicts of them"
-        )
-    array = np.asarray(item)
-    if dtypes.kind(array.dtype) not in _ARRAY_KINDS:
-        raise TypeError(f"an array of dtype {array.dtype} is not plain data")
-    if array.nbytes > room:
-        raise too_large()
     if kind is bytearray:
+        if len(item) > room:
+            raise too_large()
         return b"B" + item
-    name = "bfloat16" if dtypes.is_bfloat16(array.dtype) else array.dtype.str
-    head = _ARRAY.pack(name.encode(), array.ndim) + struct.pack(f"<{array.ndim}Q", *array.shape)
-    return b"".join((b"a" if kind is np.ndarray else b"g", head, array.tobytes()))
+    if kind in _ARRAY_TYPES or isinstance(item, np.generic):
+        return _array_bytes(b"a" if kind in _ARRAY_TYPES else b"g", np.asarray(item), room)
+    if isinstance(item, np.dtype):
+        return b"d" + _dtype_bytes(item)
+    if kind is type and issubclass(item, np.generic):
+        return b"k" + _dtype_bytes(np.dtype(item))
+    if torch and kind in (torch.Tensor, torch.nn.Parameter):
+        return _tensor_bytes(torch, item, room)
+    if torch and kind is torch.dtype:
+        return b"D" + str(item).removeprefix("torch.").encode()
+    raise _not_plain(f"an object of type {kind.__name__}")
 
 
 def _array(data: memoryview) -> np.ndarray:
-    encoded, ndim = _ARRAY.unpack_from(data)
-    name, shape = encoded.decode("ascii"), struct.unpack_from(f"<{ndim}Q", data, _ARRAY.size)
-    if name != "bfloat16" and not (
-        name[1:2] in _ARRAY_KINDS and name[2:].partition("[")[0].isdigit() and "," not in name
-    ):
-        raise ValueError("an array's dtype is not plain")
-    dtype, body = dtypes.named(name) if name == "bfloat16" else np.dtype(name), data[_ARRAY.size + 8 * ndim :]
+    length, ndim = _ARRAY.unpack_from(data)
+    dtype, rest = dtype_text.decode(str(data[_ARRAY.size :][:length], "ascii")), data[_ARRAY.size + length :]
+    shape, body = struct.unpack_from(f"<{ndim}Q", rest), rest[8 * ndim :]
     if len(body) != math.prod(shape) * dtype.itemsize:
         raise ValueError("an array's size and shape differ")
     return np.frombuffer(body, dtype).reshape(shape).copy()
+
+
+def _torch_dtype(name: str) -> Any:
+    import torch
+
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"PyTorch has no dtype {name[:40]!r}")
+    return dtype
+
+
+def _tensor(array: np.ndarray) -> Any:
+    import torch
+
+    tensor = torch.empty(array.shape, dtype=_torch_dtype(array.dtype.name), device="cpu")
+    tensor.view(-1).view(torch.uint8).numpy()[:] = array.reshape(-1).view(np.uint8)
+    return tensor
 
 
 def _value(tag: bytes, data: memoryview) -> Any:
@@ -72,6 +128,14 @@ def _value(tag: bytes, data: memoryview) -> Any:
             return _array(data)
         case b"g":
             return _array(data)[()]
+        case b"d":
+            return dtype_text.decode(str(data, "ascii"))
+        case b"k":
+            return dtype_text.decode(str(data, "ascii")).type
+        case b"t":
+            return _tensor(_array(data))
+        case b"D":
+            return _torch_dtype(str(data, "ascii"))
     raise ValueError("it holds an unknown type")
 
 

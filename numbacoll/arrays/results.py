@@ -42,12 +42,12 @@ def new_array(
     for axis in range(ndim):
         py.fill_tuple(args[0], axis, py.new_int(shape[axis]))
     if like.is_tensor or like.device:
-        key = mix(mix(element.index << 1 | like.is_tensor, like.device), like.device_index)
+        key = mix(mix(element.signature << 1 | like.is_tensor, like.device), like.device_index)
         maker = py.recall_by_number(_MAKERS, key)
         array = py.call_object(PyObject(maker if maker else _learn_maker(key, like, element)), args, 1)
     else:
         array = py.call_object(_NP_EMPTY, args, 3 if fortran else 2)
-    return describe(arena, adopt(arena, array), OUT, is_new=True)
+    return describe(arena, adopt(arena, array), OUT, is_new=True, only_moves=True)
 
 
 @compiled
@@ -70,7 +70,7 @@ def result_for(
     """`out` once it is checked; or if that is None, a new array."""
     if out == py.NONE:
         return new_array(arena, source, source.element, ndim, shape)
-    target = writeable(describe(arena, out, OUT, nest))
+    target = writeable(describe(arena, out, OUT, nest, only_moves=source.only_moves))
     require_one_device(source, target)
     if target.element != source.element or not has_shape(target, ndim, shape):
         _wrong_out(source, target, ndim, shape)

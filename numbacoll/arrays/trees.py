@@ -52,3 +52,7 @@ def rebuild(tree: Any, leaves: Iterator[Any]) -> Any:
                 result = list(tree) if isinstance(tree, tuple) else copy.copy(tree)
             result[key] = new
     return getattr(tree, "_make", tuple)(result) if isinstance(tree, tuple) and result is not tree else result
+
+
+def path_of(leaf: Any, tree: Any, label: str) -> str:
+    return next((path for path, other in flatten(tree, label) if other is leaf), label)

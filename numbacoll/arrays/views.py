@@ -19,8 +19,7 @@ class Label:
         buffer = self._buffer
         if not buffer.nest:
             return buffer.label.value
-        leaves = trees.flatten(buffer.nest.value, buffer.label.value)
-        return next((path for path, leaf in leaves if leaf is buffer.given.value), buffer.label.value)
+        return trees.path_of(buffer.given.value, buffer.nest.value, buffer.label.value)
 
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:

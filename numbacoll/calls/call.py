@@ -91,7 +91,8 @@ class Call(Work):
     root: int
     subject: Buffer  # its first array
     nest: Nest
-    has_scalars: bool
+    has_scalars: bool  # or anything else whose result is a new object
+    pickles: bool
     text: PyObject  # if the fields above do not say what it is
 
     # For a started call

@@ -4,14 +4,20 @@ from ..algorithms import messages, steps
 from ..algorithms.messages import MessageStep
 from ..algorithms.steps import EVERY_RANK
 from ..arrays import trees, views
-from ..arrays.nests import Nest
+from ..arrays.nests import Leaf, Nest
 from .call import MESSAGE, Call
+
+
+def _leaf_text(leaf: Leaf) -> str:
+    return (
+        views.text_of(leaf.source) if leaf.source else "number" if leaf.is_number else repr(leaf.given.value)
+    )
 
 
 def _nest_text(nest: Nest) -> str:
     parts, leaf = [], nest.first
     while leaf:
-        parts.append(views.text_of(leaf.source) if leaf.source else "number")
+        parts.append(_leaf_text(leaf))
         leaf = leaf.next
     if not nest.tree:
         return parts[0]
@@ -30,6 +36,7 @@ def text_of(call: Call) -> str:
         return f"a call that {messages.text_of(halves[0])}" if halves else f"{name}()"
     settings = [str(call.op.given.value)] if call.op else []
     settings += [] if call.root == EVERY_RANK else [f"root={call.root}"]
+    settings += ["pickle=True"] * call.pickles
     if call.nest:
         subject = _nest_text(call.nest)
     elif call.subject and not name.startswith("scatter"):  # only the root of a scatter has an array

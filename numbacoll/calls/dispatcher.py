@@ -133,7 +133,10 @@ class Dispatcher:
     def record(self, call: Call) -> None:
         if call.has_scalars:
             name = call.method.name.value
-            raise TypeError(f"{name} of a scalar cannot be recorded, since it would be frozen; use an array")
+            raise TypeError(
+                f"{name} of a scalar cannot be recorded, since it would be frozen, nor of an immutable "
+                "array; use an array that can be written"
+            )
         recording.add(call, [])
 
     def unavailable(self) -> errors.Error:

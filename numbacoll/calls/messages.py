@@ -44,8 +44,8 @@ def _sendrecv(call: Call) -> None:
     src = NO_PEER if args[3] == py.NONE else peer(call, args[3], _SRC)
     if (dst == me) != (src == me):
         _waits_for_itself(me)
-    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, args[0], X)
-    target = NO_BUFFER if src == NO_PEER else writeable(describe(call.arena, args[2], OUT))
+    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, args[0], X, only_moves=True)
+    target = NO_BUFFER if src == NO_PEER else writeable(describe(call.arena, args[2], OUT, only_moves=True))
     call.subject, call.result = source if source else target, args[2]
     call.has_scalars = bool(source) and source.is_scalar
     if source and target:

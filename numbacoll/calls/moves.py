@@ -1,19 +1,21 @@
 """Binds barrier, broadcast, allgather, gather and alltoall."""
 
+from typing import Any
+
 import numpy as np
 
 from ..algorithms import moves, steps
 from ..algorithms.steps import add_check, add_step
-from ..arrays import kinds, nests, numbers
-from ..arrays.arena import adopt
+from ..arrays import kinds, nests, numbers, views
+from ..arrays.arena import adopt, allocate
 from ..arrays.buffers import MAX_DIMENSIONS, NO_BUFFER, Buffer, signature_of
 from ..arrays.describe import NDARRAY, X, describe, writeable
 from ..arrays.numbers import Number, Numbers
 from ..arrays.results import result_for
 from ..jit import cpython as py
-from ..jit.functions import compiled, constant, inline
+from ..jit.functions import callback, compiled, constant, inline
 from ..jit.intrinsics import address_of, copy_bytes, on_stack
-from ..jit.structs import PyObject, Words
+from ..jit.structs import PyObject, Struct, Words
 from . import nested, python_numbers
 from .binding import add_broadcast, is_one_array, needs_entry_for_each_rank, protected, receives
 from .call import Call, method, sign, take_root
@@ -33,7 +35,10 @@ def _broadcast(call: Call) -> None:
     take_root(call, call.args[1])
     if not is_one_array(x):
         return nested.bind_broadcast(call, x)
-    array = call.subject = describe(call.arena, x, X)
+    array = describe(call.arena, x, X, only_moves=True)
+    if array.is_immutable:
+        return nested.bind_broadcast(call, x)
+    call.subject = array
     sign(call, signature_of(array))
     add_broadcast(call, array if call.engine.rank == call.root else writeable(array))
     call.result = x
@@ -46,36 +51,58 @@ def _add_gather(call: Call, kind: int, source: Buffer, target: Buffer) -> None:
     call.result = target.given if target else py.NONE
 
 
+class _Gathered(Struct):
+    numbers: Numbers
+    out: Buffer
+
+
+@callback
+def _copy_into(out: Buffer, values: Any) -> None:
+    np.copyto(views.numpy_of(out), values, "safe")
+
+
 @compiled
 def _as_array(call: Call) -> None:
-    values = adopt(call.arena, py.new_list(call.engine.size))
+    gathered, values = _Gathered(call.argument), adopt(call.arena, py.new_list(call.engine.size))
     for rank in range(call.engine.size):
-        py.fill_list(values, rank, numbers.load(Numbers(call.argument)[rank]))
+        py.fill_list(values, rank, numbers.load(gathered.numbers[rank]))
     call.result = adopt(call.arena, py.call_with(_NP_ARRAY, values))
+    if gathered.out:
+        _copy_into(gathered.out, call.result)
+        call.result = gathered.out.given
+
+
+@inline
+def _result_with_rank_axis(call: Call, source: Buffer, out: PyObject) -> Buffer:
+    shape = on_stack(Words, _MOST_AXES)
+    shape[0] = call.engine.size
+    copy_bytes(shape.address + 8, source.shape.address, 8 * source.ndim)
+    return result_for(call.arena, source, out, source.ndim + 1, shape)
 
 
 @compiled
-def _gather_number(call: Call, x: PyObject) -> None:
-    mine = python_numbers.room_for(call.arena, 1)
+def _gather_number(call: Call, x: PyObject, out: PyObject) -> None:
+    """It goes the same way whether or not this rank has an `out`."""
+    mine, gathered = python_numbers.room_for(call.arena, 1), _Gathered(allocate(call.arena, _Gathered.BYTES))
     numbers.store(Number(mine.data), x, X, py.NULL)
+    if out != py.NONE:
+        gathered.out = _result_with_rank_axis(call, describe(call.arena, x, X), out)
     sign(call, python_numbers.SIGNATURE)
     call.nest = nests.flatten(call.arena, x, X)
-    call.has_scalars, call.argument = True, python_numbers.add_allgather(call, mine).address
+    gathered.numbers = python_numbers.add_allgather(call, mine)
+    call.has_scalars, call.argument = True, gathered.address
     call.finish = address_of(_as_array) if receives(call) else 0
 
 
 @compiled
 def _bind_gather(call: Call, x: PyObject, out: PyObject) -> None:
-    if py.type_of(x) != NDARRAY and out == py.NONE and kinds.kind_of(x).is_number:
-        return _gather_number(call, x)
-    source = call.subject = describe(call.arena, x, X)
+    if py.type_of(x) != NDARRAY and kinds.kind_of(x).is_number:
+        return _gather_number(call, x, out)
+    source = call.subject = describe(call.arena, x, X, only_moves=True)
     call.has_scalars, target = source.is_scalar, NO_BUFFER
     sign(call, signature_of(source))
     if receives(call):
-        shape = on_stack(Words, _MOST_AXES)
-        shape[0] = call.engine.size
-        copy_bytes(shape.address + 8, source.shape.address, 8 * source.ndim)
-        target = result_for(call.arena, source, out, source.ndim + 1, shape)
+        target = _result_with_rank_axis(call, source, out)
         # `allgather(out[rank], out=out)` needs no copy.
         if not (
             source.contiguous
@@ -94,12 +121,12 @@ def _allgather(call: Call) -> None:
 @compiled
 def _gather(call: Call) -> None:
     take_root(call, call.args[1])
-    _bind_gather(call, call.args[0], py.NONE)
+    _bind_gather(call, call.args[0], call.args[2] if receives(call) else py.NONE)
 
 
 @compiled
 def _alltoall(call: Call) -> None:
-    source, out = describe(call.arena, call.args[0], X), call.args[1]
+    source, out = describe(call.arena, call.args[0], X, only_moves=True), call.args[1]
     needs_entry_for_each_rank(call, source)
     call.subject, target = source, result_for(call.arena, source, out, source.ndim, source.shape)
     sign(call, signature_of(source))

@@ -2,22 +2,25 @@
 
 from typing import NoReturn
 
-from ..arrays import kinds, nests, numbers
+from ..arrays import immutable, kinds, nests, numbers, objects, trees
 from ..arrays.arena import adopt, allocate
-from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, join, signature_of
+from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, Element, element_at, join, raw_bytes, signature_of
 from ..arrays.describe import OUT, X, describe, require_one_device, writeable
 from ..arrays.nests import Leaf, Nest, Ranked, Ranking
-from ..arrays.numbers import Numbers
+from ..arrays.numbers import Number, Numbers
 from ..arrays.overlap import coincide, overlap
-from ..arrays.results import result_for, scalar_in
+from ..arrays.results import result_for, scalar_in, twin
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject, Struct
+from ..kernels.cpu.reductions import reduction_of
+from ..numerics import dtypes, ops
 from . import python_numbers
 from .binding import add_broadcast, add_reduce, private_copy, receives
 from .call import Call, sign
 
+_FLOAT64, _COMPLEX128 = dtypes.NAMES.index("float64"), dtypes.NAMES.index("complex128")
 SMALL_BYTES = 32 << 10  # up to here, two more copies cost less than a step of its own
 
 
@@ -30,6 +33,8 @@ class _Leaves(Struct):
     number_count: int
     mine: Buffer  # this rank's Python numbers
     everyone: Numbers
+    texts: PyObject  # in a broadcast: a list of the root's text and None leaves
+    encoded: Buffer  # and that as bytes
 
 
 @compiled
@@ -60,11 +65,26 @@ def _pair_with(call: Call, leaves: _Leaves, out: PyObject) -> None:
 
 @inline
 def _take_array(call: Call, leaf: Leaf) -> Buffer:
-    source = leaf.source = describe(call.arena, leaf.given, X, call.nest.tree)
+    source = leaf.source = describe(call.arena, leaf.given, X, call.nest.tree, only_moves=not call.op)
     call.subject = call.subject if call.subject else source
     require_one_device(call.subject, source)
     call.has_scalars |= source.is_scalar
     return source
+
+
+@inline
+def _target_in_place(call: Call, leaf: Leaf) -> Buffer:
+    """The leaf's own memory; or for one that has none to write, where its result is made."""
+    if not leaf.source.is_immutable:
+        return leaf.source if leaf.source.is_scalar else writeable(leaf.source)
+    leaf.maker, call.has_scalars = adopt(call.arena, immutable.maker_for(leaf.source)), True
+    return twin(call.arena, leaf.source)
+
+
+@inline
+def _is_text_or_none(call: Call, leaf: Leaf) -> bool:
+    """Only within a nest. Alone, it is a mistake."""
+    return bool(call.nest.tree) and kinds.kind_of(leaf.given).is_text_or_none
 
 
 @inline
@@ -73,18 +93,51 @@ def _take_number(call: Call, leaves: _Leaves, leaf: Leaf) -> None:
     leaves.number_count += 1
 
 
+@callback
+def _check_op(call: Call, leaf: Leaf, element: Element) -> None:
+    try:
+        ops.check(call.op.given.value, element.dtype.value)
+    except TypeError as error:
+        if call.nest.tree:
+            error.args = (f"{trees.path_of(leaf.given.value, call.nest.tree.value, 'x')}: {error}",)
+        raise
+
+
+@inline
+def _require_op(call: Call, leaf: Leaf, element: Element) -> None:
+    if not call.op.reductions[element.index]:
+        _check_op(call, leaf, element)
+        reduction_of(call.op, element)
+
+
+@inline
+def _store(call: Call, leaves: _Leaves, leaf: Leaf, number: Number) -> None:
+    if leaves.texts and _is_text_or_none(call, leaf):
+        number.kind = numbers.TEXT_OR_NONE
+        is_none = leaf.given == py.NONE
+        py.append(leaves.texts, py.NONE if is_none else adopt(call.arena, py.as_plain_string(leaf.given)))
+        return
+    numbers.store(number, leaf.given, X, call.nest.tree)
+    if call.op and number.kind >= numbers.FLOAT:
+        index = _FLOAT64 if number.kind == numbers.FLOAT else _COMPLEX128
+        if not call.op.reductions[index]:
+            _require_op(call, leaf, element_at(index))
+
+
 @compiled
 def _sign_and_store(call: Call, leaves: _Leaves) -> None:
     """A lone array has path 0, and signs as it does outside a nest."""
     leaves.mine, k = python_numbers.room_for(call.arena, leaves.number_count), 0
     for i in range(leaves.count):
         leaf = leaves.ranking[i].leaf
-        sign(call, leaf.path ^ (python_numbers.SIGNATURE if leaf.is_number else signature_of(leaf.source)))
-        if leaf.is_number:
-            number, k = Numbers(leaves.mine.data)[k], k + 1
-            numbers.store(number, leaf.given, X, call.nest.tree)
-            if call.op:
-                python_numbers.check_op(call.op, number)
+        if leaf.source:
+            sign(call, leaf.path ^ signature_of(leaf.source))
+        elif leaf.is_number:
+            sign(call, leaf.path ^ python_numbers.SIGNATURE)
+            _store(call, leaves, leaf, Numbers(leaves.mine.data)[k])
+            k += 1
+        else:
+            sign(call, nests.hash_key(call.arena, leaf.path, leaf.given))
 
 
 @inline
@@ -104,7 +157,7 @@ def _protect_sources(call: Call, leaves: _Leaves) -> None:
     by_address, count = Ranking(allocate(call.arena, 2 * leaves.count * Ranked.BYTES)), 0
     for i in range(2 * leaves.count):
         leaf = leaves.ranking[i >> 1].leaf
-        if not leaf.is_number and not (i & 1 and leaf.partner == leaf):
+        if leaf.source and not (i & 1 and leaf.partner == leaf):
             leaf = leaf.partner if i & 1 else leaf
             if _buffer_of(leaf):
                 by_address[count].key, by_address[count].leaf = _buffer_of(leaf).low, leaf
@@ -156,10 +209,9 @@ def _add_reductions(call: Call, leaves: _Leaves) -> None:
 @compiled
 def _take_for_reduction(call: Call, leaves: _Leaves, leaf: Leaf) -> None:
     into, source = py.NONE if leaf.partner == leaf else leaf.partner.given, _take_array(call, leaf)
-    if source.is_scalar and (into == py.NONE or kinds.kind_of(into).is_numpy_scalar):
-        leaf.target = source if receives(call) else NO_BUFFER
-    elif into == py.NONE:
-        leaf.target = writeable(source) if receives(call) else NO_BUFFER
+    _require_op(call, leaf, source.element)
+    if into == py.NONE or (source.is_scalar and kinds.kind_of(into).is_numpy_scalar):
+        leaf.target = _target_in_place(call, leaf) if receives(call) else NO_BUFFER
         call.has_scalars |= leaf.partner != leaf  # so the nest of results is not simply `out`
         leaf.partner.result = leaf.given
     else:
@@ -180,10 +232,13 @@ def bind_reduction(call: Call, x: PyObject, out: PyObject) -> None:
             leaf.partner == leaf or into == py.NONE or kinds.kind_of(into).is_number
         ):
             _take_number(call, leaves, leaf)
+        elif _is_text_or_none(call, leaf):
+            leaf.partner.result = leaf.given
+            call.has_scalars |= into != leaf.given
         else:
             _take_for_reduction(call, leaves, leaf)
     _sign_and_store(call, leaves)
-    if leaves.number_count < leaves.count:
+    if call.subject:
         if receives(call):
             _protect_sources(call, leaves)
         _add_reductions(call, leaves)
@@ -202,32 +257,68 @@ def bind_broadcast(call: Call, x: PyObject) -> None:
         leaf = leaves.ranking[i].leaf
         if kinds.kind_of(leaf.given).is_number:
             _take_number(call, leaves, leaf)
-            continue
-        array = _take_array(call, leaf)
-        leaf.target = array if array.is_scalar or call.engine.rank == call.root else writeable(array)
-        if array.size > SMALL_BYTES:
-            add_broadcast(call, array)
+        elif _is_text_or_none(call, leaf):
+            _take_number(call, leaves, leaf)
+            leaves.texts = leaves.texts if leaves.texts else adopt(call.arena, py.new_list(0))
         else:
-            small[count], count = array, count + 1
+            array = _take_array(call, leaf)
+            array = leaf.target = array if call.engine.rank == call.root else _target_in_place(call, leaf)
+            call.has_scalars |= leaf.source.is_immutable
+            if array.size > SMALL_BYTES:
+                add_broadcast(call, array)
+            else:
+                small[count], count = array, count + 1
     _sign_and_store(call, leaves)
     if count:
         add_broadcast(call, join(call.arena, small, count))
     if leaves.number_count:
         add_broadcast(call, leaves.mine).internal = True
+        call.resume = address_of(_broadcast_texts) if call.nest.tree else 0
+    if leaves.texts and call.engine.rank == call.root:
+        leaves.encoded = objects.encode(call.arena, leaves.texts)
+        _first_text(leaves).whole = leaves.encoded.size
     call.result, call.finish = x, address_of(_put_scalars_back) if call.has_scalars else 0
+
+
+@inline
+def _first_text(leaves: _Leaves) -> Number:
+    """Null if there is none. It holds the size of them all."""
+    for k in range(leaves.number_count):
+        if Numbers(leaves.mine.data)[k].kind == numbers.TEXT_OR_NONE:
+            return Numbers(leaves.mine.data)[k]
+    return Number(0)
+
+
+@compiled
+def _broadcast_texts(call: Call) -> None:
+    """Once the root's numbers have come."""
+    leaves, call.subject = _Leaves(call.argument), NO_BUFFER  # so that no back end gets this step
+    first = _first_text(leaves)
+    if first:
+        if not leaves.encoded:
+            leaves.encoded = raw_bytes(call.arena, allocate(call.arena, first.whole), first.whole)
+        add_broadcast(call, leaves.encoded)
 
 
 @compiled
 def _put_scalars_back(call: Call) -> None:
-    leaves, arena, k = _Leaves(call.argument), call.arena, 0
+    leaves, arena, k, text_count = _Leaves(call.argument), call.arena, 0, 0
+    texts = objects.decode(arena, leaves.encoded.data, leaves.encoded.size) if leaves.encoded else py.NULL
     for i in range(leaves.count):
         leaf = leaves.ranking[i].leaf
         if leaf.is_number:
+            number, k = Numbers(leaves.mine.data)[k], k + 1
+            if number.kind == numbers.TEXT_OR_NONE:
+                leaf.result = leaf.given if call.engine.rank == call.root else py.list_item(texts, text_count)
+                text_count += 1
+                continue
             if call.op:
-                value = python_numbers.combine(call, leaves.everyone[k], leaves.number_count)
+                value = python_numbers.combine(call, leaves.everyone[k - 1], leaves.number_count)
             else:
-                value = adopt(arena, numbers.load(Numbers(leaves.mine.data)[k]))
-            leaf.partner.result, k = python_numbers.like(arena, leaf.given, value), k + 1
+                value = adopt(arena, numbers.load(number))
+            leaf.partner.result = python_numbers.like(arena, leaf.given, value)
+        elif leaf.maker:
+            leaf.partner.result = adopt(arena, py.call_with(leaf.maker, leaf.target.given))
         elif leaf.target and leaf.target.is_scalar:
             leaf.partner.result = scalar_in(arena, leaf.target)
     call.result = nests.rebuild(arena, leaves.results)

@@ -1,21 +1,52 @@
 """Binds broadcast_object and allgather_object, which are uneven calls on bytes."""
 
+import pickle
+from typing import Any, NoReturn
+
 from ..algorithms.steps import EVERY_RANK
 from ..algorithms.uneven import Exchange, includes
 from ..arrays import objects
 from ..arrays.arena import adopt
 from ..arrays.buffers import raw_bytes
 from ..jit import cpython as py
-from ..jit.functions import compiled, inline
+from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject
 from .call import OUTSIDE, Call, method, sign, take_root
 from .uneven import add_data, add_sizes
 
 
+@callback
+def _not_a_bool(given: Any) -> NoReturn:
+    raise TypeError(f"pickle must be True or False, not {given!r}")
+
+
+@inline
+def _take_pickle(call: Call) -> None:
+    """It is part of the check, so a rank that does not ask for it never sees a pickle."""
+    call.pickles = call.args[1] == py.TRUE
+    if not call.pickles and call.args[1] != py.FALSE:
+        _not_a_bool(call.args[1])
+    sign(call, call.pickles)
+
+
+@callback
+def _pickled(value: Any) -> Any:
+    import cloudpickle
+
+    return cloudpickle.dumps(value)
+
+
+@callback
+def _unpickled(data: Any) -> Any:
+    return pickle.loads(data)
+
+
 @compiled
 def _bind(call: Call, value: PyObject) -> None:
     sends = includes(call.root, call.engine.rank)
+    if sends and call.pickles:
+        value = adopt(call.arena, _pickled(value))
     encoded = objects.encode(call.arena, value) if sends else raw_bytes(call.arena, 0, 0)
     exchange = add_sizes(call, call.root, EVERY_RANK, True, address_of(_make_room))
     exchange.sends[0].buffer, exchange.sends[0].rows, exchange.row_bytes = encoded, encoded.size, 1
@@ -41,7 +72,8 @@ def _make_room(call: Call) -> None:
 def _object_of(call: Call, rank: int) -> PyObject:
     exchange = Exchange(call.argument)
     block = exchange.sends[0] if rank == call.engine.rank else exchange.receives[rank]
-    return objects.decode(call.arena, block.buffer.data if block.buffer else block.posted, block.rows)
+    value = objects.decode(call.arena, block.buffer.data if block.buffer else block.posted, block.rows)
+    return adopt(call.arena, _unpickled(value)) if call.pickles else value
 
 
 @compiled
@@ -56,12 +88,14 @@ def _decode(call: Call) -> None:
 
 @compiled
 def _broadcast_object(call: Call) -> None:
-    take_root(call, call.args[1])
+    take_root(call, call.args[2])
+    _take_pickle(call)
     _bind(call, call.args[0])
 
 
 @compiled
 def _allgather_object(call: Call) -> None:
+    _take_pickle(call)
     _bind(call, call.args[0])
 
 

@@ -6,13 +6,13 @@ import hashlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import errors
 from ..algorithms import steps
 from ..algorithms.messages import MessageStep
 from ..algorithms.steps import Step, Work
-from ..arrays import gpu, views
+from ..arrays import anchors, gpu, views
 from ..arrays.arena import lasting
 from ..arrays.buffers import Buffer
 from ..arrays.describe import stream_of
@@ -31,6 +31,8 @@ from ..numerics.ops import signature
 from . import composite, pairing, scheduling
 from .background import Handle
 from .dispatcher import Dispatcher, Turn
+
+T = TypeVar("T")
 
 
 @compiled
@@ -76,12 +78,14 @@ class Program:
         self._on_gpus: dict[int, list[Any]] = {}  # by device: an array of each owner of a stream
         self._is_graph = False  # all of its work is on one GPU, on every rank
         self._graph: Graph | None = None
+        self._check_tensors: Callable[[], None] | None = None
 
     def _assemble(self, turn: Turn | None) -> None:
         buffers = [
             buffer for call in self._calls for buffer in (*call.reads, *call.writes) if not buffer.is_scalar
         ]
         self._on_gpus = _owners_of_streams(buffers)
+        self._check_tensors = anchors.checker(buffers)
         devices = set(map(views.device_of, buffers))
         self._is_graph, text = len(devices) == len(self._on_gpus) == 1, "program"
         if turn is None:
@@ -130,14 +134,17 @@ class Program:
             route.refuse_capture()
         return routes
 
-    def _prepared(self, started: bool) -> Callable[[], None]:
-        """`_play`, on the streams that are current now."""
+    def _or_refuse(self, preparation: Callable[[], T]) -> T:
         try:
-            routes = self._routes()
+            return preparation()
         except Exception as error:
             if self._dispatcher:
                 _refuse(self._dispatcher, "program", error)
             raise
+
+    def _prepared(self, started: bool) -> Callable[[], None]:
+        """`_play`, on the streams that are current now."""
+        routes = self._or_refuse(self._routes)
         return functools.partial(self._play, [r.for_any_thread() for r in routes] if started else routes)
 
     def _play(self, routes: list[Route]) -> None:
@@ -164,6 +171,8 @@ class Program:
             raise errors.Error("the program's recording has not ended, or it failed")
         if RECORDERS and recording.current():
             raise TypeError("a program's run cannot be recorded")
+        if self._check_tensors:
+            self._or_refuse(self._check_tensors)
         return self._arguments
 
     def run(self) -> None:

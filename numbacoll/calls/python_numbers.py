@@ -9,33 +9,18 @@ from ..algorithms import moves, steps
 from ..algorithms.steps import add_step
 from ..arrays import numbers
 from ..arrays.arena import Arena, adopt, allocate
-from ..arrays.buffers import Buffer, Element, element_named, raw_bytes
+from ..arrays.buffers import Buffer, raw_bytes
 from ..arrays.kinds import kind_of
 from ..arrays.numbers import Number, Numbers
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, constant, inline
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject
-from ..kernels.cpu.reductions import Op, reduction_of
-from ..numerics import dtypes
 from .call import Call
 
 SIGNATURE = -1  # of any number, whatever its type
-_FLOAT64, _COMPLEX128 = dtypes.NAMES.index("float64"), dtypes.NAMES.index("complex128")
 _TRUE_DIVIDE, _POSITIVE = constant("truediv", operator.truediv), constant("pos", operator.pos)
 _NP_FLOAT64 = constant("np.float64", np.float64)
-
-
-@callback
-def _element(index: int) -> Element:
-    return element_named(dtypes.NAMES[index])
-
-
-@inline
-def check_op(op: Op, number: Number) -> None:
-    index = _FLOAT64 if number.kind == numbers.FLOAT else _COMPLEX128
-    if number.kind >= numbers.FLOAT and not op.reductions[index]:
-        reduction_of(op, _element(index))
 
 
 @inline
@@ -74,7 +59,7 @@ def combine(call: Call, first: Number, stride: int) -> PyObject:
 
 @callback
 def _as_numpy_scalar(given: Any, result: Any) -> Any:
-    return np.result_type(given, result).type(result)
+    return result if isinstance(given, str) else np.result_type(given, result).type(result)
 
 
 @inline

@@ -29,7 +29,10 @@ def _bind_reduction(call: Call, x: PyObject, out: PyObject) -> None:
     out = out if receives(call) else py.NONE
     if not is_one_array(x) or (out != py.NONE and not is_one_array(out)):
         return nested.bind_reduction(call, x, out)
-    source = call.subject = describe(call.arena, x, X)
+    source = describe(call.arena, x, X)
+    if source.is_immutable and out == py.NONE:
+        return nested.bind_reduction(call, x, out)
+    call.subject = source
     if not receives(call):
         target = NO_BUFFER
     elif out == py.NONE:

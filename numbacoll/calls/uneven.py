@@ -12,26 +12,25 @@ from ..arrays.arena import adopt, allocate
 from ..arrays.buffers import (
     MAX_DIMENSIONS,
     NO_BUFFER,
+    OPAQUE,
     Buffer,
     Element,
-    element_named,
+    element_at,
+    element_of,
     row_bytes,
     signature_of,
 )
 from ..arrays.describe import NDARRAY, X, describe, require_one_device
 from ..arrays.results import new_array, scalar_in
 from ..jit import cpython as py
-from ..jit.functions import callback, compiled, constant, inline, text
+from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import address_of, copy_bytes, on_stack
 from ..jit.structs import PyObject, Struct, Words
-from ..numerics import dtypes
 from .binding import is_one_array, needs_entry_for_each_rank, needs_first_axis, receives
 from .call import BINDING, Call, method, sign, take_root
 
 _PARTS = text("parts")
 _DISCOVERS = ", since it discovers its sizes when it runs"
-_elements: dict[int, int] = {}
-_ELEMENTS = constant("elements by index", _elements)
 
 
 @compiled
@@ -83,7 +82,7 @@ def _list_result(call: Call) -> None:
 
 @compiled
 def _bind_gatherv(call: Call) -> None:
-    source = call.subject = describe(call.arena, call.args[0], X)
+    source = call.subject = describe(call.arena, call.args[0], X, only_moves=True)
     rows, exchange = (
         needs_first_axis(source),
         add_sizes(call, EVERY_RANK, call.root, True, address_of(_list_result)),
@@ -123,7 +122,7 @@ def _take_parts(call: Call, exchange: Exchange, given: PyObject) -> None:
     )
     parts = adopt(call.arena, py.as_tuple(given) if is_plain else _as_parts(given, size))
     for rank in range(size):
-        part = describe(call.arena, py.tuple_item(parts, rank), _PARTS, parts)
+        part = describe(call.arena, py.tuple_item(parts, rank), _PARTS, parts, only_moves=True)
         first = call.subject = call.subject if rank else part
         require_one_device(first, part)
         exchange.sends[rank].buffer, exchange.sends[rank].rows = part, needs_first_axis(part)
@@ -158,12 +157,14 @@ def _write_note(call: Call, exchange: Exchange) -> None:
     )
     copy_bytes(note.address + _Note.BYTES, model.shape.address, 8 * model.ndim)
     exchange.note, exchange.note_words = Words(note.address), _Note.BYTES // 8 + model.ndim
+    exchange.carries = model.element.index != OPAQUE  # sending the dtype will use the board again
 
 
 @callback
-def _learn_element(index: int) -> int:
-    _elements[index] = element_named(dtypes.NAMES[index]).address
-    return _elements[index]
+def _opaque_element(call: Call) -> Element:
+    """Such a dtype may be of any length, so it is sent on its own, which overwrites the note."""
+    mine = call.subject.element.dtype.value if call.subject else None
+    return element_of(call.shared.owner.value.share("dtype", mine)[call.root])
 
 
 @callback
@@ -175,16 +176,11 @@ def _own_gpu(call: Call) -> int:
 def _scattered_result(call: Call, keeps_first_axis: bool) -> Buffer:
     exchange, like, shape = Exchange(call.argument), on_stack(Buffer), on_stack(Words, MAX_DIMENSIONS)
     note, block = _Note(exchange.note.address), exchange.receives[call.root]
-    _expect_second_check(call, note.device)
-    known = py.recall_by_number(_ELEMENTS, note.element)
-    like.element, like.ndim, like.shape = (
-        Element(known if known else _learn_element(note.element)),
-        note.ndim,
-        shape,
-    )
-    like.is_tensor, like.device = note.is_tensor, note.device
-    like.device_index = call.subject.device_index if call.subject else _own_gpu(call) if note.device else 0
+    like.is_tensor, like.device, like.ndim, like.shape = note.is_tensor, note.device, note.ndim, shape
     copy_bytes(shape.address, note.address + _Note.BYTES, 8 * note.ndim)
+    like.element = _opaque_element(call) if note.element == OPAQUE else element_at(note.element)
+    _expect_second_check(call, like.device)
+    like.device_index = call.subject.device_index if call.subject else _own_gpu(call) if like.device else 0
     shape[0], exchange.row_bytes, skipped = block.rows, row_bytes(like), 0 if keeps_first_axis else 1
     block.buffer = new_array(
         call.arena, like, like.element, like.ndim - skipped, Words(shape.address + 8 * skipped)
@@ -231,7 +227,7 @@ def _scatter(call: Call) -> None:
     x, exchange = call.args[0], add_sizes(call, call.root, EVERY_RANK, False, address_of(_resume_scatter))
     if call.engine.rank == call.root:
         x = x if is_one_array(x) else adopt(call.arena, _scalars_as_array(x))
-        source = call.subject = describe(call.arena, x, X)
+        source = call.subject = describe(call.arena, x, X, only_moves=True)
         needs_entry_for_each_rank(call, source)
         exchange.row_bytes = row_bytes(source)
         for rank in range(call.engine.size):

@@ -74,6 +74,10 @@ def restore_gil(state: Int32) -> None: ...
 def exception_is_set() -> PyObject: ...
 
 
+@external("PyErr_ExceptionMatches")
+def exception_matches(kind: PyObject) -> Int32: ...
+
+
 @external("PyErr_Clear")
 def clear_exception() -> None: ...
 
@@ -135,6 +139,10 @@ def get_attribute(thing: PyObject, name: PyObject) -> PyObject: ...
 def has_attribute(thing: PyObject, name: PyObject) -> Int32: ...
 
 
+@external("PyObject_CheckBuffer")
+def has_buffer(thing: PyObject) -> Int32: ...
+
+
 @external("PyObject_GetItem", failure=0)
 def get_item(container: PyObject, key: PyObject) -> PyObject: ...
 
@@ -160,15 +168,28 @@ def call_with(function: PyObject, first: PyObject, second: PyObject = NULL) -> P
 
 
 @inline
-def method_says(thing: PyObject, name: PyObject) -> bool:
-    """Whether a method without arguments gives True."""
+def try_call_method(thing: PyObject, name: PyObject) -> PyObject:
+    """One without arguments. It gives null if that raises."""
     args = on_stack(Objects, 1)
     args[0] = thing
-    answer = try_method(name, args, 1)
+    return try_method(name, args, 1)
+
+
+@inline
+def call_method(thing: PyObject, name: PyObject) -> PyObject:
+    answer = try_call_method(thing, name)
     if not answer:
         unwind()
+    return answer
+
+
+@inline
+def method_word(thing: PyObject, name: PyObject) -> int:
+    """The integer or bool that a method without arguments gives."""
+    answer = call_method(thing, name)
+    word = as_word(answer)
     decref(answer)
-    return answer == TRUE
+    return word
 
 
 # Numbers
@@ -228,6 +249,10 @@ def as_utf8(string: PyObject, size: Words) -> int:
 
 @external("PyUnicode_DecodeUTF8", failure=0)
 def new_string(start: int, size: int, errors: int = 0) -> PyObject: ...
+
+
+@external("PyUnicode_FromObject", failure=0)
+def as_plain_string(string: PyObject) -> PyObject: ...
 
 
 @external("PyBytes_FromStringAndSize", failure=0)

@@ -1,4 +1,4 @@
-"""The dtypes that numbacoll takes, and how they promote."""
+"""The dtypes that numbacoll computes with, and how they promote."""
 
 import functools
 from collections.abc import Iterable
@@ -38,20 +38,32 @@ NAMES = tuple(TABLE)
 BY_DLPACK = {row.dlpack: name for name, row in TABLE.items()}
 _UNLISTED = Row((-1, 0))
 
+# Calls that only move data take these from DLPack too.
+_FLOAT8S = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+FLOAT8_BY_DLPACK = {(code, 8): f"float8_{form}" for code, form in enumerate(_FLOAT8S, 7)}
+
+
+def of_ml_dtypes(name: str) -> DType:
+    import ml_dtypes  # only here, so that a program without its dtypes never waits for it
+
+    return np.dtype(getattr(ml_dtypes, name))
+
 
 @functools.cache
 def named(name: str) -> DType:
-    if TABLE.get(name, _UNLISTED).ranks_as:
-        import ml_dtypes  # only here, so that a program without its dtypes never waits for it
-
-        return np.dtype(getattr(ml_dtypes, name))
-    return np.dtype(name)
+    is_foreign = TABLE.get(name, _UNLISTED).ranks_as or name.startswith("float8_")
+    return of_ml_dtypes(name) if is_foreign else np.dtype(name)
 
 
 @functools.lru_cache(64)
 def name(dtype: DType) -> str:
     """`dtype.name`, which takes microseconds."""
     return dtype.name
+
+
+def is_numeric(dtype: DType) -> bool:
+    """Whether we compute with it. Any other is opaque: its bytes can only be moved."""
+    return name(dtype) in TABLE and dtype.isnative
 
 
 def check(dtype: DType, label: object) -> None:

@@ -109,7 +109,7 @@ BAD = [
         TypeError,
         r"parts\[2\] is int64",
     ),
-    (lambda c: c.allgather_object({1, 2}), TypeError, "set is not plain data"),
+    (lambda c: c.allgather_object(range(2)), TypeError, "range is not plain data"),
     (lambda c: c.broadcast_object(DEEP, root=1), ValueError, "limit of 64"),
     (lambda c: c.allreduce_scaled_add(np.ones(4), np.ones(3)), ValueError, "must be equal"),
     (lambda c: c.allreduce_scaled_add(np.ones(4, int), np.ones(4, int), b=0.5), ValueError, "fractional"),

@@ -41,12 +41,16 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 
 class Tensor:
     __dlpack_c_exchange_api__ = _new_capsule(("PyCapsule_New", ctypes.pythonapi))(_table.address, _NAME, None)
+    __torch_dispatch__ = None
 
     def __init__(self, array):
         self.array, self.capsule = array, array.__dlpack__(stream=-1, max_version=(1, 0))
 
     def is_neg(self):
         return False
+
+    def untyped_storage(self):
+        return types.SimpleNamespace(data_ptr=lambda: self.array.data.ptr, nbytes=lambda: 1 << 40)
 
     def __dlpack_device__(self):
         return self.array.__dlpack_device__()
