@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from ..algorithms import steps
 from ..algorithms.steps import Work
@@ -20,9 +20,9 @@ from ..jit.structs import Array, Float32, PyObject, Words
 from ..kernels import sweeps
 from ..kernels.cpu.frames import MAX_OPERANDS
 from ..numerics import formulas
-from ..numerics.dtypes import DType
+from ..numerics.dtypes import SHORT, DType
 from . import on_cpu, on_gpu, outputs, recording
-from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, SHORT, Conversion, Input, Plan, Typed, plan_of
+from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, Conversion, Input, Plan, Typed, plan_of
 
 _KEEP_GIL = 16 << 10  # bytes of output; below this, letting go of the GIL costs more than the work
 _Singles, _Doubles = Array[Float32], Array[float]
@@ -37,13 +37,8 @@ class Operation:
 
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
-        """`run(out, *operands)`"""
+        """`run(out, *operands)`, with one operand for each label."""
         return _call.builtin((self, self.labels, self.plans))
-
-
-@callback
-def _wrong_count(operation: Any, count: int) -> NoReturn:
-    raise TypeError(f"the function takes {len(operation.labels)} operands, not {count}")
 
 
 @callback
@@ -85,8 +80,6 @@ def _converted(arena: Arena, conversion: Conversion, scalar: PyObject, label: Py
 def _take_inputs(arena: Arena, owner: PyObject, args: py.Objects, count: int, operands: Buffers) -> Plan:
     """Fill in the operands, but for the first, which is the output."""
     labels, key = py.tuple_item(owner, _LABELS), 0
-    if count != 1 + py.tuple_size(labels):
-        _wrong_count(py.tuple_item(owner, _OPERATION), count - 1)
     for k in range(1, count):
         if py.type_of(args[k]) != NDARRAY and kinds.kind_of(args[k]).reader == kinds.SCALAR:
             operands[k], key = NO_BUFFER, mix(key, _class_of(args[k]))

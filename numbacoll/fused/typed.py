@@ -9,12 +9,11 @@ from ..arrays.buffers import Element, element_of
 from ..arrays.intake import NUMBERS
 from ..jit.structs import Array, Inline, PyObject, Struct
 from ..numerics import dtypes
-from ..numerics.dtypes import DType
+from ..numerics.dtypes import SHORT, DType
 from ..numerics.formulas import Formula
 
 # How an operand becomes a buffer. Compiled code converts the common numbers itself.
 AS_GIVEN, AS_FLOAT, AS_INTEGER, BY_CONVERTER = range(4)
-SHORT = 1 << 15  # an `int` within this range may take another dtype than a larger one
 
 
 class Input(NamedTuple):

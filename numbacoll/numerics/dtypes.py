@@ -13,6 +13,8 @@ INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
 
+SHORT = 1 << 15  # a Python integer within this range does not widen float32
+
 
 class Row(NamedTuple):
     """A dtype. To add one, give it a row here, and say in `elements` how it is loaded and stored."""

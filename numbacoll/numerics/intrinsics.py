@@ -54,6 +54,11 @@ def fmod(typing: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def power(typing: Any, a: Any, b: Any) -> Any:
+    return a(a, a), lambda context, builder, signature, args: _math(builder, "pow", args)
+
+
+@intrinsic
 def quotient(typing: Any, a: Any, b: Any) -> Any:
     """C's division, with no check of the divisor: integers truncate."""
 

@@ -2,16 +2,16 @@
 
 import functools
 import hashlib
+import inspect
 import math
 import operator
-import types
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from . import dtypes
 from .dtypes import DType
 from .formulas import Formula
-from .user_functions import UserFunction
+from .user_functions import UserFunction, parameters_of, value_dtypes
 
 Name = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
 
@@ -50,24 +50,25 @@ def signature(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "little")
 
 
-def _digest(code: types.CodeType, *captured: Any) -> str:
-    constants = [_digest(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
-    constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]
-    return hashlib.sha256(code.co_code + repr((constants, code.co_names, captured)).encode()).hexdigest()[:8]
-
-
 class Reducer(UserFunction):
     """A function of two scalars that serves as an `op`."""
 
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        super().__init__(function, range(2, 3))
-        numbers = [
-            v for cell in self.function.__closure__ or () if isinstance(v := cell.cell_contents, int | float)
-        ]
-        self.label = f"{self.function.__name__} {_digest(self.function.__code__, *numbers)}"
+    arity = 2
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        constants = list(parameters_of(self.function).values())[2:]
+        if self.function.__code__.co_argcount < 2 or any(c is inspect.Parameter.empty for c in constants):
+            raise TypeError(
+                f"{self.function.__name__} must take 2 positional arguments; others need defaults"
+            )
+
+    @functools.cached_property
+    def label(self) -> str:
+        return f"{self.function.__name__} {self.fingerprint()}"
 
     def __call__(self, a: Any, b: Any) -> Any:
-        return self.function(a, b)
+        return self.frozen(a, b)
 
     def __str__(self) -> str:
         return self.label
@@ -106,8 +107,8 @@ def combine(op: Op, left: DType, right: DType, out: DType, divide: bool = False)
     """`left op right`. With `divide`, a third operand holds the divisor, in `divisor_dtype`."""
     work = dtypes.widened(left)
     if isinstance(op, Reducer):
-        values = (op.value_dtype(work),) * 2
-        function, returned = op.specialise(values, work)
+        values = tuple(value_dtypes([work, work]))
+        function, returned = op.specialise(values, [work], work)
         if "biufc".index(returned.kind.replace("i", "u")) > "biufc".index(work.kind.replace("i", "u")) > 0:
             raise TypeError(f"reducer {op.function.__name__} returns {returned} for {left} operands")
         return Formula(function, (left, right), values, out)
@@ -124,4 +125,4 @@ def divisor_dtype(dtype: DType) -> DType:
 
 
 def on_numbers(op: Op) -> Callable[[Any, Any], Any]:
-    return op.function if isinstance(op, Reducer) else TABLE[op].on_numbers
+    return op.frozen if isinstance(op, Reducer) else TABLE[op].on_numbers

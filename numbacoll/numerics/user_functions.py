@@ -1,58 +1,16 @@
-"""Users' scalar functions: checked, given weak literals, and typed by Numba."""
+"""Users' scalar functions: checked, frozen on first use, and typed by Numba."""
 
-import dis
 import functools
 import inspect
 import re
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from . import dtypes
+from . import captures, dtypes
+from .captures import Function
 from .dtypes import DType
-
-
-def _weak(value: Any) -> Any:
-    """A number that does not drag float32 arithmetic up to float64.
-
-    Numba promotes float32 with int16 to float32, and int16 with any integer to 64 bits.
-    """
-    if type(value) is float:
-        with np.errstate(over="ignore"):
-            return np.float32(value)
-    if type(value) is complex:
-        return np.complex64(value)
-    return np.int16(value) if type(value) is int and -(2**15) <= value < 2**15 else value
-
-
-def _with_listed_integers(code: types.CodeType) -> types.CodeType:
-    """From Python 3.14, a small integer is part of its instruction, and not among the constants."""
-    instructions, constants = bytearray(code.co_code), list(code.co_consts)
-    places: dict[int, int] = {}
-    for step in dis.get_instructions(code):
-        if step.opname == "LOAD_SMALL_INT":
-            place = places.setdefault(step.argval, len(constants) + len(places))
-            instructions[step.offset : step.offset + 2] = dis.opmap["LOAD_CONST"], place
-    return code.replace(co_code=bytes(instructions), co_consts=(*constants, *places))
-
-
-def _weakened_code(code: types.CodeType) -> types.CodeType:
-    code = _with_listed_integers(code)
-    constants = (_weakened_code(c) if isinstance(c, types.CodeType) else _weak(c) for c in code.co_consts)
-    return code.replace(co_consts=tuple(constants))
-
-
-def _copy(function: Any, single: bool) -> Any:
-    """A private copy to compile; for single precision, with its literals and constants weakened."""
-    code, names, cells = function.__code__, function.__globals__, function.__closure__
-    if single:
-        code = _weakened_code(code)
-        names = names | {name: _weak(names[name]) for name in code.co_names if name in names}
-        cells = cells and tuple(types.CellType(_weak(cell.cell_contents)) for cell in cells)
-    return types.FunctionType(code, names, function.__name__, None, cells)
 
 
 def _explain(function: Any, values: tuple[DType, ...], error: Exception) -> str:
@@ -70,57 +28,117 @@ def _explain(function: Any, values: tuple[DType, ...], error: Exception) -> str:
     )
 
 
+def parameters_of(function: Function) -> dict[str, Any]:
+    """Each one's default, or `inspect.Parameter.empty`."""
+    found = inspect.signature(function, follow_wrapped=False).parameters
+    return {name: parameter.default for name, parameter in found.items()}
+
+
+def value_dtypes(stored: Sequence[DType]) -> list[DType]:
+    """The types in which a function sees these operands."""
+    unsigned = dtypes.named("uint32") if dtypes.UINT64 in stored else dtypes.INT64  # so that they mix with it
+    by_kind = {"i": dtypes.INT64, "u": unsigned}
+    return [d if d == dtypes.UINT64 else by_kind.get(d.kind) or dtypes.widened(d) for d in stored]
+
+
 class UserFunction:
-    def __init__(self, function: Callable[..., Any], arities: range) -> None:
+    """Its first `arity` parameters are operands. Any others keep their defaults, as constants."""
+
+    arity: int
+
+    def __init__(self, function: Callable[..., Any]) -> None:
         function = getattr(function, "py_func", function)
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"expected a Python function, not {type(function).__name__}")
-        code = function.__code__
-        self.arity = code.co_argcount
-        variadic = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        if self.arity not in arities or variadic or code.co_kwonlyargcount:
-            wanted = str(arities[0]) if len(arities) == 1 else f"{arities[0]} to {arities[-1]}"
-            raise TypeError(f"{function.__name__} must take {wanted} plain positional arguments")
+        if function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+            raise TypeError(f"{function.__name__} must take plain arguments, not *args or **kwargs")
+        functools.update_wrapper(self, function)  # type: ignore[arg-type]
         self.function = function
         self._typed: dict[Any, tuple[Callable[..., Any], DType]] = {}
-        functools.update_wrapper(self, function)  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def frozen(self) -> Any:
+        return captures.freeze(self.function)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled code stays behind. The copy has no importable name, so it travels by value."""
-        return type(self), (_copy(self.function, single=False),)
+        return type(self), (vars(self).get("frozen") or captures.freeze(self.function),)
 
-    @staticmethod
-    def value_dtype(dtype: DType) -> DType:
-        """The type in which the function sees an operand."""
-        if dtype.kind in "iu":
-            return dtypes.UINT64 if dtype == dtypes.UINT64 else dtypes.INT64
-        return dtypes.widened(dtype)
+    def fingerprint(self) -> str:
+        def unwrap(value: Any) -> Any:
+            is_jitted = type(value).__module__.startswith("numba.") and hasattr(value, "py_func")
+            return value.frozen if isinstance(value, UserFunction) else value.py_func if is_jitted else value
 
-    def specialise(self, values: tuple[DType, ...], precision: DType) -> tuple[Callable[..., Any], DType]:
-        """The function to put in a kernel, and the dtype that it returns."""
+        return captures.fingerprint(self.frozen, unwrap)
+
+    def specialise(
+        self, values: tuple[DType, ...], arrays: Sequence[DType], precision: DType
+    ) -> tuple[Callable[..., Any], DType]:
+        """The function to put in a kernel, and the dtype that it returns.
+
+        `arrays` are the dtypes of the operands that are not Python numbers.
+        """
+        from numba.core import ir, rewrites
+
+        from . import rewriting
+        from .operators import Rules
+
+        rewriting.register(rewrites, ir)
         single = dtypes.widened(precision) in (dtypes.FLOAT32, dtypes.COMPLEX64)
-        if (values, single) not in self._typed:
-            self._typed[values, single] = self._type(_copy(self.function, single), values)
-        return self._typed[values, single]
+        rules = Rules(single, dtypes.UINT64 in values, any(dtype.kind == "i" for dtype in arrays))
+        if (values, rules) not in self._typed:
+            function = self._prepared(rules, {})
+            self._typed[values, rules] = function, _returned_dtype(function, values)
+        return self._typed[values, rules]
 
-    def _type(self, function: Any, values: tuple[DType, ...]) -> tuple[Callable[..., Any], DType]:
-        import numba
-        from numba.np.numpy_support import as_dtype
-
-        from ..jit.compiler import KERNEL_OPTIONS
+    def _prepared(self, rules: Any, copies: dict["UserFunction", Function]) -> Function:
+        """A copy that kernels can call, as can the other functions in `copies`."""
         from .elements import inlined
+        from .rewriting import RULES, weakened
 
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                signature = tuple(map(numba.from_dtype, values))
-                compiled = numba.njit([signature], **KERNEL_OPTIONS)(function)
-        except Exception as error:
-            raise TypeError(_explain(function, values, error)) from None
-        returned = numba.types.unliteral(compiled.nopython_signatures[0].return_type)
-        if not isinstance(returned, numba.types.Number | numba.types.Boolean):
-            code = function.__code__
-            raise TypeError(
-                f"{function.__name__} at {code.co_filename}, line {code.co_firstlineno} "
-                f"must return one number, not {returned}"
-            )
-        return inlined(function), as_dtype(returned)
+        modules: dict[int, types.ModuleType] = {}
+
+        def prepare(value: Any) -> Any:
+            if captures.is_users_module(value):
+                return captures.map_module(prepare, value, self.frozen, modules)
+            return value._prepared(rules, copies) if isinstance(value, UserFunction) else value
+
+        if self not in copies:
+            function = copies[self] = captures.blank_copy(self.frozen)
+            captures.fill(function, self.frozen, prepare).__globals__[RULES] = rules
+            _without_keyword_only(function)
+            function.__defaults__ = tuple(weakened(value, rules) for value in function.__defaults__ or ())
+            inlined(function)
+        return copies[self]
+
+
+def _without_keyword_only(function: Function) -> None:
+    """Numba takes none."""
+    code, defaults = function.__code__, list(parameters_of(function).values())
+    count = code.co_argcount + code.co_kwonlyargcount
+    function.__code__ = code.replace(co_argcount=count, co_kwonlyargcount=0)
+    last_required = max((i for i in range(count) if defaults[i] is inspect.Parameter.empty), default=-1)
+    function.__defaults__, function.__kwdefaults__ = tuple(defaults[last_required + 1 :]), None
+
+
+def _returned_dtype(function: Function, values: tuple[DType, ...]) -> DType:
+    import numba
+    from numba.np.numpy_support import as_dtype
+
+    from ..jit.compiler import KERNEL_OPTIONS
+
+    constants = list(parameters_of(function).values())[len(values) :]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            signature = (*map(numba.from_dtype, values), *map(numba.types.Omitted, constants))
+            compiled = numba.njit([signature], **KERNEL_OPTIONS)(function)
+    except Exception as error:
+        raise TypeError(_explain(function, values, error)) from None
+    returned = numba.types.unliteral(compiled.nopython_signatures[0].return_type)
+    if not isinstance(returned, numba.types.Number | numba.types.Boolean):
+        code = function.__code__
+        raise TypeError(
+            f"{function.__name__} at {code.co_filename}, line {code.co_firstlineno} "
+            f"must return one number, not {returned}"
+        )
+    return as_dtype(returned)

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 from ...arrays import gpu
+from ...numerics import rewriting
 from .loops import body_of
 from .plans import ENTRY, Variant
 
@@ -22,6 +23,9 @@ def _numba_cuda() -> Any:
         from numba import cuda
     except ImportError as error:
         raise gpu.missing("GPU kernels need numba-cuda") from error
+    from numba.cuda.core import ir, rewrites
+
+    rewriting.register(rewrites, ir)
     return cuda
 
 
