@@ -107,7 +107,7 @@ def _complex_power(a: Any, b: Any) -> Any:
         return like(a, 1)
     if a == 0:
         return like(a, 0) if b.real > 0 else like(a, complex(np.nan, np.nan))
-    return like(a, a**b)
+    return like(a, 0) if abs(a) == np.inf and b.real < 0 else like(a, a**b)
 
 
 @functools.cache
