@@ -1,10 +1,7 @@
 """`Communicator`: the calls that users make."""
 
-import atexit
 import contextlib
 import operator
-import sys
-import warnings
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
@@ -12,13 +9,11 @@ from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from numbacoll_tracker.protocol import plain
-
-from . import errors
 from .arrays.dtype_text import check_movable
 from .calls import programs
 from .calls.background import Handle
-from .calls.dispatcher import Busy, Dispatcher, Turn
+from .calls.dispatcher import Dispatcher, Turn
+from .calls.lifetime import Lifetime
 from .calls.messages import RECV, SEND, SENDRECV
 from .calls.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, GATHER
 from .calls.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
@@ -31,10 +26,6 @@ T = TypeVar("T")
 Out = TypeVar("Out")
 Rank = SupportsIndex
 ScalarT = TypeVar("ScalarT", bound=np.generic)
-
-MAX_REASON = 2000
-
-_open: set["Communicator"] = set()
 
 
 class _Membership(Protocol):
@@ -71,7 +62,7 @@ class Communicator:
             self._dispatcher.connections.machines.index,
             membership.parent_ranks,
         )
-        _open.add(self)
+        self._lifetime = Lifetime(self, self._dispatcher, membership.close)
 
     def __repr__(self) -> str:
         return f"<Communicator rank {self.rank} of {self.world_size}>"
@@ -273,21 +264,14 @@ class Communicator:
 
     def abort(self, reason: object) -> None:
         """Make every rank's present and later calls raise `AbortedError`. Any thread may call it."""
-        if not self._dispatcher.unusable:
-            self._dispatcher.background.failure_is_known = True
-            self._channel.abort(plain(str(reason)[:MAX_REASON]))
+        self._lifetime.abort(reason)
 
     def close(self) -> None:
         """Leave. Other ranks fail only in calls that still need this one.
 
         It then raises the error of a started call, if nothing has done so yet.
         """
-        was_open = not self._dispatcher.unusable
-        if was_open:
-            self._dispatcher.locally("close", self._membership.close)
-        _open.discard(self)
-        if was_open:
-            self._dispatcher.background.raise_unreported()
+        self._lifetime.end()
 
     def __enter__(self) -> Self:
         return self
@@ -295,20 +279,4 @@ class Communicator:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._end(error)
-
-    def _end(self, error: BaseException | None) -> None:
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self.abort(f"{type(error).__name__}: {error}".removesuffix(": "))
-        self.close()
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    for communicator in list(_open):
-        try:
-            communicator._end(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-        except Busy:
-            pass  # a daemon thread is still inside a call
-        except errors.Error as error:
-            warnings.warn(f"a started call failed, and was never waited for: {error}", RuntimeWarning, 1)
+        self._lifetime.end(error)

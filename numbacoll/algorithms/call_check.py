@@ -80,7 +80,7 @@ def _collect(engine: Engine, agreed: bool) -> int:
         wait(engine, heard)
         agreed = agreed and theirs.offer == engine.signature
         if agreed and not 0 <= theirs.length <= start + SLOT_BYTES - end:
-            news.broken(engine, peer)
+            news.broken(engine, peer, 0)
         transfers.receive(engine, rest, peer, NO_BUFFER, end if agreed else 0, theirs.length, frame=theirs)
         wait(engine, rest)
         end += theirs.length if agreed else 0

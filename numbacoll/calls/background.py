@@ -14,9 +14,10 @@ T = TypeVar("T", covariant=True)
 class Handle(Generic[T]):
     """A call that is running in the background."""
 
-    __slots__ = ("__weakref__", "_background", "_call")
+    __slots__ = ("__weakref__", "_background", "_call", "_communicator")
     _background: "Background"
     _call: list[Any]
+    _communicator: object  # which stays open while this is held
 
     def done(self) -> bool:
         if not (finished := queue.is_finished(PyObject(id(self._call)))):
@@ -95,7 +96,7 @@ class Background:
         self._raise_first(list(self._unreported))
 
     def close(self) -> None:
-        if self._thread:
+        if self._thread and self._thread.ident:
             self._shared.queue.closing.value = 1
             self.hurry()
             self._thread.join()

@@ -14,6 +14,7 @@ def _call_with_turn(call: Call, function: Any) -> Any:
     return function(call.shared.owner.value.turn(call))
 
 
+@early  # `close` and `shrink` must work with no descriptor to spare
 @compiled
 def _in_python(call: Call) -> None:
     """It takes a name, and a function that makes the whole call."""

@@ -74,6 +74,7 @@ class Dispatcher:
         self.call = doors.blocking.builtin(shared.address)
         self.inner = doors.inner.builtin(shared.address)
         self.unusable: str | None = None
+        self.communicator: Callable[[], object] = lambda: None  # a weak reference; see `lifetime`
         connections.describe_call = self.describe_call
         _dispatchers.add(self)
 
@@ -85,7 +86,7 @@ class Dispatcher:
 
     def start(self, method: int, *args: Any) -> Handle[Any]:
         handle: Handle[Any] = Handle()
-        handle._background = self.background
+        handle._background, handle._communicator = self.background, self.communicator()
         handle._call = self._started(method, *args, weakref.ref(handle))
         return handle
 

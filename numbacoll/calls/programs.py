@@ -69,6 +69,7 @@ class Program:
 
     def __init__(self, dispatcher: Dispatcher | None) -> None:
         self._dispatcher = dispatcher
+        self._communicator = dispatcher and dispatcher.communicator()  # which stays open while this is held
         self._calls: list[Recorded] = []
         self._work = Work.new()
         self._held = lasting(self._work.arena)

@@ -6,6 +6,7 @@ is woken only for a large one; the thread that waits usually finds its small cal
 
 from ..algorithms.steps import PYTHON
 from ..arrays.arena import keep
+from ..control.channel import TICK_NANOSECONDS
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import (
@@ -21,7 +22,6 @@ from ..jit.intrinsics import (
 )
 from ..jit.structs import PyObject
 from ..jit.system import SECOND, futex_wait, futex_wake, now, yield_core
-from ..transport.news import TICK_NANOSECONDS
 from ..transport.shm.bells import get_drowsy, get_up, ring
 from ..transport.waiting import YIELD_NANOSECONDS
 from .call import IN_STEP, Call, Queue, Shared

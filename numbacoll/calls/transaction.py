@@ -82,7 +82,7 @@ def bind(call: Call) -> None:
 def execute(call: Call) -> None:
     """Run the steps. It needs no GIL."""
     engine = call.engine
-    engine.next_look, engine.progress = 0, engine.progress + 1
+    engine.last_look, engine.progress = 0, engine.progress + 1
     engine.standing.entered += call.uncounted
     call.uncounted, call.stage = False, OPEN
     if call.has_check:

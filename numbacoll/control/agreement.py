@@ -74,7 +74,7 @@ class Agreement:
 
     def _probe(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
-            if rank not in self._probes and rank not in self._gone:
+            if rank not in self._gone and (rank not in self._probes or self._probes[rank].done()):
                 self._probes[rank] = self.node.spawn(self._call(rank, None))
 
     async def _next_change(self) -> None:

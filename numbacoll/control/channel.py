@@ -4,23 +4,27 @@ import concurrent.futures
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message
 
 from .. import errors
 from ..jit.structs import Atomic, Inline, Struct
+from ..jit.system import SECOND
 from . import stall_diagnosis
 from .agreement import Agreement, Decision
 from .liveness import Failure, Liveness
 from .node import Node
+from .shortage import Shortage
 from .stall_diagnosis import Activity
 from .wire import Wire
 
 T = TypeVar("T")
 
 TICK = 0.05  # how often a wait looks for signals and for news of failures
+TICK_NANOSECONDS = int(TICK * SECOND)
+_TICK_AFTER_A_DEATH = 2_000_000  # time enough for what the living have sent already to arrive
 _SHRINK = "shrink()"
 _CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
 
@@ -29,8 +33,13 @@ class Standing(Struct):
     """What the engine and the control thread both need to know."""
 
     failed: Inline[Atomic]  # set by any thread; no further call starts
+    tick: Inline[Atomic]  # in nanoseconds
     entered: int  # collectives begun
     stalled: bool  # the present call has been seen to stand still
+
+
+def reason_for(error: BaseException) -> str:
+    return str(error) if isinstance(error, Shortage) else f"{type(error).__name__} {error}".strip()
 
 
 class Channel:
@@ -39,14 +48,17 @@ class Channel:
         self.node, self.timeout = node, timeout
         self.rank, self.size = node.rank, node.size
         self.standing = Standing.new()
+        self.standing.tick.value = TICK_NANOSECONDS
         self.failure_hooks: list[Callable[[], None]] = []
+        self.wake: Callable[[], None] = lambda: None  # a call that is asleep
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
         self.liveness = Liveness(node, self._on_failure)
         self.agreement = Agreement(node, self.liveness)
         self._waiting: tuple[str | None, int | None] = (None, None)
         self._news: tuple[Failure | None, dict[int, int]] = (None, {})
         self._asked_at = -float("inf")
-        node.handlers["status"] = self._on_status
+        self._trouble = concurrent.futures.Future[BaseException]()
+        node.handlers["status"], node.on_trouble = self._on_status, self._on_trouble
 
     def connect(self, complete: bool) -> None:
         """`complete` says that the node knows every member already."""
@@ -55,8 +67,16 @@ class Channel:
 
     # Failures
 
-    def _on_failure(self) -> None:
+    def _on_trouble(self, error: BaseException) -> None:
+        self.give_up(error)
+        if not (trouble := self._trouble).done():
+            trouble.set_result(error)
+
+    def _on_failure(self, failure: Failure) -> None:
         self.standing.failed.value = 1
+        if failure.kind == errors.RankFailedError.__name__:
+            self.standing.tick.value = _TICK_AFTER_A_DEATH
+            self.wake()
         for hook in self.failure_hooks:
             hook()
 
@@ -68,8 +88,10 @@ class Channel:
         return self.liveness.fail(Failure.of(kind, text, ranks)).error()
 
     def abort(self, reason: str) -> Failure:
-        text = f"{self.node.name(self.rank)} aborted: {reason}"
-        return self.liveness.fail(Failure.of(errors.AbortedError, text, [self.rank]))
+        return self.liveness.fail(self.own_failure(reason))
+
+    def own_failure(self, reason: str) -> Failure:
+        return Failure.of(errors.AbortedError, f"{self.node.name(self.rank)} aborted: {reason}", [self.rank])
 
     def names(self, ranks: Sequence[int]) -> str:
         shown = ", ".join(map(self.node.name, ranks[:16]))
@@ -85,12 +107,16 @@ class Channel:
             time.sleep(0.001)
         return self.liveness.lose(suspect).error()
 
-    def blame(self, problem: str) -> errors.RankError:
-        """For an error that names no rank: the failure behind it, or else this rank's abort."""
+    def awaited_failure(self) -> Failure | None:
+        """The first cause, if it is known or comes soon."""
         deadline = time.monotonic() + _CAUSE_SECONDS
         while not self.liveness.failure and time.monotonic() < deadline:
             time.sleep(0.001)
-        return self.abort(problem).error()
+        return self.liveness.failure
+
+    def blame(self, problem: str) -> errors.RankError:
+        """For an error that names no rank: the failure behind it, or else this rank's abort."""
+        return (self.awaited_failure() or self.abort(problem)).error()
 
     def _left(self, ranks: Sequence[int], call: str) -> errors.RankError:
         text = f"{self.names(ranks)} closed the communicator or exited, but {call} needs it"
@@ -110,7 +136,12 @@ class Channel:
 
     def _survey(self) -> dict[int, Activity | None]:
         others = {rank: self.node.address(rank) for rank in list(self.node.members) if rank != self.rank}
-        return self.node.post(stall_diagnosis.survey(others, self.node.key, timed_out=True)).result()
+        try:
+            return self.node.post(stall_diagnosis.survey(others, self.node.key, timed_out=True)).result()
+        except Shortage as error:
+            reason = f"it waited {self.timeout:g} s, and cannot ask for whom: {error}"
+            self.abort(reason)
+            raise self.own_failure(reason).error() from None
 
     def note_news(self) -> None:
         self._news = self.liveness.failure, dict(self.liveness.departed)
@@ -167,14 +198,14 @@ class Channel:
             self.standing.stalled = False
 
     def give_up(self, error: BaseException) -> None:
-        self.abort(f"{type(error).__name__} {error}".strip())
+        self.abort(reason_for(error))
 
     def wait(
         self, future: concurrent.futures.Future[T], call: str, suspects: Callable[[], list[int]] = list
     ) -> T:
         since = time.monotonic()
         with self.waiting():
-            while not concurrent.futures.wait([future], TICK).done:
+            while not concurrent.futures.wait([future], self.standing.tick.value / SECOND).done:
                 self.stalled(call, since, None, suspects)
         return future.result()
 
@@ -182,10 +213,16 @@ class Channel:
         """Agree on who is left. `member` is this rank's address in the next world."""
         self.abort("it called shrink()")  # the first cause stands; without one, this gets the others here
         self._waiting = _SHRINK, None  # from now on, since a rank that times out calls it again
+        self._trouble = concurrent.futures.Future()
         agreeing = self.node.post(self.agreement.agree(member))
         try:
-            if concurrent.futures.wait([agreeing], self.timeout).done:
+            either: list[concurrent.futures.Future[Any]] = [agreeing, self._trouble]
+            concurrent.futures.wait(either, self.timeout, concurrent.futures.FIRST_COMPLETED)
+            if agreeing.done():
                 return agreeing.result()
+            if self._trouble.done():
+                self._waiting = None, None
+                raise self.own_failure(reason_for(self._trouble.result())).error()
             answers = self._survey()
             late = sorted(rank for rank, doing in answers.items() if doing is None or doing.call != _SHRINK)
             raise errors.CollectiveTimeoutError(

@@ -15,6 +15,7 @@ from .node import Node
 from .wire import PEER_ERRORS, Wire
 
 GOODBYE_SECONDS = 1.0
+_LINK_SECONDS = 1.0  # after which a neighbour that has not dialled is dialled, in case it is gone
 _ERRORS = {
     e.__name__: e for e in (errors.RankFailedError, errors.CollectiveTimeoutError, errors.AbortedError)
 }
@@ -36,7 +37,7 @@ class Failure(NamedTuple):
 class Liveness:
     """Methods that are not coroutines may be called from any thread."""
 
-    def __init__(self, node: Node, on_failure: Callable[[], None]) -> None:
+    def __init__(self, node: Node, on_failure: Callable[[Failure], None]) -> None:
         self.node = node
         self.failure: Failure | None = None
         self.departed: dict[int, int] = {}  # rank -> the collectives that it completed
@@ -56,9 +57,10 @@ class Liveness:
         """Link up with the neighbours. Unless the members are `complete`, pass them up the tree and down."""
         node, rank = self.node, self.node.rank
         near = neighbours(rank, node.size)
-        for peer in near:
-            self._watch(peer, dial=peer < rank)
+        self._watch([peer for peer in near if peer < rank])
+        checking = node.loop.call_later(_LINK_SECONDS, self._watch, near)
         await self._until(lambda: set(near) <= set(self._peers.values()))
+        checking.cancel()
         if complete:
             return
         children = [child for child in (2 * rank + 1, 2 * rank + 2) if child < node.size]
@@ -83,7 +85,7 @@ class Liveness:
         with self._first:
             if self.failure is None:
                 self.failure = failure
-                self._on_failure()
+                self._on_failure(failure)
                 with contextlib.suppress(RuntimeError):  # closed meanwhile
                     self.node.loop.call_soon_threadsafe(self._tell, {"failure": failure})
             return self.failure
@@ -96,12 +98,12 @@ class Liveness:
 
     def watch(self, rank: int) -> None:
         """Link straight to a rank, since departures may have cut the graph between us."""
-        self.node.loop.call_soon_threadsafe(self._watch, rank, True)
+        self.node.loop.call_soon_threadsafe(self._watch, [rank])
 
-    def _watch(self, rank: int, dial: bool) -> None:
-        if dial and rank not in self._watched and rank not in self._peers.values():
+    def _watch(self, ranks: Iterable[int]) -> None:
+        for rank in set(ranks) - self._watched - set(self._peers.values()):
             self.node.spawn(self._link(rank))
-        self._watched.add(rank)
+            self._watched.add(rank)
 
     # The connections
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import hashlib
+import math
 import os
 import selectors
 import socket
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
@@ -16,13 +17,14 @@ from numbacoll_tracker.handshake import Challenger, world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused
 
-from . import host, wire
+from . import host, shortage, wire
 from .wire import PEER_ERRORS, Wire
 
 T = TypeVar("T")
 
 MAX_STRANGERS = 512  # connections that have not proved the world's key yet
 GREETING_SECONDS = 30.0
+_SHORT_SECONDS = 0.5  # for which a caller may wait for a descriptor to be freed
 
 # Given the connection and its request. It returns True to keep the socket open.
 Handler = Callable[[Wire, Message], Awaitable[bool | None]]
@@ -37,6 +39,16 @@ class Endpoint(NamedTuple):
     token: str
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        try:
+            # Not epoll: a forked child would share its kernel state with this process.
+            super().__init__(selectors.PollSelector())
+        except OSError:
+            asyncio.BaseEventLoop.close(self)  # or its destructor trips over the sockets that it lacks
+            raise
+
+
 class Node:
     def __init__(self, endpoint: Endpoint | None) -> None:
         """With no endpoint, for a world of one, nothing listens."""
@@ -47,26 +59,27 @@ class Node:
         self._listeners: list[socket.socket] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._strangers = 0
+        # Given what has ended one of its tasks, such as a shortage. No peer is at fault for that.
+        self.on_trouble: Callable[[BaseException], None] = lambda error: None
         address, port = "", 0
-        if endpoint:
-            self._listeners.append(sockets.listen(endpoint.bind, endpoint.ports))
-            bound, port = self._listeners[0].getsockname()[:2]
-            address = "" if sockets.is_wildcard(bound) else bound
-        self.member = Member(socket.gethostname(), os.getpid(), host.identity(), address, port)
-        # Not epoll: a forked child would share its kernel state with this process.
-        self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        self._thread = threading.Thread(target=self.loop.run_forever, name="numbacoll-control", daemon=True)
-        self._thread.start()
-        if endpoint and sys.platform == "linux":
-            try:
-                local = sockets.own(socket.socket(socket.AF_UNIX))
+        with contextlib.ExitStack() as undo:
+            if endpoint:
+                self._listeners.append(undo.enter_context(sockets.listen(endpoint.bind, endpoint.ports)))
+                bound, port = self._listeners[0].getsockname()[:2]
+                address = "" if sockets.is_wildcard(bound) else bound
+            self.member = Member(socket.gethostname(), os.getpid(), host.identity(), address, port)
+            if endpoint:
+                local = undo.enter_context(sockets.own(socket.socket(socket.AF_UNIX)))
                 self._listeners.append(local)
                 local.bind(local_address(self.member))
                 local.listen(4096)
                 local.setblocking(False)
-            except OSError:
-                self.close()
-                raise
+            self.loop = undo.enter_context(contextlib.closing(_Loop()))
+            self._thread = threading.Thread(
+                target=self.loop.run_forever, name="numbacoll-control", daemon=True
+            )
+            self._thread.start()
+            undo.pop_all()
 
     def place(self, rank: int, size: int, world: bytes, members: dict[int, Member]) -> None:
         self.rank, self.size, self.world = rank, size, world
@@ -76,7 +89,7 @@ class Node:
     def open(self) -> None:
         """Start serving, once the handlers are in place. Callers have waited in the backlog till now."""
         for listener in self._listeners:
-            self.post(self._accept(listener))
+            self.loop.call_soon_threadsafe(self.spawn, self._accept(listener))
 
     def name(self, rank: int) -> str:
         return f"rank {rank} ({self.members[rank]})" if rank in self.members else f"rank {rank}"
@@ -105,8 +118,13 @@ class Node:
         """From the thread itself."""
         task = self.loop.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._on_done)
         return task
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self.on_trouble(error)
 
     def post(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         """From any other thread."""
@@ -129,15 +147,24 @@ class Node:
     # Serving
 
     async def _accept(self, listener: socket.socket) -> None:
+        short_since = math.inf
         while True:
+            await wire.readable(listener)  # with no descriptor free, `accept` fails even if nobody calls
             try:
-                peer = Wire((await self.loop.sock_accept(listener))[0])
-            except OSError:  # out of descriptors, or reset already
+                with shortage.told_apart():
+                    peer, short_since = Wire(listener.accept()[0]), math.inf
+            except OSError:  # reset already
+                await asyncio.sleep(0.001)
+                continue
+            except shortage.Shortage as error:
+                # Strangers give their descriptors back in time, so a flood of them fails no job.
+                short_since = math.inf if self._strangers else min(short_since, self.loop.time())
+                if self.loop.time() - short_since > _SHORT_SECONDS:
+                    self.on_trouble(error)
                 await asyncio.sleep(0.01)
                 continue
             if self._strangers >= MAX_STRANGERS:
                 peer.close()
-                await asyncio.sleep(0)
             else:
                 self._strangers += 1
                 self.spawn(self._serve(peer))

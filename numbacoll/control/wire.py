@@ -1,6 +1,7 @@
 """Frames and handshakes between workers, on raw non-blocking sockets under asyncio."""
 
 import asyncio
+import errno
 import os
 import socket
 import struct
@@ -8,6 +9,8 @@ import struct
 from numbacoll_tracker import protocol, sockets
 from numbacoll_tracker.handshake import Responder
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused
+
+from . import shortage
 
 PEER_ERRORS = (OSError, ProtocolError, Refused)
 _HANDSHAKE_TRIES = 5
@@ -25,7 +28,8 @@ class Wire:
 
     async def send(self, message: Message) -> None:
         async with self._turn:
-            await asyncio.get_running_loop().sock_sendall(self.sock, protocol.encode(message))
+            with shortage.told_apart():
+                await asyncio.get_running_loop().sock_sendall(self.sock, protocol.encode(message))
 
     async def _read(self, size: int) -> bytes:
         data = bytearray()
@@ -41,13 +45,10 @@ class Wire:
         return protocol.decode(await self._read(size))
 
     async def receive_descriptor(self) -> int:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self.sock, readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(self.sock)
-        _, descriptors, *_ = socket.recv_fds(self.sock, 1, 1)
+        await readable(self.sock)
+        _, descriptors, flags, _ = socket.recv_fds(self.sock, 1, 1)
+        if flags & socket.MSG_CTRUNC:
+            shortage.check(errno.EMFILE)
         if not descriptors:
             raise ConnectionResetError("the connection closed")
         os.set_inheritable(descriptors[0], False)
@@ -55,6 +56,15 @@ class Wire:
 
     def close(self) -> None:
         self.sock.close()
+
+
+async def readable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(sock.fileno())
 
 
 def check_same_user(sock: socket.socket) -> None:
@@ -74,12 +84,14 @@ async def dial(
     local = isinstance(address, str)
     family = socket.AF_UNIX if local else socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     for attempt in range(1, _HANDSHAKE_TRIES + 1):
-        wire, connected = Wire(socket.socket(family)), False
+        with shortage.told_apart():
+            wire, connected = Wire(socket.socket(family)), False
         try:
             if watched and not local:
                 sockets.watch_liveness(wire.sock)
             async with asyncio.timeout(patience or sockets.SILENCE_SECONDS):
-                await asyncio.get_running_loop().sock_connect(wire.sock, address)
+                with shortage.told_apart():
+                    await asyncio.get_running_loop().sock_connect(wire.sock, address)
             if local:
                 check_same_user(wire.sock)
             elif wire.sock.getsockname() == wire.sock.getpeername():

@@ -1,6 +1,7 @@
 """The compile cache: machine code on disk, under a hash of everything that it depends on."""
 
 import contextlib
+import errno
 import fcntl
 import functools
 import hashlib
@@ -40,11 +41,13 @@ def _generation() -> str:
 
 
 def _read(path: Path) -> bytes | None:
-    with contextlib.suppress(OSError):
+    try:
         data = path.read_bytes()
-        if hashlib.sha256(data[32:]).digest() == data[:32]:
-            return data[32:]
-    return None
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # the compiler would fail too, and half imported
+            raise
+        return None
+    return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
 
 def _write(path: Path, code: bytes) -> None:

@@ -101,10 +101,14 @@ def read_process(
 
 
 @inline
+def last_error() -> int:
+    return _errno()[0]
+
+
+@inline
 def should_retry() -> bool:
     """After a call on a non-blocking socket has failed."""
-    error = _errno()[0]
-    return error == _AGAIN or error == _INTERRUPTED
+    return last_error() == _AGAIN or last_error() == _INTERRUPTED
 
 
 @inline

@@ -1,9 +1,9 @@
 """`Connections`: owns a transport's memory and sockets, and sees its long waits through."""
 
 import contextlib
+import functools
 import itertools
 import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -13,6 +13,7 @@ from ..control.channel import TICK, Channel
 from ..jit.structs import Array, Inline, PyObject, Words
 from ..jit.system import PollEntry
 from ..kernels.cpu import cores
+from . import waiting
 from .shm import regions, segment
 from .shm.handover import Handover
 from .shm.memory import Mapping
@@ -58,8 +59,7 @@ class Connections:
         """Once the channel has connected. Collective."""
         transport, node = self.transport, self.channel.node
         self.machines = Topology(node.rank, [node.members[rank].machine for rank in range(node.size)])
-        shares = share_memory and sys.platform == "linux"
-        self.topology = topology = self.machines if shares else Topology(node.rank, range(node.size))
+        self.topology = topology = self.machines if share_memory else Topology(node.rank, range(node.size))
         transport.host, transport.host_count = topology.host, len(topology.hosts)
         transport.index, transport.local_size = topology.index, len(topology.local)
         transport.is_pair = len(topology.local) == 2
@@ -78,6 +78,7 @@ class Connections:
         layout = segment.Layout(len(topology.local))
         self._owned.append(mapping := self._handover.share(layout.size, topology.local, "joining"))
         layout.install(transport, topology, mapping.address)
+        self.channel.wake = functools.partial(waiting.wake, transport)
         transport.page_map = -1
         with contextlib.suppress(OSError):  # large blocks then go through the rings
             if transport.local_size > 1:

@@ -2,12 +2,11 @@
 
 from typing import NoReturn
 
-from ..control.channel import TICK
-from ..jit.functions import callback, compiled, early
-from ..jit.system import SECOND, now
+from ..control import shortage
+from ..jit.functions import callback, compiled, early, inline
+from ..jit.intrinsics import atomic_load
+from ..jit.system import now
 from .state import Transport
-
-TICK_NANOSECONDS = int(TICK * SECOND)
 
 
 @callback
@@ -15,23 +14,33 @@ def _attend(transport: Transport, peer: int) -> None:
     transport.owner.value.attend(peer)
 
 
+@inline
+def next_look(transport: Transport) -> int:
+    return transport.last_look + atomic_load(transport.standing.tick)
+
+
 @early
 @compiled
 def look_around(transport: Transport, peer: int) -> int:
     """Give the time. Once in a tick, let Python raise if the call cannot go on; `peer` is holding it up."""
     moment = now()
-    if not transport.next_look:
-        transport.next_look = moment + TICK_NANOSECONDS
-    elif moment >= transport.next_look:
+    if not transport.last_look:
+        transport.last_look = moment
+    elif moment >= next_look(transport):
         _attend(transport, peer)
-        moment = now()
-        transport.next_look = moment + TICK_NANOSECONDS
+        moment = transport.last_look = now()
     return moment
 
 
 @callback
-def broken(transport: Transport, peer: int) -> NoReturn:
-    raise transport.owner.value.channel.cause(peer)
+def broken(transport: Transport, peer: int, error: int) -> NoReturn:
+    """`error` is the `errno` of the system call that failed, or 0."""
+    channel = transport.owner.value.channel
+    try:
+        shortage.check(error)
+    except shortage.Shortage as own:
+        raise channel.abort(str(own)).error() from None
+    raise channel.cause(peer)
 
 
 @callback

@@ -168,7 +168,7 @@ class Transport(Struct):
     # Waiting
     spins: int  # how often to spin before yielding the core
     progress: int  # it grows with every sync and byte, which tells a slow call from a stuck one
-    next_look: int  # when to look for signals and news; 0 until the call has read the clock
+    last_look: int  # when it looked for signals and news; 0 until the call has read the clock
     awaited: int  # a rank that the last pass over the transfers was held up by
     polls: Array[Inline[PollEntry]]  # and the sockets
     poll_count: int

@@ -3,33 +3,35 @@
 from ..jit.functions import compiled, early, inline
 from ..jit.intrinsics import atomic_load, relax
 from ..jit.structs import Atomic
-from ..jit.system import futex_wait, poll, yield_core
-from .news import look_around
-from .shm.bells import get_drowsy, get_up
+from ..jit.system import futex_wait, now, poll, yield_core
+from .news import look_around, next_look
+from .shm.bells import get_drowsy, get_up, ring
 from .state import Batch, Transport
 from .transfers import advance
 
 # Waking a sleeper cost about 50 us in a virtual machine; a chunk's work is shorter than this.
 YIELD_NANOSECONDS = 300_000
+_LONGEST_POLL = 5_000_000  # no bell ends one, so this is how late it hears of a death
 FOR_EVER = 1 << 62
 NO_RANK = -1
 
 
 @early
 @compiled
-def _sleep(transport: Transport, word: Atomic, value: int, in_sync: bool, nap: int, waited: int) -> bool:
+def _sleep(transport: Transport, word: Atomic, value: int, in_sync: bool, limit: int, waited: int) -> bool:
     """It says whether a transfer moved instead."""
     bell = transport.segment.bell if in_sync else transport.seat.bell
     rung = get_drowsy(bell)
     moved = bool(transport.pending) and advance(transport)
     if not moved and atomic_load(word) < value:
+        nap = max(0, min(limit, next_look(transport) - now()))  # only now: `wake` follows a new tick
         sockets = transport.poll_count if transport.pending else 0
         sources = in_sync + (sockets > 0) + (bool(transport.pending) and transport.awaits_ring)
         # No one system call waits for several kinds of thing, so then nap, longer as the wait grows.
         if sources > 1 or (transport.pending and transport.awaits_connection):
             nap = min(nap, waited // 4)
         if sockets:
-            poll(transport.polls, sockets, nap)
+            poll(transport.polls, sockets, min(nap, _LONGEST_POLL))
         else:
             futex_wait(bell.rung, rung, nap)
     get_up(bell)
@@ -65,8 +67,7 @@ def wait_until(
             if waited < YIELD_NANOSECONDS:
                 yield_core()
             else:
-                nap = min(transport.next_look - moment, patience - waited)
-                moved = _sleep(transport, word, value, setter != NO_RANK, nap, waited)
+                moved = _sleep(transport, word, value, setter != NO_RANK, patience - waited, waited)
     return True
 
 
@@ -74,3 +75,11 @@ def wait_until(
 def wait(transport: Transport, batch: Batch) -> None:
     if batch.finished.value < batch.posted:
         wait_until(transport, batch.finished, batch.posted)
+
+
+@early
+@compiled
+def wake(transport: Transport) -> None:
+    """From another thread."""
+    ring(transport.segment.bell)
+    ring(transport.seat.bell)

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,8 @@ from ..algorithms.engine import Engine
 from ..backends.routing import Options
 from ..calls.dispatcher import Dispatcher, Turn
 from ..control.agreement import Decision
-from ..control.channel import Channel
+from ..control.channel import Channel, reason_for
+from ..control.liveness import Failure
 from ..control.node import Node
 from ..transport.connections import Connections
 from ..transport.shm import cross_memory
@@ -86,6 +88,15 @@ def _channel(node: Node, rank: int, decision: Decision, timeout: float | None) -
     return Channel(node, timeout)
 
 
+def _renumbered(
+    error: errors.RankError, channel: Channel, parent: Channel, ranks: list[int]
+) -> errors.RankError:
+    """An error of a world that is forming, as the caller knows its ranks. `ranks` are their old numbers."""
+    names = {channel.node.name(rank): parent.node.name(ranks[rank]) for rank in error.ranks}
+    text = re.sub("|".join(map(re.escape, names)), lambda match: names.get(match[0], ""), str(error))
+    return type(error)(text, [ranks[rank] for rank in error.ranks])
+
+
 def _place(color: Any, key: Any, rank: int) -> tuple[int, int] | None:
     try:
         return (
@@ -119,9 +130,20 @@ def _split(parent: Membership, color: Any, key: Any) -> Membership | None:
     try:
         return replace(form(channel, parent.options, parent=parent), parent_ranks=ranks)
     except BaseException as error:
-        channel.give_up(error)
-        channel.close()
-        raise
+        with contextlib.closing(channel):
+            channel.give_up(error)
+            if isinstance(error, errors.RankError) and not isinstance(error, errors.MismatchError):
+                raise _cause(_renumbered(error, channel, parent.channel, ranks), parent.channel) from None
+            if not isinstance(error, errors.Error):
+                parent.channel.give_up(error)
+            raise
+
+
+def _cause(error: errors.RankError, parent: Channel) -> errors.RankError:
+    """Of a failed split. A rank may be unable to reach its new world, so it tells the old one why."""
+    if isinstance(error, errors.CollectiveTimeoutError) or error.ranks == [parent.rank]:
+        parent.liveness.fail(Failure.of(type(error), str(error), error.ranks))
+    return failure.error() if (failure := parent.awaited_failure()) else error
 
 
 class Shrinking:
@@ -137,11 +159,14 @@ class Shrinking:
 
     def finish(self, parent: Membership, min_size: int) -> Membership:
         while True:
-            node = self._node = self._node or Node(self._channel.node.endpoint)
+            try:
+                node = self._node = self._node or Node(self._channel.node.endpoint)
+            except (OSError, RuntimeError, MemoryError) as error:
+                raise parent.channel.own_failure(f"it cannot listen: {reason_for(error)}").error() from error
             try:
                 decision = self._channel.await_survivors(node.member)
-            except errors.CollectiveTimeoutError as error:
-                raise self._late(parent, error) from None
+            except errors.RankError as error:
+                raise self._for_caller(parent.channel, error) from None
             ranks = [self._ranks[rank] for rank in decision.members]
             if self._channel.rank not in decision.members:
                 text = (
@@ -159,8 +184,8 @@ class Shrinking:
                 membership = form(channel, parent.options, parent=parent)
             except errors.RankFailedError:
                 continue
-            except errors.CollectiveTimeoutError as error:
-                raise self._late(parent, error) from None
+            except errors.RankError as error:
+                raise self._for_caller(parent.channel, error) from None
             except BaseException as error:
                 channel.give_up(error)
                 raise
@@ -170,11 +195,13 @@ class Shrinking:
                 tracker.moved(channel.rank, channel.size, node.world, node.member)
             return replace(membership, tracker=tracker, parent_ranks=ranks)
 
-    def _late(self, parent: Membership, error: errors.RankError) -> errors.RankError:
-        """The same timeout, with the ranks numbered as the caller knows them."""
-        late = [self._ranks[rank] for rank in error.ranks]
-        text = f"shrink() waited {parent.channel.timeout:g} s for {parent.channel.names(late)}"
-        return errors.CollectiveTimeoutError(text, late)
+    def _for_caller(self, parent: Channel, error: errors.RankError) -> errors.RankError:
+        error = _renumbered(error, self._channel, parent, self._ranks)
+        if isinstance(error, errors.CollectiveTimeoutError):
+            return type(error)(
+                f"shrink() waited {parent.timeout:g} s for {parent.names(error.ranks)}", error.ranks
+            )
+        return error
 
     def close(self) -> None:
         for channel in self._passed:

@@ -7,7 +7,7 @@ import socket
 
 from numbacoll_tracker.protocol import Message, field
 
-from ...control import wire
+from ...control import shortage, wire
 from ...control.channel import Channel
 from ...control.node import local_address
 from ...control.wire import PEER_ERRORS, Wire
@@ -28,7 +28,7 @@ class Handover:
         self._count += 1
         try:
             return self._channel.wait(self._node.post(self._map(self._count, size, local)), call)
-        except (*PEER_ERRORS, MemoryError) as error:
+        except (*PEER_ERRORS, MemoryError, shortage.Shortage) as error:
             if isinstance(error, ConnectionError):
                 raise self._channel.cause(local[0]) from None
             raise self._channel.abort(f"cannot share memory: {error}").error() from error
@@ -43,7 +43,8 @@ class Handover:
             with contextlib.closing(await wire.dial(address, self._node.key, request)) as peer:
                 descriptor = await peer.receive_descriptor()
         else:
-            descriptor = create_shared(size)
+            with shortage.told_apart():
+                descriptor = create_shared(size)
         try:
             if self._node.rank == local[0]:
                 served: asyncio.Queue[None] = asyncio.Queue()
@@ -59,5 +60,6 @@ class Handover:
         number = field(request, "number", int)
         descriptor, served = await asyncio.shield(self._offer(number))
         if number in self._offers and peer.sock.family == socket.AF_UNIX:
-            socket.send_fds(peer.sock, [b"\0"], [descriptor])
+            with shortage.told_apart():
+                socket.send_fds(peer.sock, [b"\0"], [descriptor])
             served.put_nowait(None)

@@ -6,7 +6,7 @@ other end's load acquires them.
 
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_add, atomic_load, atomic_store, copy_bytes, on_stack
-from ...jit.system import IoVector, read_process
+from ...jit.system import IoVector, last_error, read_process
 from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, write
 from .. import news
 from ..state import Frame, Ring, Transfer, Transport
@@ -48,7 +48,7 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
         count = read_process(transfer.link.seat.pid, here, 1, there, 1, 0)
         # A lender that gives up says so before its caller can touch the array.
         if count <= 0 or atomic_load(transport.segment.abandoned):
-            news.broken(transport, transfer.peer)
+            news.broken(transport, transfer.peer, last_error() if count < 0 else 0)
         if staged:
             write(transfer.buffer, transfer.offset, here.start, count)
         transfer.offset += count

@@ -5,13 +5,13 @@ import socket
 
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_load, on_stack
-from ...jit.system import IoVectors, SocketMessage, recv, sendmsg, should_retry
+from ...jit.system import IoVectors, SocketMessage, last_error, recv, sendmsg, should_retry
 from ...kernels.cpu.copies import address_in, read, write
 from .. import news
 from ..state import LOST, STAGING_BYTES, UNOPENED, Frame, Transfer, Transport
 
 _SOCKET_STEP = 1 << 20  # for one system call, so that one direction does not starve the other
-_SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
 
 
@@ -51,7 +51,7 @@ def advance(transport: Transport, transfer: Transfer) -> int:
     if state == UNOPENED:
         news.connect(transport, transfer.purpose, transfer.peer)
     elif state == LOST:
-        news.broken(transport, transfer.peer)
+        news.broken(transport, transfer.peer, 0)
     if state <= UNOPENED:
         transport.awaits_connection = True
         return 0
@@ -59,7 +59,7 @@ def advance(transport: Transport, transfer: Transfer) -> int:
         _send(transport, transfer, state - 1) if transfer.sends else _receive(transport, transfer, state - 1)
     )
     if count == 0 or (count < 0 and not should_retry()):
-        news.broken(transport, transfer.peer)
+        news.broken(transport, transfer.peer, last_error() if count else 0)
     entry = transport.polls[transport.poll_count]
     entry.descriptor, entry.events = state - 1, _WRITABLE if transfer.sends else _READABLE
     transport.poll_count += 1

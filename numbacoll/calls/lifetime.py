@@ -1,0 +1,75 @@
+"""The end of a communicator that its user has not closed: once it has been dropped, or at exit."""
+
+import atexit
+import contextlib
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+
+from numbacoll_tracker.protocol import plain
+
+from .. import errors
+from .dispatcher import Busy, Dispatcher
+
+MAX_REASON = 2000
+
+_open: set["Lifetime"] = set()
+
+
+class Lifetime:
+    """It refers to its `communicator` weakly. Handles and programs keep that alive."""
+
+    def __init__(self, communicator: object, dispatcher: Dispatcher, close: Callable[[], None]) -> None:
+        self._dispatcher, self._close = dispatcher, close
+        self._closer: threading.Thread | None = None
+        dispatcher.communicator = weakref.ref(communicator)
+        self._finalizer = weakref.finalize(communicator, self._on_drop, repr(communicator))
+        self._finalizer.atexit = False
+        _open.add(self)
+
+    def abort(self, reason: object) -> None:
+        if not self._dispatcher.unusable:
+            self._dispatcher.background.failure_is_known = True
+            self._dispatcher.channel.abort(plain(str(reason)[:MAX_REASON]))
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Close it, after telling the other ranks of the `error` that has ended its use."""
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+            self.abort(f"{type(error).__name__}: {error}".removesuffix(": "))
+        was_open = not self._dispatcher.unusable
+        if was_open:
+            self._dispatcher.locally("close", self._close)
+        self._finalizer.detach()
+        _open.discard(self)
+        if was_open:
+            self._dispatcher.background.raise_unreported()
+
+    def _end_unattended(self, error: BaseException | None = None) -> None:
+        try:
+            self.end(error)
+        except Busy:
+            pass  # a daemon thread is still inside a call
+        except errors.Error as unreported:
+            warnings.warn(f"a started call failed, and was never waited for: {unreported}", RuntimeWarning, 1)
+
+    def _on_drop(self, name: str) -> None:
+        """The collector may call this on any thread, the communicator's own too, so another one closes."""
+        if self._dispatcher.unusable:
+            return
+        self._closer = threading.Thread(target=self._end_unattended, name="numbacoll-close", daemon=False)
+        with contextlib.suppress(RuntimeError):  # no thread can start, so it is left for the exit
+            self._closer.start()
+        warnings.warn(f"unclosed {name}; call close(), or use it in a `with` block", ResourceWarning, 3)
+
+    def end_at_exit(self) -> None:
+        if self._closer and self._closer.is_alive():
+            self._closer.join()
+        self._end_unattended(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+
+@atexit.register
+def _end_all() -> None:
+    for lifetime in list(_open):
+        lifetime.end_at_exit()

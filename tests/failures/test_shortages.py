@@ -1,0 +1,127 @@
+"""A rank that runs short of something is the one named, and a dropped communicator frees what it held."""
+
+import gc
+import os
+import re
+import threading
+import warnings
+
+import numpy as np
+import pytest
+
+import numbacoll as nc
+from ranks import wait_until
+from shortages import short_of
+
+CALLS = {
+    "ring": lambda comm: comm.sendrecv(np.ones(3), (comm.rank + 1) % 3, np.ones(3), (comm.rank - 1) % 3),
+    "empty": lambda comm: comm.empty(1 << 22, np.float64),
+    "split": lambda comm: comm.split(0, key=(comm.rank + 1) % 3).close(),
+    "started": lambda comm: comm.iallreduce(np.ones(3)).wait(),
+    "uneven": lambda comm: comm.allgatherv(np.broadcast_to(0.0, 1 << 23)),
+}
+REASONS = {"descriptors": "descriptors|open files", "memory": "(?i)memory|thread", "threads": "thread"}
+
+
+def _outcome(comm, call, kind, spare, victim):
+    """The ranks that are named, and the text. The victim may have its own error, which names nobody."""
+    comm.allgather_object(None)
+    try:
+        with short_of(kind, spare) if comm.rank == victim else warnings.catch_warnings():
+            CALLS[call](comm)
+            comm.barrier()
+    except Exception as error:
+        return getattr(error, "ranks", [comm.rank]), f"{type(error).__name__}: {error}"
+    return None
+
+
+def _check(outcomes, kind, victim):
+    for ranks, text in outcomes:
+        assert ranks == [victim] and re.search(REASONS[kind], text), outcomes
+        assert set(re.findall(r"rank (\d+) \(", text)) <= {str(victim)}
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize(
+    "call, kind, backend",
+    [
+        ("ring", "descriptors", "tcp"),
+        ("empty", "descriptors", "shm"),
+        ("empty", "memory", "shm"),
+        ("split", "threads", "shm"),
+        ("started", "threads", "shm"),
+        ("uneven", "memory", "tcp"),
+    ],
+)
+def test_every_rank_names_the_one_that_ran_short(run_ranks, call, kind, backend, victim):
+    _check(run_ranks(_outcome, 3, call, kind, 0, victim, backend=backend), kind, victim)
+
+
+@pytest.mark.parametrize("backend, victim", [("shm", 1), ("shm", 2), ("tcp", 1)])
+def test_a_split_names_it_as_the_caller_knows_it_wherever_it_runs_short(run_ranks, backend, victim):
+    def work(comm):
+        outcomes = []
+        for spare in range(14):
+            with comm.split(0) as parent:
+                outcomes.append(_outcome(parent, "split", "descriptors", spare, victim))
+            comm.barrier()
+        return outcomes
+
+    *failed, enough = zip(*run_ranks(work, 3, backend=backend))
+    assert enough == (None,) * 3 and all(failed[5])
+    for outcomes in filter(any, failed):
+        _check(outcomes, "descriptors", victim)
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("spare", [0, 4, 5])
+def test_a_shrink_that_runs_short_can_be_called_again(run_ranks, victim, spare):
+    def work(comm):
+        comm.barrier()
+        named = []
+        if comm.rank == victim:
+            with short_of("descriptors", spare), pytest.raises(nc.AbortedError) as caught:
+                comm.shrink()
+            assert re.search(REASONS["descriptors"], str(caught.value))
+            named += caught.value.ranks
+        while True:
+            try:
+                with comm.shrink() as again:
+                    return set(named) <= {victim} and again.allreduce(1)
+            except nc.AbortedError as error:
+                named += error.ranks
+
+    assert run_ranks(work, 3) == [3] * 3
+
+
+def _holdings():
+    return len(os.listdir("/proc/self/fd")), threading.active_count()
+
+
+def _drop(comm):
+    comm.iallreduce(np.ones(2)).wait()
+    before = _holdings()
+    with pytest.warns(ResourceWarning, match="unclosed <Communicator rank") as caught:
+        for _ in range(5):
+            assert comm.split(0).iallreduce(np.ones(2)).wait().tolist() == [2, 2]
+        gc.collect()
+    assert len(caught) == 5
+    wait_until(lambda: _holdings() == before)
+
+    other, x = comm.split(0), np.ones(2)
+    with other.record() as program:
+        other.allreduce(x)
+    with warnings.catch_warnings(action="error"):
+        del other
+        gc.collect()
+        program.run()
+    with pytest.warns(ResourceWarning):
+        del program
+        gc.collect()
+    wait_until(lambda: _holdings() == before)
+    comm.barrier()
+    return x.tolist()
+
+
+def test_a_dropped_communicator_is_closed_once_no_handle_or_program_needs_it(run_ranks):
+    assert run_ranks(_drop, 2) == [[2, 2]] * 2
