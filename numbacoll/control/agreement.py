@@ -20,6 +20,7 @@ from .node import Node
 from .wire import PEER_ERRORS, Wire
 
 _RECHECK_SECONDS = 2.5  # to reach a rank that has been reported lost; time for one repeated SYN
+_QUIET_SECONDS = 0.1  # with no offer, after which the rest are probed; a probe costs as much as an offer
 _LOOKAHEAD = 16  # candidates probed together, so that a lost host costs one wait and not one for each rank
 
 
@@ -97,9 +98,13 @@ class Agreement:
                 await self._next_change()
             offer.cancel()
         if not self._decision.done():
-            self._probe(rank for rank in range(self.node.size) if rank != me)
-            while self._undecided() and not self._decision.done():
-                await self._next_change()
+            self._probe(self._liveness.lost - {me})
+            while undecided := not self._decision.done() and self._undecided():
+                try:
+                    async with asyncio.timeout(_QUIET_SECONDS):
+                        await self._next_change()
+                except TimeoutError:
+                    self._probe(undecided)
             survivors = {
                 rank: offer for rank, offer in sorted(self._offers.items()) if rank not in self._gone
             }

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from numbacoll_tracker.membership import Member
@@ -24,7 +25,8 @@ T = TypeVar("T")
 
 TICK = 0.05  # how often a wait looks for signals and for news of failures
 TICK_NANOSECONDS = int(TICK * SECOND)
-_TICK_AFTER_A_DEATH = 2_000_000  # time enough for what the living have sent already to arrive
+_TICK_AFTER_A_DEATH = 1_000_000  # time enough for what the living have sent already to arrive
+_LONG_TICK = 0.25  # of a wait in Python, which signals and failures end by themselves
 _SHRINK = "shrink()"
 _CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
 
@@ -42,6 +44,10 @@ def reason_for(error: BaseException) -> str:
     return str(error) if isinstance(error, Shortage) else f"{type(error).__name__} {error}".strip()
 
 
+def _await_either(first: Future[Any], second: Future[Any], seconds: float | None) -> None:
+    concurrent.futures.wait([first, second], seconds, concurrent.futures.FIRST_COMPLETED)
+
+
 class Channel:
     def __init__(self, node: Node, timeout: float | None) -> None:
         """`node` has its place. Nothing waits for another rank, or serves one, until `connect`."""
@@ -51,13 +57,14 @@ class Channel:
         self.standing.tick.value = TICK_NANOSECONDS
         self.failure_hooks: list[Callable[[], None]] = []
         self.wake: Callable[[], None] = lambda: None  # a call that is asleep
+        self.is_replaced = False  # every survivor is in the next world, so none needs a goodbye
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
         self.liveness = Liveness(node, self._on_failure)
         self.agreement = Agreement(node, self.liveness)
         self._waiting: tuple[str | None, int | None] = (None, None)
         self._news: tuple[Failure | None, dict[int, int]] = (None, {})
         self._asked_at = -float("inf")
-        self._trouble = concurrent.futures.Future[BaseException]()
+        self._failed, self._trouble = Future[None](), Future[BaseException]()
         node.handlers["status"], node.on_trouble = self._on_status, self._on_trouble
 
     def connect(self, complete: bool) -> None:
@@ -77,6 +84,7 @@ class Channel:
         if failure.kind == errors.RankFailedError.__name__:
             self.standing.tick.value = _TICK_AFTER_A_DEATH
             self.wake()
+        self._failed.set_result(None)
         for hook in self.failure_hooks:
             hook()
 
@@ -143,6 +151,11 @@ class Channel:
             self.abort(reason)
             raise self.own_failure(reason).error() from None
 
+    def hurry_if_dead(self, awaited: int) -> None:
+        """Then nothing more will come, so the last look need not wait."""
+        if self.standing.tick.value == _TICK_AFTER_A_DEATH and awaited in self.liveness.lost:
+            self.standing.tick.value = 0
+
     def note_news(self) -> None:
         self._news = self.liveness.failure, dict(self.liveness.departed)
 
@@ -200,12 +213,16 @@ class Channel:
     def give_up(self, error: BaseException) -> None:
         self.abort(reason_for(error))
 
-    def wait(
-        self, future: concurrent.futures.Future[T], call: str, suspects: Callable[[], list[int]] = list
-    ) -> T:
+    def wait(self, future: Future[T], call: str, suspects: Callable[[], list[int]] = list) -> T:
         since = time.monotonic()
         with self.waiting():
-            while not concurrent.futures.wait([future], self.standing.tick.value / SECOND).done:
+            while True:
+                if self._failed.done():
+                    concurrent.futures.wait([future], self.standing.tick.value / SECOND)
+                else:
+                    _await_either(future, self._failed, _LONG_TICK)
+                if future.done():
+                    break
                 self.stalled(call, since, None, suspects)
         return future.result()
 
@@ -213,11 +230,10 @@ class Channel:
         """Agree on who is left. `member` is this rank's address in the next world."""
         self.abort("it called shrink()")  # the first cause stands; without one, this gets the others here
         self._waiting = _SHRINK, None  # from now on, since a rank that times out calls it again
-        self._trouble = concurrent.futures.Future()
+        self._trouble = Future()
         agreeing = self.node.post(self.agreement.agree(member))
         try:
-            either: list[concurrent.futures.Future[Any]] = [agreeing, self._trouble]
-            concurrent.futures.wait(either, self.timeout, concurrent.futures.FIRST_COMPLETED)
+            _await_either(agreeing, self._trouble, self.timeout)
             if agreeing.done():
                 return agreeing.result()
             if self._trouble.done():
@@ -233,6 +249,7 @@ class Channel:
 
     def close(self) -> None:
         self.before_goodbye.close()
-        self.node.post(self.liveness.leave(self.standing.entered)).result()
+        if not self.is_replaced:
+            self.node.post(self.liveness.leave(self.standing.entered)).result()
         self.node.close()
         self.after_goodbye.close()

@@ -15,10 +15,17 @@ from .node import Node
 from .wire import PEER_ERRORS, Wire
 
 GOODBYE_SECONDS = 1.0
+_SMALL_WORLD = 16
 _LINK_SECONDS = 1.0  # after which a neighbour that has not dialled is dialled, in case it is gone
 _ERRORS = {
     e.__name__: e for e in (errors.RankFailedError, errors.CollectiveTimeoutError, errors.AbortedError)
 }
+
+
+def _linked(rank: int, size: int) -> list[int]:
+    """Its neighbours. A large world has one ring, since a second costs a fifth of its forming."""
+    second_ring = {(rank + 2) % size, (rank - 2) % size} - {(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2}
+    return [peer for peer in neighbours(rank, size) if size <= _SMALL_WORLD or peer not in second_ring]
 
 
 class Failure(NamedTuple):
@@ -46,6 +53,7 @@ class Liveness:
         self._first = threading.Lock()
         self._peers: dict[Wire, int] = {}
         self._watched: set[int] = set()
+        self._aware: set[int] = set()  # they have told this rank of a failure
         self._changed = asyncio.Event()
         self._subtrees = 0
         self._goodbye: Message | None = None
@@ -56,7 +64,7 @@ class Liveness:
     async def assemble(self, complete: bool) -> None:
         """Link up with the neighbours. Unless the members are `complete`, pass them up the tree and down."""
         node, rank = self.node, self.node.rank
-        near = neighbours(rank, node.size)
+        near = _linked(rank, node.size)
         self._watch([peer for peer in near if peer < rank])
         checking = node.loop.call_later(_LINK_SECONDS, self._watch, near)
         await self._until(lambda: set(near) <= set(self._peers.values()))
@@ -71,7 +79,7 @@ class Liveness:
         self._tell({"members": list(node.members.items()), "up": False}, children)
 
     def unlinked(self) -> list[int]:
-        return sorted(set(neighbours(self.node.rank, self.node.size)) - set(self._peers.values()))
+        return sorted(set(_linked(self.node.rank, self.node.size)) - set(self._peers.values()))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -87,8 +95,11 @@ class Liveness:
                 self.failure = failure
                 self._on_failure(failure)
                 with contextlib.suppress(RuntimeError):  # closed meanwhile
-                    self.node.loop.call_soon_threadsafe(self._tell, {"failure": failure})
+                    self.node.loop.call_soon_threadsafe(self._spread)
             return self.failure
+
+    def _spread(self) -> None:
+        self._tell({"failure": self.failure}, set(self._peers.values()) - self._aware)
 
     def lose(self, rank: int, error: BaseException | None = None) -> Failure:
         self.lost.add(rank)
@@ -145,6 +156,7 @@ class Liveness:
                 self._changed.set()
             if news.get("failure"):
                 kind, text, ranks = news["failure"]
+                self._aware.add(self._peers[source])
                 if _ERRORS[kind] is not errors.AbortedError:
                     self.lost.update(ranks)
                 self.fail(Failure(kind, str(text), list(map(int, ranks))))

@@ -77,7 +77,7 @@ class Connections:
 
         layout = segment.Layout(len(topology.local))
         self._owned.append(mapping := self._handover.share(layout.size, topology.local, "joining"))
-        layout.install(transport, topology, mapping.address)
+        layout.install(transport, mapping.address)
         self.channel.wake = functools.partial(waiting.wake, transport)
         transport.page_map = -1
         with contextlib.suppress(OSError):  # large blocks then go through the rings
@@ -96,6 +96,7 @@ class Connections:
 
     def attend(self, peer: int) -> None:
         """Once in each tick of a call. It raises if the call cannot end."""
+        self.channel.hurry_if_dead(peer)
         if self._progress != self.transport.progress:
             self._progress, self._since, self._call = (
                 self.transport.progress,

@@ -22,8 +22,6 @@ from ..control.node import Node
 from ..transport.connections import Connections
 from ..transport.shm import cross_memory
 
-_JOINING_STEPS = (cross_memory.offer, cross_memory.probe)  # a collective follows each
-
 
 @dataclass
 class Membership:
@@ -55,13 +53,15 @@ def form(
     """The caller closes the channel if this raises. `init` gives the `tracker`, and the others a `parent`."""
     engine = Engine.new()
     connections = Connections(channel, engine)
-    channel.standing.entered = -len(_JOINING_STEPS)
+    # A collective follows each step. What a parent's ranks may do to each other, some of them may too.
+    steps = [cross_memory.offer] if parent else [cross_memory.offer, cross_memory.probe]
+    channel.standing.entered = -len(steps)
     channel.connect(complete=tracker is None)
     connections.connect(share_memory=options.backend != "tcp")
     engines.prepare(engine, connections)
     first_local_rank = parent.dispatcher.router.first_local_rank if parent else connections.machines.index
     dispatcher = Dispatcher(engine, connections, options, first_local_rank)
-    for step in _JOINING_STEPS:
+    for step in steps:
         if engine.local_size > 1:
             step(engine)
         channel.standing.entered += 1
@@ -73,7 +73,7 @@ def form(
             f"backend 'shm' needs one host, but {channel.names([0, stranger])} share no memory"
         )
     if engine.local_size > 1:
-        cross_memory.conclude(engine)
+        engine.cross_memory = parent.dispatcher.engine.cross_memory if parent else cross_memory.works(engine)
     try:
         dispatcher.router.start()
     except BaseException:
@@ -190,6 +190,7 @@ class Shrinking:
                 channel.give_up(error)
                 raise
             self._passed.pop()
+            parent.channel.is_replaced = True
             tracker, parent.tracker = parent.tracker, None
             if tracker:
                 tracker.moved(channel.rank, channel.size, node.world, node.member)

@@ -44,6 +44,6 @@ def probe(transport: Transport) -> None:
     transport.seat.can_read = all(can_read(transport, seat) for seat in _seats(transport))
 
 
-def conclude(transport: Transport) -> None:
+def works(transport: Transport) -> bool:
     """After the second sync, all of the host's ranks reach the same answer."""
-    transport.cross_memory = all(seat.can_read for seat in _seats(transport))
+    return all(seat.can_read for seat in _seats(transport))

@@ -2,9 +2,10 @@
 
 import mmap
 
+from ...jit.functions import compiled, early
 from ...jit.structs import round_up
-from ..state import COLLECTIVES, DESK_BYTES, MESSAGES, SLOT_STRIDE, Ring, Seat, Segment, Transport
-from ..topology import Topology
+from ..state import DESK_BYTES, MESSAGES, SLOT_STRIDE, Ring, Seat, Segment, Transport
+from .board import local_rank
 
 
 class Layout:
@@ -15,22 +16,27 @@ class Layout:
         self._boards = round_up(Segment.BYTES + local_size * Seat.BYTES, mmap.PAGESIZE)
         self._desks = self._boards + 2 * local_size * SLOT_STRIDE
         self._rings = round_up(self._desks + 2 * DESK_BYTES, mmap.PAGESIZE)
-        self.size = self._ring(MESSAGES + 1, 0, 0)
+        self.size = self._rings + (MESSAGES + 1) * local_size**2 * (Ring.BYTES + self._ring_bytes)
 
-    def _ring(self, purpose: int, source: int, target: int) -> int:
-        number = (purpose * self._count + source) * self._count + target
-        return self._rings + number * (Ring.BYTES + self._ring_bytes)
-
-    def install(self, transport: Transport, topology: Topology, start: int) -> None:
+    def install(self, transport: Transport, start: int) -> None:
         """Point the transport at a segment that this process has mapped at `start`."""
-        seats = [Seat(start + Segment.BYTES + index * Seat.BYTES) for index in range(self._count)]
-        transport.segment, transport.seat = Segment(start), seats[topology.index]
+        transport.segment = Segment(start)
         transport.next_board = start + self._boards
         transport.last_board = transport.next_board + self._count * SLOT_STRIDE
         transport.desks, transport.ring_bytes = start + self._desks, self._ring_bytes
-        for purpose in (COLLECTIVES, MESSAGES):
-            for index, peer in enumerate(topology.local):
-                link = transport.links[purpose * topology.size + peer]
-                link.seat = seats[index]
-                link.outgoing.ring = Ring(start + self._ring(purpose, topology.index, index))
-                link.incoming.ring = Ring(start + self._ring(purpose, index, topology.index))
+        _link_up(transport, start + self._rings)
+
+
+@early
+@compiled
+def _link_up(transport: Transport, rings: int) -> None:
+    """The rings lie by purpose, then by source, and then by target."""
+    count, mine, stride = transport.local_size, transport.index, Ring.BYTES + transport.ring_bytes
+    seats = transport.segment.address + Segment.BYTES
+    transport.seat = Seat(seats + mine * Seat.BYTES)
+    for purpose in range(MESSAGES + 1):
+        for index in range(count):
+            link = transport.links[purpose * transport.size + local_rank(transport, index)]
+            link.seat = Seat(seats + index * Seat.BYTES)
+            link.outgoing.ring = Ring(rings + ((purpose * count + mine) * count + index) * stride)
+            link.incoming.ring = Ring(rings + ((purpose * count + index) * count + mine) * stride)
