@@ -55,6 +55,21 @@ assert ranks == [comm.world_size - 1] and rest.allreduce(1) == comm.world_size -
 print(named, shrunk)
 """
 
+_GLOO_FAIL = """
+import os, time, torch, torch.distributed as dist
+rank, size = int(os.environ["NUMBACOLL_RANK"]), int(os.environ["NUMBACOLL_WORLD_SIZE"])
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("gloo", os.environ["STORE"], rank=rank, world_size=size)
+dist.all_reduce(x := torch.zeros(1000))
+print("ready", flush=True)
+try:
+    while True:
+        dist.all_reduce(x)
+except RuntimeError:
+    print(time.monotonic(), time.monotonic(), flush=True)
+os._exit(0)  # Gloo's other ranks learn of a failure only as their own peers go
+"""
+
 
 def _ranks(
     program: str, env: dict[str, str], prefixes: Sequence[list[str]], stack: contextlib.ExitStack
@@ -136,32 +151,37 @@ def start(options: Namespace) -> None:
     )
 
 
-def _failure(silent: bool) -> list[float]:
+def _failure(size: int, silent: bool = False, gloo: bool = False) -> list[float]:
+    """In ms: from the fault until the last survivor has its error, and from then until all have shrunk."""
     with contextlib.ExitStack() as stack:
         hosts = stack.enter_context(namespaces.Hosts(3)) if silent else None
         env = (hosts.tracker() if hosts else _tracker(stack))[1]
-        *survivors, victim = _ranks(
-            _FAIL, env, [hosts.prefix(h) for h in (0, 0, 1, 2)] if hosts else [[]] * 8, stack
-        )
+        env["STORE"] = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/store"
+        prefixes = [hosts.prefix(h) for h in (0, 0, 1, 2)] if hosts else [[]] * size
+        *survivors, victim = _ranks(_GLOO_FAIL if gloo else _FAIL, env, prefixes, stack)
         for process in (*survivors, victim):
             assert process.stdout and process.stdout.readline() == "ready\n"
         time.sleep(0.5)
         began = time.monotonic()
         hosts.cut(2) if hosts else victim.send_signal(signal.SIGKILL)
         named, shrunk = map(max, zip(*(map(float, p.communicate()[0].split()) for p in survivors)))
-        return [named - began, shrunk - named]
+        return [1000 * (named - began), 1000 * (shrunk - named)]
 
 
 def failures(options: Namespace) -> None:
-    cases = {"One of 8 ranks is killed": [_failure(False) for _ in range(options.rounds)]}
+    def medians(rounds: int, size: int, **how: bool) -> list[float]:
+        samples = [_failure(size, **how) for _ in range(min(rounds, options.rounds))]
+        return list(map(statistics.median, zip(*samples)))
+
+    rows = [
+        [f"One of {size} ranks is killed", *medians(9, size), medians(3, size, gloo=True)[0]]
+        for size in (3, 8)
+    ]
+    rows.append(["One of 128 ranks is killed", *medians(3, 128), ""])
     if not (reason := namespaces.unavailable()):
-        cases["One of 3 hosts falls silent"] = [_failure(True) for _ in range(min(options.rounds, 2))]
-    rows = ([name, *map(statistics.median, zip(*samples))] for name, samples in cases.items())
-    table(
-        "Seconds",
-        ["Fault", "Until the last survivor names it", "From then until `shrink()` has returned on all"],
-        rows,
-    )
+        rows.append(["One of 3 hosts falls silent", *medians(2, 4, silent=True), ""])
+    columns = ["Until the last survivor names it", "From then until `shrink()` has returned on all"]
+    table("Milliseconds", ["Fault", *columns, "Until Gloo's last survivor raises"], rows)
     if reason:
         print(f"No silent host: {reason}")
 
