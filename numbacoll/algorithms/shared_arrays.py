@@ -2,9 +2,9 @@
 
 from ..arrays.buffers import Buffer
 from ..jit.functions import compiled, inline
-from ..jit.intrinsics import atomic_load
 from ..jit.structs import Array, Inline, Struct
 from ..transport import news
+from ..transport.shm import abandonment
 from ..transport.shm.board import outbox
 from .call_check import meet, posted, publish
 from .engine import Engine
@@ -65,5 +65,5 @@ def target_of(engine: Engine, rank: int) -> int:
 def let_go(engine: Engine) -> None:
     """No rank may reuse its arrays while another still works on them. One that gave up may have."""
     meet(engine)
-    if atomic_load(engine.segment.abandoned):
+    if abandonment.is_declared(engine):
         news.abandoned(engine)

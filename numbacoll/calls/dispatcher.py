@@ -18,6 +18,7 @@ from ..fused import recording
 from ..jit.structs import PyObject
 from ..numerics.ops import signature
 from ..transport.connections import Connections
+from ..transport.shm import abandonment
 from . import composite, descriptions, doors, messages, mismatch, objects, queue
 from .background import Background, Handle
 from .call import BINDING, IN_STEP, MESSAGE, OPEN, OUTSIDE, STARTED, Call, Shared
@@ -154,7 +155,7 @@ class Dispatcher:
     def give_up(self, error: BaseException) -> None:
         """This rank has left a call half done, so it can never be in step again."""
         if not self.unusable:
-            self.engine.segment.abandoned.value = 1
+            abandonment.declare(self.engine)
             self.channel.give_up(error)
 
     def settle(self, error: BaseException, address: int, is_queued: bool, interrupted: bool) -> BaseException:

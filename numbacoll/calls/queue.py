@@ -40,9 +40,11 @@ def _lock(queue: Queue) -> None:
 @inline
 def _drop_finished(queue: Queue) -> None:
     """With the GIL. The count goes first, since freeing a call's arrays may run any code."""
-    count = atomic_load(queue.finished) - queue.dropped
-    if count:
+    if atomic_load(queue.finished) != queue.dropped:
+        _lock(queue)  # a free-threaded Python has no GIL
+        count = atomic_load(queue.finished) - queue.dropped
         queue.dropped += count
+        atomic_release(queue.lock, 0)
         py.replace_items(queue.owners, 0, count, py.NULL)
 
 

@@ -13,6 +13,7 @@ from ..jit import cpython as py
 from ..jit.functions import callback, compiled, early, inline, text
 from ..jit.intrinsics import address_of, atomic_load, atomic_store, call_at, on_stack
 from ..jit.structs import PyObject
+from ..transport.shm import abandonment
 from .call import BINDING, COLLECTIVE, IN_STEP, INNER, LOCAL, OPEN, RECORDED, STARTED, Call, Method, Shared
 
 _SETTLE = text("settle")
@@ -131,5 +132,5 @@ def recover(call: Call, is_queued: bool = False) -> PyObject:
     if not settled and call.stage != IN_STEP and not call.shared.unusable:
         # Python cannot run at all, as at the limit of recursion. The next call or the close tells the others.
         atomic_store(call.engine.standing.failed, 1)
-        atomic_store(call.engine.segment.abandoned, 1)
+        abandonment.declare(call.engine)
     return args[1]

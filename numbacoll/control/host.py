@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-import socket
-import sys
-from pathlib import Path
+
+from ..jit import system
 
 
 def identity() -> str:
@@ -12,8 +11,5 @@ def identity() -> str:
 
     That takes an abstract Unix socket, so the same kernel and network namespace, and the same user.
     """
-    if sys.platform != "linux":
-        return socket.gethostname()
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    namespace = os.stat("/proc/thread-self/ns/net").st_ino
-    return hashlib.sha256(f"{boot} {namespace} {os.geteuid()}".encode()).hexdigest()[:16]
+    text = f"{system.boot()} {system.namespace('net')} {os.geteuid()}"
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

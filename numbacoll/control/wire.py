@@ -4,12 +4,12 @@ import asyncio
 import errno
 import os
 import socket
-import struct
 
 from numbacoll_tracker import protocol, sockets
 from numbacoll_tracker.handshake import Responder
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused
 
+from ..jit.system import user_of_peer
 from . import shortage
 
 PEER_ERRORS = (OSError, ProtocolError, Refused)
@@ -68,8 +68,7 @@ async def readable(sock: socket.socket) -> None:
 
 
 def check_same_user(sock: socket.socket) -> None:
-    _, user, _ = struct.unpack("3I", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    if user != os.geteuid():
+    if user_of_peer(sock) != os.geteuid():
         raise Refused("the local socket's peer is another user")
 
 

@@ -15,6 +15,9 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
 _SOURCES = ("jit", "numerics", "arrays", "kernels", "control", "transport", "algorithms", "fused", "calls")
+# Numba's settings that do not change the code.
+_IDLE_SETTINGS = ("NUMBA_NUM_THREADS", "NUMBA_THREADING", "NUMBA_CACHE", "NUMBA_CUDA", "NUMBA_DISABLE_JIT")
+_STALE_SECONDS = 14 * 86_400
 _LOCK_SECONDS = 10.0  # whoever holds an entry for longer may be stopped, so compile it too
 
 
@@ -37,7 +40,34 @@ def _generation() -> str:
         spec = importlib.util.find_spec(library)
         assert spec and spec.origin
         sources.update(Path(spec.origin).with_name("_version.py").read_bytes())
+    settings = [
+        (name, value)
+        for name, value in sorted(os.environ.items())
+        if name.startswith("NUMBA_") and not name.startswith(_IDLE_SETTINGS)
+    ]
+    sources.update(repr(settings).encode())
+    with contextlib.suppress(OSError):
+        sources.update(Path(".numba_config.yaml").read_bytes())
     return sources.hexdigest()[:16]
+
+
+@functools.cache
+def _folder(root: Path) -> Path:
+    """This generation's, marked as being in use. The first to use a generation removes the stale ones."""
+    folder = root / _generation()
+    with contextlib.suppress(OSError):
+        os.utime(folder) if folder.exists() else _prune(root)
+    return folder
+
+
+def _prune(root: Path) -> None:
+    """Only what has the cache's own names, since the user may keep other things there."""
+    for folder in root.glob("[0-9a-f]" * 16):
+        if time.time() - folder.stat().st_mtime > _STALE_SECONDS:
+            for entry in folder.glob("[0-9a-f]" * 32 + "*"):
+                entry.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 def _read(path: Path) -> bytes | None:
@@ -52,7 +82,7 @@ def _read(path: Path) -> bytes | None:
 
 def _write(path: Path, code: bytes) -> None:
     with contextlib.suppress(OSError):
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=path.name, delete=False) as file:
             file.write(hashlib.sha256(code).digest() + code)
         os.replace(file.name, path)
 
@@ -75,7 +105,7 @@ def _turn(path: Path) -> Iterator[None]:
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, which must name the target too; built now if there is none."""
-    path = directory() / _generation() / digest(key)
+    path = _folder(directory()) / digest(key)
     if (code := _read(path)) is None:
         with _turn(path):
             if (code := _read(path)) is None:

@@ -1,14 +1,15 @@
 """From a Python function to an object file, by way of Numba. Imported only when the cache lacks one."""
 
+import contextlib
 import ctypes
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
-from numba.core import codegen, compiler, typed_passes, untyped_passes
+from numba.core import codegen, compiler, config, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
@@ -35,6 +36,17 @@ define {{i64, i1}} @"{symbol}"({parameters}) {{
 """
 
 
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """`NUMBA_DISABLE_JIT` is for debugging the user's own code. Ours cannot run uncompiled."""
+    with global_compiler_lock:
+        was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT = was_disabled
+
+
 def _wrapped(text: str, inner: str, count: int, symbol: str) -> llvm.ModuleRef:
     words = [f"i64 %p{i}" for i in range(count)]
     arguments = "".join(f", {word}" for word in words)
@@ -50,6 +62,7 @@ def _export_only(module: llvm.ModuleRef, symbol: str) -> None:
             value.linkage = "internal"
 
 
+@compiling()
 def compile_kernel(function: Callable[..., Any], symbol: str, standalone: bool) -> bytes:
     """A function of integers, which may call whatever Numba can compile.
 
@@ -122,7 +135,7 @@ def _module_of(declaration: Declaration[..., Any], symbol: str) -> llvm.ModuleRe
     return module
 
 
-@global_compiler_lock
+@compiling()
 def compile_declared(declaration: Declaration[..., Any], symbol: str) -> bytes:
     """A `compiled` function, with the `inline` ones that it calls."""
     module, machine = _module_of(declaration, symbol), linker.target_machine()

@@ -17,10 +17,13 @@ BOOL, INT, FLOAT, COMPLEX, STR, BYTES, TUPLE, LIST, DICT = (
 )
 
 
+IS_FREE_THREADED = int(object.__basicsize__ == 32)
+
+
 class Header(Struct):
     """What every object begins with."""
 
-    if object.__basicsize__ == 32:  # free-threaded
+    if IS_FREE_THREADED:
         thread: int
         local_references: int
     references: int
@@ -383,9 +386,19 @@ def without_gil(function: int, first: int, second: int = 0, third: int = 0) -> N
 # Tables that Python fills on first use, and compiled code reads. Their values are addresses.
 
 
+@external("PyDict_GetItemRef")
+def _get_dict_item(table: PyObject, key: PyObject, item: Objects) -> Int32:
+    """From Python 3.13."""
+
+
 @inline
 def recall(table: PyObject, key: PyObject) -> int:
     """0 if there is none."""
+    if IS_FREE_THREADED:  # another thread may replace a borrowed item
+        found = on_stack(Objects)
+        address = as_word(found[0]) if _get_dict_item(table, key, found) > 0 else 0
+        decref(found[0])
+        return address
     item = dict_item(table, key)
     return as_word(item) if item else 0
 

@@ -54,9 +54,16 @@ def atomic_claim(word: Atomic, value: int) -> bool:
     """Store `value` if the word is 0, and say whether it was."""
 
 
+@intrinsic(lambda b: b.fence("seq_cst"))
+def fence() -> None:
+    """No plain load or store passes it, in either direction."""
+
+
 def _relax(b: ir.IRBuilder) -> None:
     if b.module.triple.startswith("x86"):
         call_symbol(b, "llvm.x86.sse2.pause", ir.VoidType())
+    elif b.module.triple.startswith("aarch64"):
+        call_symbol(b, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # yield
 
 
 @intrinsic(_relax)

@@ -22,9 +22,10 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 @functools.cache
 def target() -> tuple[str, str]:
     """The CPU's name and features, as Numba chooses them."""
-    name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    default = "" if name.lower() == "generic" else llvm.get_host_cpu_features().flatten()
-    return name, os.environ.get("NUMBA_CPU_FEATURES", default)
+    chosen = os.environ.get("NUMBA_CPU_NAME", "")
+    # LLVM also calls a CPU "generic" if it does not know it, but still knows its features.
+    default = "" if chosen.lower() == "generic" else llvm.get_host_cpu_features().flatten()
+    return chosen or llvm.get_host_cpu_name(), os.environ.get("NUMBA_CPU_FEATURES", default)
 
 
 def target_machine() -> llvm.TargetMachine:
@@ -68,7 +69,7 @@ def load(key: str | None, build: Callable[[str], bytes]) -> int:
             code = build(symbol)
         else:
             symbol = f"numbacoll_{cache.digest(key)}"
-            code = cache.fetch(f"{key} {target()}", lambda: build(symbol))
+            code = cache.fetch(f"{key} {llvm.get_process_triple()} {target()}", lambda: build(symbol))
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         address = _engine().get_function_address(symbol)

@@ -1,11 +1,22 @@
-"""The C library and the kernel, as compiled code calls them."""
+"""All that is particular to Linux: its calls as compiled code makes them, and then as Python does.
 
+Nothing here is looked up before its first use, so that other systems get as far as `check`.
+"""
+
+import ctypes
 import errno
+import fcntl
 import mmap
+import os
 import platform
+import socket
+import struct
 import sys
+import termios
 import time
+from pathlib import Path
 
+from ..errors import Error
 from .functions import external, inline
 from .intrinsics import on_stack
 from .structs import Array, Atomic, Inline, Int32, Struct, UInt16, Words
@@ -15,7 +26,21 @@ _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _CLOCK = time.CLOCK_MONOTONIC
 _AGAIN, _INTERRUPTED = errno.EAGAIN, errno.EINTR
 _PAGEMAP_SCAN, _PAGE_IS_HUGE, _PAGE = 0xC0606610, 1 << 6, mmap.PAGESIZE
+_INTERFACE_ADDRESS = 0x8915
 SECOND = 1_000_000_000
+NO_SIGPIPE = 0x4000
+
+# A Python that was built for an old C library lacks these names, and `os.memfd_create`.
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _SEAL_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1, 2, 4
+
+
+def check() -> None:
+    if sys.platform != "linux":
+        raise Error(f"numbacoll's communicators need Linux, not {sys.platform}; use a Linux container or VM")
+
+
+# For compiled code
 
 
 class Timespec(Struct):
@@ -78,7 +103,7 @@ def _futex(number: int, word: Atomic, operation: int, value: int, timeout: Times
 def _ppoll(entries: Array[Inline[PollEntry]], count: int, timeout: Timespec, signals: int) -> Int32: ...
 
 
-@external("__error" if sys.platform == "darwin" else "__errno_location")
+@external("__errno_location")
 def _errno() -> Array[Int32]: ...
 
 
@@ -147,3 +172,84 @@ def futex_wait(word: Atomic, seen: int, nanoseconds: int) -> None:
 @inline
 def futex_wake(word: Atomic) -> None:
     _futex(_SYS_FUTEX, word, _FUTEX_WAKE, 0x7FFFFFFF, Timespec(0))
+
+
+# For Python
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_Long = ctypes.c_int64
+
+
+def create_shared(size: int) -> int:
+    """A descriptor of nameless memory. It cannot leak, and sealed, it cannot shrink under a reader."""
+    if (descriptor := _libc.memfd_create(b"numbacoll", _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SEALS | _SEAL_SHRINK | _SEAL_GROW)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def map_memory(size: int, descriptor: int) -> int:
+    """Its address. It is private if the descriptor is negative."""
+    flags = mmap.MAP_SHARED if descriptor >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    address = _libc.mmap(None, _Long(size), mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, _Long(0))
+    if address == -1:
+        raise MemoryError(f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
+    return address
+
+
+def unmap_memory(address: int, size: int) -> None:
+    _libc.munmap(_Long(address), _Long(size))
+
+
+def word_of_process(pid: int, address: int) -> int:
+    """0 if it cannot be read."""
+    found = _Long()
+    here, there = (_Long * 2)(ctypes.addressof(found), 8), (_Long * 2)(address, 8)
+    _libc.process_vm_readv(pid, here, _Long(1), there, _Long(1), _Long(0))
+    return found.value
+
+
+def open_page_map() -> int:
+    return os.open("/proc/self/pagemap", os.O_RDONLY)
+
+
+def boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def namespace(kind: str) -> int:
+    """This thread's."""
+    return os.stat(f"/proc/thread-self/ns/{kind}").st_ino
+
+
+def about_process(pid: int | str, name: str) -> str:
+    """One of its files in `/proc`. Empty if the process is gone, or hides it."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def cores_of(pid: int) -> set[int]:
+    """Those that it may run on."""
+    return os.sched_getaffinity(pid) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
+def user_of_peer(sock: socket.socket) -> int:
+    return struct.unpack("3I", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+
+
+def unsent_bytes(sock: socket.socket) -> int:
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def address_of_interface(name: str) -> str:
+    with socket.socket() as probe:
+        reply = fcntl.ioctl(probe, _INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
+    return socket.inet_ntoa(reply[20:24])

@@ -15,9 +15,9 @@ GRACE_SECONDS = 2.0  # after a failure, for the other ranks to report what they 
 _trackers: dict[str, Tracker] = {}
 
 
-def start_tracker(host: str, world_size: int) -> dict[str, Any]:
+def start_tracker(host: str, world_size: int, advertise: str | None = None) -> dict[str, Any]:
     """On a worker, since the others can reach that, and may not reach the driver."""
-    tracker = Tracker(host, world_size=world_size)
+    tracker = Tracker(host, world_size=world_size, advertise=advertise)
     _trackers[tracker.address] = tracker
     return tracker.worker_args()
 

@@ -44,6 +44,14 @@ def _workers(client: Any) -> list[str]:
     return sorted(client.nthreads())
 
 
+def _start_tracker(contact: str, world_size: int, dask_worker: Any) -> dict[str, Any]:
+    """It listens where that worker does, which with `--contact-address` is not where the others dial."""
+    if contact.startswith("inproc"):
+        return cluster.start_tracker("127.0.0.1", world_size)
+    host, advertise = map(distributed.comm.get_address_host, (dask_worker.listen_address, contact))
+    return cluster.start_tracker(host, world_size, advertise)
+
+
 def run(
     client: Any, fn: Callable[..., Any], *args: Any, partitions: Any = None, **init_kwargs: Any
 ) -> list[Any]:
@@ -57,12 +65,7 @@ def run(
         if not workers:
             raise errors.RendezvousError("the Dask cluster has no workers")
         _, held = (None, None) if partitions is None else _held(client, partitions, workers)
-        host = (
-            distributed.comm.get_address_host(workers[0])
-            if not workers[0].startswith("inproc")
-            else "127.0.0.1"
-        )
-        meeting = client.run(cluster.start_tracker, host, len(workers), workers=workers[:1])[workers[0]]
+        meeting = client.run(_start_tracker, workers[0], len(workers), workers=workers[:1])[workers[0]]
         name = f"numbacoll-{uuid.uuid4().hex}"
         futures = [
             client.submit(

@@ -125,11 +125,11 @@ def _returned_dtype(function: Function, values: tuple[DType, ...]) -> DType:
     import numba
     from numba.np.numpy_support import as_dtype
 
-    from ..jit.compiler import KERNEL_OPTIONS
+    from ..jit.compiler import KERNEL_OPTIONS, compiling
 
     constants = list(parameters_of(function).values())[len(values) :]
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with compiling(), warnings.catch_warnings(action="ignore"):
             signature = (*map(numba.from_dtype, values), *map(numba.types.Omitted, constants))
             compiled = numba.njit([signature], **KERNEL_OPTIONS)(function)
     except Exception as error:

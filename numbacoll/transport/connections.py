@@ -11,7 +11,7 @@ import numpy as np
 
 from ..control.channel import TICK, Channel
 from ..jit.structs import Array, Inline, PyObject, Words
-from ..jit.system import PollEntry
+from ..jit.system import PollEntry, open_page_map
 from ..kernels.cpu import cores
 from . import waiting
 from .shm import regions, segment
@@ -82,7 +82,7 @@ class Connections:
         transport.page_map = -1
         with contextlib.suppress(OSError):  # large blocks then go through the rings
             if transport.local_size > 1:
-                transport.page_map = os.open("/proc/self/pagemap", os.O_RDONLY)
+                transport.page_map = open_page_map()
                 self.channel.after_goodbye.callback(os.close, transport.page_map)
 
     def shared_bytes(self, size: int) -> np.ndarray:

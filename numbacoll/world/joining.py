@@ -1,14 +1,12 @@
 """`init`: from arguments and the environment to a place in a world."""
 
 import contextlib
-import fcntl
 import ipaddress
 import logging
 import math
 import operator
 import os
 import socket
-import struct
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -23,13 +21,13 @@ from ..communicator import Communicator
 from ..control.channel import Channel
 from ..control.node import Endpoint, Node
 from ..errors import Error, RankError, RendezvousError
+from ..jit import system
 from ..jit.functions import load_early
 from ..kernels.cpu import cores
 from . import launchers, membership
 
 log = logging.getLogger("numbacoll")
 
-_SIOCGIFADDR = 0x8915
 _TRACKER_PATIENCE = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
 
 
@@ -67,14 +65,12 @@ def _interface_address(interface: str) -> str:
     with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(interface))
     try:
-        with socket.socket() as probe:
-            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+        return system.address_of_interface(interface)
     except OSError as error:
         names = ", ".join(name for _, name in socket.if_nameindex())
         raise ValueError(
             f"interface {interface!r} has no IPv4 address; give an address, or one of {names}"
         ) from error
-    return socket.inet_ntoa(reply[20:24])
 
 
 def locate(
@@ -137,6 +133,7 @@ def init(
     With no tracker anywhere, the world is this process alone. `timeout` bounds the join, and every
     later wait for a live but late rank. `interface` and `ports` say where this worker listens.
     """
+    system.check()
     options = routing.Options(backend, None if device is None else operator.index(device), bool(exact))
     port_range, interface = _ports(ports), _setting(interface, "INTERFACE")
     bind = interface and _interface_address(interface)

@@ -5,10 +5,10 @@ import functools
 import hashlib
 import json
 import os
+import re
 import socket
 import threading
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 from numbacoll_tracker import Tracker, sockets
@@ -17,6 +17,7 @@ from numbacoll_tracker.protocol import Refused
 
 from ..control.wire import check_same_user
 from ..errors import RendezvousError
+from ..jit import system
 
 
 class Meeting(NamedTuple):
@@ -35,6 +36,7 @@ class Launch(NamedTuple):
     job: str
 
 
+_RESTARTS = "TORCHELASTIC_RESTART_COUNT"  # each host has its own count
 _SHELLS = ("sh", "bash", "zsh", "dash", "ksh", "csh", "tcsh", "fish")
 
 # Innermost first, since srun may start mpirun or torchrun. Each row: the rank's variable, the
@@ -44,7 +46,7 @@ _LAUNCHERS = {
         "RANK",
         "WORLD_SIZE",
         "LOCAL_WORLD_SIZE",
-        "MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT",
+        f"MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID {_RESTARTS}",
     ),
     "mpirun": (
         "OMPI_COMM_WORLD_RANK",
@@ -61,13 +63,18 @@ def _is_in_sruns_shell() -> bool:
     """As after `srun -n 4 --pty bash`, where only the first task's shell has a user to start anything."""
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False
-    try:
-        program, *arguments = (
-            Path(f"/proc/{os.environ['SLURM_TASK_PID']}/cmdline").read_text().split("\0")[:-1]
-        )
-    except (KeyError, OSError, ValueError):
-        program, arguments = os.environ.get("SLURM_JOB_NAME", ""), []
+    line = system.about_process(os.environ.get("SLURM_TASK_PID", "0"), "cmdline").split("\0")[:-1]
+    program, *arguments = line or [os.environ.get("SLURM_JOB_NAME", "")]
     return os.path.basename(program).lstrip("-") in _SHELLS and all(a.startswith("-") for a in arguments)
+
+
+def _launcher_pid(variable: str) -> int:
+    """The nearest ancestor that was not started with that variable, as wrappers such as `sh -c` were."""
+    pid = os.getppid()
+    while f"\0{variable}=" in "\0" + system.about_process(pid, "environ"):
+        parent = re.search(r"^PPid:\s*(\d+)", system.about_process(pid, "status"), re.MULTILINE)
+        pid = int(parent[1]) if parent else 0
+    return pid
 
 
 def detect() -> Launch | None:
@@ -79,9 +86,9 @@ def detect() -> Launch | None:
             continue
         if env.get(rank, "").isdecimal() and env.get(size, "").isdecimal():
             one_host = env.get(local) == ("1" if launcher == "srun" else env[size])
-            identity = [env.get(name, "") for name in names.split()]
+            identity = [env.get(name, "") for name in names.split() if one_host or name != _RESTARTS]
             if one_host and not any(identity):
-                identity = [str(os.getppid())]
+                identity = [str(_launcher_pid(rank))]
             job = f"{launcher}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
             return Launch(launcher, int(env[rank]), int(env[size]), one_host, job)
     return None

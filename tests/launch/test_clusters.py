@@ -30,7 +30,7 @@ def check(run):
 """
 
 DASK = """
-import dask.array, distributed
+import asyncio, dask.array, distributed, psutil
 from numbacoll.launch.dask import run
 
 def summed(comm, parts):
@@ -46,6 +46,20 @@ if __name__ == "__main__":
         for count, value, worker in run(client, summed, partitions=numbers):
             assert value == 499_500 and count == len(held[worker])
         check(lambda *args: run(client, *args))
+
+    async def behind_a_contact_address():
+        async with distributed.Scheduler(host="127.0.0.1", dashboard_address=None) as scheduler:
+            addresses = {"host": "0.0.0.0", "port": 7001, "contact_address": "tcp://127.0.0.9:7001"}
+            async with distributed.Worker(scheduler.address, dashboard_address=None, **addresses):
+                await asyncio.to_thread(meet, scheduler.address)
+
+    def meet(address):
+        with distributed.Client(address) as client:
+            (found,) = run(client, lambda comm: psutil.net_connections())
+        listening = {c.laddr.ip for c in found if c.status == "LISTEN"}
+        assert listening and "127.0.0.9" not in listening, listening
+
+    asyncio.run(behind_a_contact_address())
 """
 
 RAY = """

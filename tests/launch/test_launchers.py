@@ -79,3 +79,19 @@ def test_a_script_typed_into_sruns_shell_is_alone(monkeypatch, task, is_launch):
             monkeypatch.setenv(name, value)
         wait_until(lambda: psutil.Process(shell.pid).cmdline() == task)
         assert (launchers.detect() is not None) == is_launch
+
+
+def test_mpichs_ranks_meet_behind_wrappers(script):
+    """It names no job, so they go by the process that started them."""
+    line = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, script(REPORT), "PMI_RANK"]
+    settings = [{"PMI_RANK": rank, "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"} for rank in "01"]
+    tasks = [subprocess.Popen(line, env=os.environ | env, stdout=subprocess.PIPE) for env in settings]
+    assert [task.communicate(timeout=100)[0] for task in tasks] == [b"[0, 1]\n"] * 2
+
+
+def test_torchruns_hosts_may_count_restarts_differently(monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_PORT": "7"}.items():
+        monkeypatch.setenv(name, value)
+    before = launchers.detect().job
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert launchers.detect().job == before

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import logging
 import random
 import tracemalloc
@@ -140,6 +141,7 @@ def test_objects_come_back_with_their_types():
 def test_mutated_objects_give_a_value_or_an_error():
     decoded, sample = 0, _encode(SAMPLE)
     _decode(sample)  # compiling is not decoding
+    importlib.import_module("torch")  # nor is this, which a tag that has become a tensor's would do
     with _at_most(8 << 20):
         for data in (
             (bytes([objects._LIST]) + (1).to_bytes(8, "little")) * 9999,

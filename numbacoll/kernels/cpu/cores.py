@@ -6,9 +6,10 @@ import functools
 import math
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from ...jit import system
 
 # Each begins with the number of ranks on this host.
 _LOCAL_RANKS = (
@@ -25,13 +26,11 @@ _share_in_world: int | None = None
 @functools.cache
 def allowed() -> int:
     """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return len(system.cores_of(0))
 
 
 def _cgroups_of(process: int | str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{process}/cgroup").read_text()
-    return ""
+    return system.about_process(process, "cgroup")
 
 
 def _quotas() -> Iterator[float]:
@@ -61,12 +60,12 @@ def available() -> int:
 def share_with(pids: Sequence[int]) -> None:
     """Count on the processes of this host's ranks, this one among them, whatever has started them."""
     global _share_in_world
-    if sys.platform != "linux" or len(pids) == 1:
+    if len(pids) == 1:
         return
-    mine, users = os.sched_getaffinity(0), collections.Counter[int]()
+    mine, users = system.cores_of(0), collections.Counter[int]()
     for pid in pids:
         try:
-            users.update(os.sched_getaffinity(pid))
+            users.update(system.cores_of(pid))
         except OSError:  # it is in another pid namespace
             users.update(mine)
     share = sum(1 / max(users[core], 1) for core in mine)

@@ -42,6 +42,8 @@ def _kernel(variant: Variant) -> Any:
 def ptx(variant: Variant, capability: tuple[int, int]) -> str:
     import numba
 
+    from ...jit.compiler import compiling
+
     kernel = _kernel(variant)
     from numba.cuda.compiler import _compile_pyfunc_with_fixup
     from numba.cuda.core.compiler_lock import global_compiler_lock
@@ -49,7 +51,11 @@ def ptx(variant: Variant, capability: tuple[int, int]) -> str:
     signature = (numba.types.UniTuple(numba.int64, variant.words),)
     # Device functions ask Numba for the current GPU's capability, which would make a context of its own.
     device = types.SimpleNamespace(compute_capability=capability)
-    with global_compiler_lock, mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device):
+    with (
+        compiling(),
+        global_compiler_lock,
+        mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device),
+    ):
         library, _ = _compile_pyfunc_with_fixup(
             kernel.py_func, signature, device=False, cc=capability, abi="numba"
         )

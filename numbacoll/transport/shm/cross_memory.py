@@ -3,19 +3,12 @@
 Linux allows it where one could attach a debugger: not under Yama's `ptrace_scope` of 1 or more.
 """
 
-import ctypes
 import os
 import secrets
 
+from ...jit import system
 from ...jit.structs import layout_of
 from ..state import Seat, Transport
-
-_libc = ctypes.CDLL(None)
-_Vector = ctypes.c_int64 * 2
-
-
-def _namespace() -> int:
-    return os.stat("/proc/self/ns/pid").st_ino
 
 
 def _seats(transport: Transport) -> list[Seat]:
@@ -26,17 +19,14 @@ def _seats(transport: Transport) -> list[Seat]:
 def offer(transport: Transport) -> None:
     """Before a sync: post a random word, and where this process has it."""
     seat = transport.seat
-    seat.pid, seat.pid_namespace, seat.proof = os.getpid(), _namespace(), secrets.randbits(63)
+    seat.pid, seat.pid_namespace, seat.proof = os.getpid(), system.namespace("pid"), secrets.randbits(63) | 1
     seat.proof_address = seat.address + layout_of(Seat).fields["proof"][0]
 
 
 def can_read(transport: Transport, seat: Seat) -> bool:
-    if seat.pid_namespace != _namespace():
+    if seat.pid_namespace != transport.seat.pid_namespace:
         return False  # its pid means another process here
-    found, one = ctypes.c_int64(), ctypes.c_ulong(1)
-    here, there = _Vector(ctypes.addressof(found), 8), _Vector(seat.proof_address, 8)
-    _libc.process_vm_readv(seat.pid, here, one, there, one, ctypes.c_ulong(0))
-    return found.value == seat.proof
+    return system.word_of_process(seat.pid, seat.proof_address) == seat.proof
 
 
 def probe(transport: Transport) -> None:

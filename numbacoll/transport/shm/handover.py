@@ -11,7 +11,8 @@ from ...control import shortage, wire
 from ...control.channel import Channel
 from ...control.node import local_address
 from ...control.wire import PEER_ERRORS, Wire
-from .memory import Mapping, create_shared
+from ...jit.system import create_shared
+from .memory import Mapping
 
 
 class Handover:

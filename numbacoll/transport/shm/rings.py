@@ -10,6 +10,7 @@ from ...jit.system import IoVector, last_error, read_process
 from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, write
 from .. import news
 from ..state import Frame, Ring, Transfer, Transport
+from . import abandonment
 from .bells import ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
@@ -46,8 +47,7 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
         there.start = source
         here.length = there.length = min(count, _STAGED_STEP if staged else _LOAN_STEP)
         count = read_process(transfer.link.seat.pid, here, 1, there, 1, 0)
-        # A lender that gives up says so before its caller can touch the array.
-        if count <= 0 or atomic_load(transport.segment.abandoned):
+        if count <= 0 or abandonment.is_declared(transport):
             news.broken(transport, transfer.peer, last_error() if count < 0 else 0)
         if staged:
             write(transfer.buffer, transfer.offset, here.start, count)

@@ -1,10 +1,7 @@
 """Opens a data socket to a peer when it is first needed. The lower rank dials."""
 
 import contextlib
-import fcntl
 import socket
-import sys
-import termios
 import time
 
 from numbacoll_tracker.protocol import Message, ProtocolError, field
@@ -12,6 +9,7 @@ from numbacoll_tracker.protocol import Message, ProtocolError, field
 from ...control.node import Node
 from ...control.wire import PEER_ERRORS, Wire
 from ...jit.structs import Atomic
+from ...jit.system import unsent_bytes
 from ..state import COLLECTIVES, CONNECTING, LOST, MESSAGES, UNOPENED, Links
 
 DRAIN_SECONDS = 5.0
@@ -57,7 +55,7 @@ class Sockets:
         deadline = time.monotonic() + DRAIN_SECONDS
         for sock in list(self._sockets):
             with contextlib.suppress(OSError):
-                while _unsent(sock) and time.monotonic() < deadline:
+                while unsent_bytes(sock) and time.monotonic() < deadline:
                     if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                         break
                     sock.getpeername()  # raises once the connection is over
@@ -66,7 +64,3 @@ class Sockets:
     def close(self) -> None:
         for sock in self._sockets:
             sock.close()
-
-
-def _unsent(sock: socket.socket) -> int:
-    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)

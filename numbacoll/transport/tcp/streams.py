@@ -1,17 +1,15 @@
 """Moving a transfer on through a socket."""
 
 import select
-import socket
 
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_load, on_stack
-from ...jit.system import IoVectors, SocketMessage, last_error, recv, sendmsg, should_retry
+from ...jit.system import NO_SIGPIPE, IoVectors, SocketMessage, last_error, recv, sendmsg, should_retry
 from ...kernels.cpu.copies import address_in, read, write
 from .. import news
 from ..state import LOST, STAGING_BYTES, UNOPENED, Frame, Transfer, Transport
 
 _SOCKET_STEP = 1 << 20  # for one system call, so that one direction does not starve the other
-_SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
 
 
@@ -26,7 +24,7 @@ def _send(transport: Transport, transfer: Transfer, descriptor: int) -> int:
         vectors[1].start, vectors[1].length = transport.staging, min(transfer.left, STAGING_BYTES)
         read(transfer.buffer, transfer.offset, transport.staging, vectors[1].length)
     message.vectors, message.vector_count = vectors, 2
-    return sendmsg(descriptor, message, _SEND_FLAGS)
+    return sendmsg(descriptor, message, NO_SIGPIPE)
 
 
 @inline
