@@ -395,7 +395,7 @@ def _get_dict_item(table: PyObject, key: PyObject, item: Objects) -> Int32:
 def recall(table: PyObject, key: PyObject) -> int:
     """0 if there is none."""
     if IS_FREE_THREADED:  # another thread may replace a borrowed item
-        found = on_stack(Objects)
+        found = on_stack(Objects, 1)
         address = as_word(found[0]) if _get_dict_item(table, key, found) > 0 else 0
         decref(found[0])
         return address
