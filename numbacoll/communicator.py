@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
 
@@ -34,7 +34,7 @@ class _Membership(Protocol):
     dispatcher: Dispatcher
     parent_ranks: list[int] | None
 
-    def split(self, color: Any, key: Any) -> Self | None: ...
+    def split(self, color: Any, key: Any, wrap: Callable[[Self], T]) -> T | None: ...
 
     def shrink(self, min_size: int) -> Self: ...
 
@@ -246,8 +246,7 @@ class Communicator:
     def split(self, color: None, key: SupportsIndex | None = None) -> None: ...
     def split(self, color: SupportsIndex | None, key: SupportsIndex | None = None) -> "Communicator | None":
         """A communicator for each color, ordered by `key` and then by rank. None for no color."""
-        membership = self._membership.split(color, key)
-        return Communicator(membership) if membership else None
+        return self._membership.split(color, key, Communicator)
 
     def shrink(self, *, min_size: int | None = None) -> "Communicator":
         """After a failure, a communicator of the survivors. All of them call it; this one is then closed.
@@ -259,8 +258,13 @@ class Communicator:
         self._dispatcher.background.failure_is_known = True
         least = min_size or self.world_size // 2 + 1
         membership = self._dispatcher.locally("shrink", lambda: self._membership.shrink(least))
-        self.close()
-        return Communicator(membership)
+        try:
+            self.close()
+            return Communicator(membership)
+        except BaseException as error:  # the others are in the new world already
+            membership.dispatcher.give_up(error)
+            membership.close()
+            raise
 
     def abort(self, reason: object) -> None:
         """Make every rank's present and later calls raise `AbortedError`. Any thread may call it."""

@@ -78,6 +78,7 @@ class Node:
             self._thread = threading.Thread(
                 target=self.loop.run_forever, name="numbacoll-control", daemon=True
             )
+            undo.callback(self._stop)
             self._thread.start()
             undo.pop_all()
 
@@ -130,6 +131,11 @@ class Node:
         """From any other thread."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
+    def _stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        if self._thread.ident:
+            self._thread.join()
+
     def close(self) -> None:
         async def cancel_all() -> None:
             while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -138,8 +144,7 @@ class Node:
                 await asyncio.wait(tasks)
 
         self.post(cancel_all()).result()
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join()
+        self._stop()
         self.loop.close()
         for listener in self._listeners:
             listener.close()

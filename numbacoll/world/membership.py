@@ -4,8 +4,9 @@ import contextlib
 import operator
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from numbacoll_tracker.client import Client
 from numbacoll_tracker.membership import Member
@@ -22,6 +23,8 @@ from ..control.node import Node
 from ..transport.connections import Connections
 from ..transport.shm import cross_memory
 
+T = TypeVar("T")
+
 
 @dataclass
 class Membership:
@@ -32,8 +35,8 @@ class Membership:
     parent_ranks: list[int] | None = None
     shrinking: "Shrinking | None" = None
 
-    def split(self, color: Any, key: Any) -> "Membership | None":
-        return _split(self, color, key)
+    def split(self, color: Any, key: Any, wrap: Callable[["Membership"], T]) -> T | None:
+        return _split(self, color, key, wrap)
 
     def shrink(self, min_size: int) -> "Membership":
         self.shrinking = self.shrinking or Shrinking(self)
@@ -106,36 +109,36 @@ def _place(color: Any, key: Any, rank: int) -> tuple[int, int] | None:
         raise TypeError(f"color and key must be integers or None, not {color!r} and {key!r}") from None
 
 
-def _split(parent: Membership, color: Any, key: Any) -> Membership | None:
-    rank = parent.channel.rank
-    with contextlib.ExitStack() as cleanup:
+def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership], T]) -> T | None:
+    """One `try` reaches to the end, so that no exception leaves a world that its rank knows nothing of."""
+    rank, nodes = parent.channel.rank, list[Node]()
+    entries = channel = membership = None
 
-        def exchange(turn: Turn) -> tuple[Node | None, list[Any]]:
-            place = _place(color, key, rank)
-            node = (
-                cleanup.enter_context(contextlib.closing(Node(parent.channel.node.endpoint)))
-                if place
-                else None
-            )
-            return node, turn.share("split()", [place, node and list(node.member), os.urandom(16)])
+    def exchange(turn: Turn) -> list[Any]:
+        if place := _place(color, key, rank):
+            nodes.append(Node(parent.channel.node.endpoint))
+        return turn.share("split()", [place, place and list(nodes[0].member), os.urandom(16)])
 
-        node, entries = parent.dispatcher.collectively("split", exchange)
-        if node is None:
+    try:
+        entries = parent.dispatcher.collectively("split", exchange)
+        if not nodes:
             return None
         places = [(place[1], r) for r, (place, *_) in enumerate(entries) if place and place[0] == color]
         ranks = [r for _, r in sorted(places)]
         decision = Decision(entries[ranks[0]][2], {r: Member.parse(entries[r][1]) for r in ranks})
-        channel = _channel(node, rank, decision, parent.channel.timeout)
-        cleanup.pop_all()
-    try:
-        return replace(form(channel, parent.options, parent=parent), parent_ranks=ranks)
+        channel = _channel(nodes[0], rank, decision, parent.channel.timeout)
+        membership = replace(form(channel, parent.options, parent=parent), parent_ranks=ranks)
+        return wrap(membership)
     except BaseException as error:
-        with contextlib.closing(channel):
-            channel.give_up(error)
-            if isinstance(error, errors.RankError) and not isinstance(error, errors.MismatchError):
-                raise _cause(_renumbered(error, channel, parent.channel, ranks), parent.channel) from None
-            if not isinstance(error, errors.Error):
+        if not nodes:
+            raise
+        with contextlib.closing(membership or channel or nodes[0]):
+            if entries and not isinstance(error, errors.Error):
                 parent.channel.give_up(error)
+            if channel:
+                channel.give_up(error)
+                if isinstance(error, errors.RankError) and not isinstance(error, errors.MismatchError):
+                    raise _cause(_renumbered(error, channel, parent.channel, ranks), parent.channel) from None
             raise
 
 

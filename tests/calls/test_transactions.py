@@ -108,7 +108,8 @@ class _AtLine:
         self.line, self.count = line, 0
 
     def _trace(self, frame, event, argument):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        # An exception in `__enter__` is as one before the caller's `with`, which then closes nothing.
+        if not frame.f_code.co_filename.startswith(PACKAGE) or frame.f_code.co_name == "__enter__":
             return None
         self.count += event == "line"
         if self.count == self.line:

@@ -44,7 +44,8 @@ def test_status_shows_who_has_not_arrived(daemon, start_ranks):
 def test_status_follows_a_job_through_shrink(daemon, start_ranks):
     def work(comm):
         if comm.rank:
-            comm.shrink().abort("after\nshrinking")
+            rest = comm.shrink()
+            rest.abort("after\nshrinking")
             time.sleep(300)
 
     env = daemon[1]
