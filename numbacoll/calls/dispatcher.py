@@ -14,6 +14,7 @@ from ..algorithms.engine import Engine
 from ..algorithms.messages import MessageDisagreement
 from ..arrays.arena import keep
 from ..backends.routing import Options, Router
+from ..control.shortage import is_shortage
 from ..fused import recording
 from ..jit.structs import PyObject
 from ..numerics.ops import signature
@@ -171,6 +172,8 @@ class Dispatcher:
             error, in_step = self._bring_in_step(call, error)
         if not in_step or not isinstance(error, Exception):
             self.give_up(error)
+            if is_shortage(error):  # as when the call's code could not be read from the cache
+                error = self.failure()
         if call.mode != STARTED or is_queued:  # otherwise another thread may be running a call
             self.channel.standing.stalled = self.engine.in_message = False
         if is_queued:

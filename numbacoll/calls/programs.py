@@ -215,13 +215,12 @@ def recorded(dispatcher: Dispatcher | None) -> Iterator[Program]:
         raise TypeError("record() cannot be recorded; this thread is recording already")
     program = Program(dispatcher)
     try:
-        try:
-            RECORDERS[threading.get_ident()] = Recorder(dispatcher, program._calls)
-            yield program
-        finally:
-            RECORDERS.pop(threading.get_ident(), None)
-    except Exception as error:
-        if dispatcher:  # the other ranks are waiting at the end of their blocks
+        RECORDERS[threading.get_ident()] = Recorder(dispatcher, program._calls)
+        yield program
+        RECORDERS.pop(threading.get_ident(), None)
+    except BaseException as error:  # a `finally` could itself be cut short by a signal's exception
+        RECORDERS.pop(threading.get_ident(), None)
+        if dispatcher and isinstance(error, Exception):  # the others are waiting at the end of their blocks
             _refuse(dispatcher, "record", error)
         raise
     dispatcher.collectively("record", program._assemble) if dispatcher else program._assemble(None)

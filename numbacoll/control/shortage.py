@@ -24,6 +24,10 @@ def check(number: int | None) -> None:
         raise Shortage(f"it ran out of {_LACKING[number]}")
 
 
+def is_shortage(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _LACKING
+
+
 @contextlib.contextmanager
 def told_apart() -> Iterator[None]:
     try:

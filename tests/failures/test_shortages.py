@@ -25,7 +25,8 @@ REASONS = {"descriptors": "descriptors|open files", "memory": "(?i)memory|thread
 
 def _outcome(comm, call, kind, spare, victim):
     """The ranks that are named, and the text. The victim may have its own error, which names nobody."""
-    comm.allgather_object(None)
+    with comm.split(0) as other:  # which loads the code
+        CALLS[call](other)
     try:
         with short_of(kind, spare) if comm.rank == victim else warnings.catch_warnings():
             CALLS[call](comm)
@@ -55,6 +56,17 @@ def _check(outcomes, kind, victim):
 )
 def test_every_rank_names_the_one_that_ran_short(run_ranks, call, kind, backend, victim):
     _check(run_ranks(_outcome, 3, call, kind, 0, victim, backend=backend), kind, victim)
+
+
+def test_a_rank_that_cannot_load_a_calls_code_names_itself(run_ranks):
+    def work(comm):
+        with pytest.raises(nc.AbortedError, match="open files") as caught:
+            with short_of("descriptors") if comm.rank == 1 else warnings.catch_warnings():
+                CALLS["ring"](comm)
+            comm.barrier()
+        return caught.value.ranks
+
+    assert run_ranks(work, 3) == [[1]] * 3
 
 
 @pytest.mark.parametrize("backend, victim", [("shm", 1), ("shm", 2), ("tcp", 1)])
