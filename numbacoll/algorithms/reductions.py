@@ -61,14 +61,15 @@ def _with_the_check(engine: Engine, step: ReduceStep, first: int, count: int) ->
 
 
 @inline
-def _ahead(step: ReduceStep) -> int:
-    return BOARD_CHUNK if step.source.size >= _MANY_CHUNKS * BOARD_CHUNK else 0
+def _ahead(step: ReduceStep, chunk: int) -> int:
+    """While a result is written, the same place in the next chunk is fetched."""
+    return chunk if step.source.size >= _MANY_CHUNKS * BOARD_CHUNK else 0
 
 
 @compiled
 def _on_the_board(engine: Engine, step: ReduceStep) -> None:
     """For each chunk, a rank posts the slices of the others, combines its own, and posts the result."""
-    size, width, ahead = step.reduction.element.size, result_width(step), _ahead(step)
+    size, width, ahead = step.reduction.element.size, result_width(step), _ahead(step, BOARD_CHUNK)
     for chunk in range(0, step.count, BOARD_CHUNK // width):
         length = min(step.count - chunk, BOARD_CHUNK // width)
         start, stop = cut(length, engine.size, engine.rank), cut(length, engine.size, engine.rank + 1)
@@ -97,7 +98,7 @@ def _in_a_pair(engine: Engine, step: ReduceStep) -> None:
     Those cache lines have just come to this core, and go straight back: 30% less time at 1 MiB.
     Storing the result there and in the target in one pass took a further 20% off.
     """
-    size, me, ahead = step.reduction.element.size, engine.rank, _ahead(step)
+    size, me, ahead = step.reduction.element.size, engine.rank, _ahead(step, _PAIR_CHUNK)
     own, given = engine.desks + me * DESK_BYTES, engine.desks + (1 - me) * DESK_BYTES
     for chunk in range(0, step.count, _PAIR_CHUNK // size):
         length = min(step.count - chunk, _PAIR_CHUNK // size)

@@ -2,15 +2,18 @@
 
 A sender with nothing else to do makes its copy for free. For one that also receives, it depends on how many
 pages the kernel must pin: for 1 MiB each way, the ring took 52 us, and a loan 35 us from huge pages but
-110 us from small ones.
+110 us from small ones. On Ice Lake, lines cross between cores so slowly that even the latter pays: 150 us
+against the ring's 225.
 """
 
+from ...jit import linker
 from ...jit.functions import inline
 from ...jit.system import is_in_a_huge_page
 from ..state import Transfer, Transport
 
 _LEAST_BYTES = 512 << 10
 _ALWAYS_BYTES = 32 << 20  # from here, a loan was level between near cores, and quicker between distant ones
+_RING_IS_SLOW = int(linker.target()[0] == "icelake-server")
 
 
 @inline
@@ -22,5 +25,5 @@ def is_possible(transport: Transport, transfer: Transfer) -> bool:
 @inline
 def pays(transport: Transport, start: int, length: int, also_receives: bool) -> bool:
     return length >= _ALWAYS_BYTES or (
-        also_receives and is_in_a_huge_page(transport.page_map, start + length // 2)
+        also_receives and (_RING_IS_SLOW or is_in_a_huge_page(transport.page_map, start + length // 2))
     )
