@@ -17,6 +17,7 @@ from ..jit.structs import Inline, PyObject, Struct, Words
 from ..jit.system import SECOND
 from ..kernels.cpu.copies import STREAM_BYTES
 from ..transport import transfers
+from ..transport.shm.lending import IDLES, RECEIVES
 from ..transport.state import MESSAGES, Batch, Frame
 from ..transport.waiting import FOR_EVER, wait, wait_until
 from .engine import HELD_BYTES, Engine
@@ -97,7 +98,8 @@ def _open(engine: Engine, message: _Message, talk: _Talk, peer: int, sends: bool
     talk.mine.offer = _signature(step.source) if sends else 0
     talk.mine.want = _signature(step.target) if receives else 0
     length = step.source.size if sends and step.source and not step.carrier else 0
-    transfers.send(engine, message.rest, peer, step.source, 0, length, talk.mine, MESSAGES, bool(step.target))
+    meanwhile = RECEIVES if step.target else IDLES
+    transfers.send(engine, message.rest, peer, step.source, 0, length, talk.mine, MESSAGES, meanwhile)
     transfers.receive_frame(engine, talk.heard, peer, talk.theirs, MESSAGES)
 
 

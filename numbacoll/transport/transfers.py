@@ -48,7 +48,7 @@ def send(
     length: int,
     frame: Frame = NO_FRAME,
     purpose: int = COLLECTIVES,
-    also_receives: bool = False,
+    meanwhile: int = lending.IDLES,
 ) -> None:
     """With a `frame`, which this completes, the peer must `receive_frame` first."""
     if not length and not frame:
@@ -58,7 +58,7 @@ def send(
     if lending.is_possible(transport, transfer):
         transfer.frame = frame if frame else transfer.own_frame
         start = address_in(buffer, offset)
-        transfer.frame.loan = start if start and lending.pays(transport, start, length, also_receives) else 0
+        transfer.frame.loan = start if start and lending.pays(transport, start, length, meanwhile) else 0
     elif frame:
         frame.loan = 0
     if transfer.frame:

@@ -11,6 +11,8 @@ from ...jit.functions import inline
 from ...jit.system import is_in_a_huge_page
 from ..state import Transfer, Transport
 
+IDLES, COPIES, RECEIVES = range(3)  # what else a sender does meanwhile
+
 _LEAST_BYTES = 512 << 10
 _ALWAYS_BYTES = 32 << 20  # from here, a loan was level between near cores, and quicker between distant ones
 _RING_IS_SLOW = int(linker.target()[0] == "icelake-server")
@@ -23,7 +25,7 @@ def is_possible(transport: Transport, transfer: Transfer) -> bool:
 
 
 @inline
-def pays(transport: Transport, start: int, length: int, also_receives: bool) -> bool:
-    return length >= _ALWAYS_BYTES or (
-        also_receives and (_RING_IS_SLOW or is_in_a_huge_page(transport.page_map, start + length // 2))
-    )
+def pays(transport: Transport, start: int, length: int, meanwhile: int) -> bool:
+    if length >= _ALWAYS_BYTES or (_RING_IS_SLOW and meanwhile != IDLES):
+        return True
+    return meanwhile == RECEIVES and is_in_a_huge_page(transport.page_map, start + length // 2)
