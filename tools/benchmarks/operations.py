@@ -14,6 +14,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 
@@ -46,13 +47,13 @@ try:
     while True:
         comm.allreduce(x)
 except nc.RankFailedError as error:
-    named, ranks = time.monotonic(), error.ranks
-if comm.rank == comm.world_size - 1:
-    raise SystemExit  # the silent one
+    print(time.monotonic(), flush=True)
+    assert error.ranks == [comm.world_size - 1] or comm.rank == comm.world_size - 1
+input()
 rest = comm.shrink()
-shrunk = time.monotonic()
-assert ranks == [comm.world_size - 1] and rest.allreduce(1) == comm.world_size - 1
-print(named, shrunk)
+print(time.monotonic(), flush=True)
+input()
+assert rest.allreduce(1) == comm.world_size - 1
 """
 
 _GLOO_FAIL = """
@@ -66,7 +67,7 @@ try:
     while True:
         dist.all_reduce(x)
 except RuntimeError:
-    print(time.monotonic(), time.monotonic(), flush=True)
+    print(time.monotonic(), flush=True)
 os._exit(0)  # Gloo's other ranks learn of a failure only as their own peers go
 """
 
@@ -80,7 +81,7 @@ def _ranks(
         own = {"NUMBACOLL_RANK": str(rank), "NUMBACOLL_WORLD_SIZE": str(len(prefixes))}
         line = [*prefix, sys.executable, "-c", program]
         processes.append(
-            stack.enter_context(subprocess.Popen(line, env=env | own, stdout=subprocess.PIPE, text=True))
+            stack.enter_context(subprocess.Popen(line, env=env | own, stdin=PIPE, stdout=PIPE, text=True))
         )
         stack.callback(processes[-1].kill)
     return processes
@@ -151,8 +152,17 @@ def start(options: Namespace) -> None:
     )
 
 
+def _latest(processes: list[subprocess.Popen[str]]) -> float:
+    return max(float(process.stdout.readline()) for process in processes if process.stdout)
+
+
+def _go_on(processes: list[subprocess.Popen[str]]) -> None:
+    for process in processes:
+        print(file=process.stdin, flush=True)
+
+
 def _failure(size: int, silent: bool = False, gloo: bool = False) -> list[float]:
-    """In ms: from the fault until the last survivor has its error, and from then until all have shrunk."""
+    """In ms: from the fault until the last survivor has its error; and then, from one start, to shrink."""
     with contextlib.ExitStack() as stack:
         hosts = stack.enter_context(namespaces.Hosts(3)) if silent else None
         env = (hosts.tracker() if hosts else _tracker(stack))[1]
@@ -164,8 +174,14 @@ def _failure(size: int, silent: bool = False, gloo: bool = False) -> list[float]
         time.sleep(0.5)
         began = time.monotonic()
         hosts.cut(2) if hosts else victim.send_signal(signal.SIGKILL)
-        named, shrunk = map(max, zip(*(map(float, p.communicate()[0].split()) for p in survivors)))
-        return [1000 * (named - began), 1000 * (shrunk - named)]
+        figures = [1000 * (_latest(survivors) - began)]
+        if not gloo:
+            began = time.monotonic()
+            _go_on(survivors)
+            figures.append(1000 * (_latest(survivors) - began))
+            _go_on(survivors)
+        assert not any(process.wait() for process in survivors)
+        return figures
 
 
 def failures(options: Namespace) -> None:
@@ -180,7 +196,7 @@ def failures(options: Namespace) -> None:
     rows.append(["One of 128 ranks is killed", *medians(3, 128), ""])
     if not (reason := namespaces.unavailable()):
         rows.append(["One of 3 hosts falls silent", *medians(2, 4, silent=True), ""])
-    columns = ["Until the last survivor names it", "From then until `shrink()` has returned on all"]
+    columns = ["Until the last survivor names it", "`shrink()`, until it has returned on all"]
     table("Milliseconds", ["Fault", *columns, "Until Gloo's last survivor raises"], rows)
     if reason:
         print(f"No silent host: {reason}")
