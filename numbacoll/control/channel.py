@@ -58,6 +58,8 @@ class Channel:
         self.failure_hooks: list[Callable[[], None]] = []
         self.wake: Callable[[], None] = lambda: None  # a call that is asleep
         self.is_replaced = False  # every survivor is in the next world, so none needs a goodbye
+        self.children: list[Channel] = []  # from `split`, until they have closed
+        self._is_closing = False
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
         self.liveness = Liveness(node, self._on_failure)
         self.agreement = Agreement(node, self.liveness)
@@ -138,9 +140,18 @@ class Channel:
         return Activity(self.standing.entered, *waiting, failure.text if failure else None)
 
     async def _on_status(self, peer: Wire, request: Message) -> None:
+        activity = self.activity()
         if request.get("timed_out"):
             self._asked_at = time.monotonic()
-        await peer.send(self.activity()._asdict())
+            if activity.call is None and self._is_held_up_in_a_child():  # then a silent rank is to blame
+                activity = activity._replace(call="a communicator from split()")
+        await peer.send(activity._asdict())
+
+    def _is_held_up_in_a_child(self) -> bool:
+        return any(
+            child.standing.stalled or child._is_closing or child._is_held_up_in_a_child()
+            for child in list(self.children)
+        )
 
     def _survey(self) -> dict[int, Activity | None]:
         others = {rank: self.node.address(rank) for rank in list(self.node.members) if rank != self.rank}
@@ -248,8 +259,9 @@ class Channel:
             agreeing.cancel()
 
     def close(self) -> None:
+        self._is_closing = True
         self.before_goodbye.close()
         if not self.is_replaced:
-            self.node.post(self.liveness.leave(self.standing.entered)).result()
+            self.node.finish(self.liveness.leave(self.standing.entered))
         self.node.close()
         self.after_goodbye.close()

@@ -9,6 +9,7 @@ import os
 import selectors
 import socket
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 MAX_STRANGERS = 512  # connections that have not proved the world's key yet
 GREETING_SECONDS = 30.0
+_CLOSING_SECONDS = 3.0
 _SHORT_SECONDS = 0.5  # for which a caller may wait for a descriptor to be freed
 
 # Given the connection and its request. It returns True to keep the socket open.
@@ -58,7 +60,7 @@ class Node:
         self.rank, self.size, self.world, self.key = 0, 1, b"", b""
         self._listeners: list[socket.socket] = []
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._strangers = 0
+        self._strangers, self._is_stopped = 0, False
         # Given what has ended one of its tasks, such as a shortage. No peer is at fault for that.
         self.on_trouble: Callable[[BaseException], None] = lambda error: None
         address, port = "", 0
@@ -75,9 +77,7 @@ class Node:
                 local.listen(4096)
                 local.setblocking(False)
             self.loop = undo.enter_context(contextlib.closing(_Loop()))
-            self._thread = threading.Thread(
-                target=self.loop.run_forever, name="numbacoll-control", daemon=True
-            )
+            self._thread = threading.Thread(target=self._run, name="numbacoll-control", daemon=True)
             undo.callback(self._stop)
             self._thread.start()
             undo.pop_all()
@@ -131,7 +131,22 @@ class Node:
         """From any other thread."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
+    def finish(self, work: Coroutine[Any, Any, None]) -> None:
+        """A step of closing. The wait has an end: a loop that was out of memory may have lost a task."""
+        concurrent.futures.wait([self.post(work)], _CLOSING_SECONDS)
+
+    def _run(self) -> None:
+        """A lack of memory can break the loop itself. The rank may get over it, and will need this thread."""
+        while not self._is_stopped:
+            try:
+                self.loop.run_forever()
+            except (MemoryError, SystemError) as error:
+                time.sleep(0.01)
+                with contextlib.suppress(MemoryError, SystemError):
+                    self.on_trouble(error)
+
     def _stop(self) -> None:
+        self._is_stopped = True
         self.loop.call_soon_threadsafe(self.loop.stop)
         if self._thread.ident:
             self._thread.join()
@@ -143,7 +158,7 @@ class Node:
                     task.cancel()
                 await asyncio.wait(tasks)
 
-        self.post(cancel_all()).result()
+        self.finish(cancel_all())
         self._stop()
         self.loop.close()
         for listener in self._listeners:

@@ -127,6 +127,8 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
         ranks = [r for _, r in sorted(places)]
         decision = Decision(entries[ranks[0]][2], {r: Member.parse(entries[r][1]) for r in ranks})
         channel = _channel(nodes[0], rank, decision, parent.channel.timeout)
+        parent.channel.children.append(channel)
+        channel.after_goodbye.callback(parent.channel.children.remove, channel)
         membership = replace(form(channel, parent.options, parent=parent), parent_ranks=ranks)
         return wrap(membership)
     except BaseException as error:

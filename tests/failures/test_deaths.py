@@ -220,3 +220,17 @@ def test_a_silent_host_is_named(make_hosts, start_ranks, tmp_path):
     hosts.cut(2)
     *majority, minority = ranks.results()
     assert majority == [([3], True, 3)] * 3 and "fewer than min_size=3" in minority
+
+
+def test_a_rank_that_waits_in_a_split_for_a_stopped_one_is_not_blamed(start_ranks):
+    def work(comm):
+        part = comm.split(min(comm.rank, 1))
+        comm.barrier()
+        if comm.rank == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if comm.rank == 1:
+            time.sleep(1)  # so that rank 0 is the first to time out
+            return _failure(nc.CollectiveTimeoutError, part.barrier).ranks
+        return _failure(nc.CollectiveTimeoutError, comm.barrier).ranks
+
+    assert start_ranks(work, 3, timeout=8).results(0, 1) == [[2], [1]]

@@ -8,7 +8,7 @@ import socket
 from numbacoll_tracker.protocol import Message, field
 
 from ...control import shortage, wire
-from ...control.channel import Channel
+from ...control.channel import Channel, reason_for
 from ...control.node import local_address
 from ...control.wire import PEER_ERRORS, Wire
 from ...jit.system import create_shared
@@ -32,7 +32,7 @@ class Handover:
         except (*PEER_ERRORS, MemoryError, shortage.Shortage) as error:
             if isinstance(error, ConnectionError):
                 raise self._channel.cause(local[0]) from None
-            raise self._channel.abort(f"cannot share memory: {error}").error() from error
+            raise self._channel.abort(f"cannot share memory: {reason_for(error)}").error() from error
 
     def _offer(self, number: int) -> asyncio.Future[tuple[int, asyncio.Queue[None]]]:
         return self._offers.setdefault(number, self._node.loop.create_future())
