@@ -1,12 +1,11 @@
 """Collectives and fused elementwise math for NumPy and CuPy arrays."""
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from numbacoll_tracker.release import __version__ as __version__
 
-from .calls.background import Handle
-from .calls.programs import Program, record
-from .communicator import Communicator
+from .calls import at_exit as _at_exit  # noqa: F401
 from .errors import (
     AbortedError,
     CollectiveTimeoutError,
@@ -15,12 +14,28 @@ from .errors import (
     RankFailedError,
     RendezvousError,
 )
-from .fused.builtin import decay_add, floor_divide, scaled_add, scaled_subtract
-from .fused.custom import elementwise
-from .launch.processes import spawn
-from .numerics import dtypes as _dtypes
-from .numerics.ops import reducer
-from .world.joining import init
+
+if TYPE_CHECKING:
+    from .calls.background import Handle
+    from .calls.programs import Program, record
+    from .communicator import Communicator
+    from .fused.builtin import decay_add, floor_divide, scaled_add, scaled_subtract
+    from .fused.custom import elementwise
+    from .launch.processes import spawn
+    from .numerics.ops import reducer
+    from .world.joining import init
+
+# They are imported when the first is used, since launchers and Numba import this package and need none.
+_MODULES = {
+    "calls.background": ["Handle"],
+    "calls.programs": ["Program", "record"],
+    "communicator": ["Communicator"],
+    "fused.builtin": ["decay_add", "floor_divide", "scaled_add", "scaled_subtract"],
+    "fused.custom": ["elementwise"],
+    "launch.processes": ["spawn"],
+    "numerics.ops": ["reducer"],
+    "world.joining": ["init"],
+}
 
 bfloat16: Any
 """The bfloat16 type of `ml_dtypes`, which is imported on first use."""
@@ -50,5 +65,16 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "bfloat16":
-        return _dtypes.named(name).type
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .numerics import dtypes
+
+        return dtypes.named(name).type
+    if name not in (*__all__, "backends"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for module, names in _MODULES.items():
+        members = vars(importlib.import_module(f".{module}", __name__))
+        globals().update({name: members[name] for name in names})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

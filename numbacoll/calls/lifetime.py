@@ -1,6 +1,5 @@
-"""The end of a communicator that its user has not closed: once it has been dropped, or at exit."""
+"""The end of a communicator: by `abort` or `close`, once it has been dropped, or at exit."""
 
-import atexit
 import contextlib
 import sys
 import threading
@@ -11,11 +10,10 @@ from collections.abc import Callable
 from numbacoll_tracker.protocol import plain
 
 from .. import errors
+from . import at_exit
 from .dispatcher import Busy, Dispatcher
 
 MAX_REASON = 2000
-
-_open: set["Lifetime"] = set()
 
 
 class Lifetime:
@@ -27,7 +25,7 @@ class Lifetime:
         dispatcher.communicator = weakref.ref(communicator)
         self._finalizer = weakref.finalize(communicator, self._on_drop, repr(communicator))
         self._finalizer.atexit = False
-        _open.add(self)
+        at_exit.endings.add(self._end_at_exit)
 
     def abort(self, reason: object) -> None:
         if not self._dispatcher.unusable:
@@ -42,7 +40,7 @@ class Lifetime:
         if was_open:
             self._dispatcher.locally("close", self._close)
         self._finalizer.detach()
-        _open.discard(self)
+        at_exit.endings.discard(self._end_at_exit)
         if was_open:
             self._dispatcher.background.raise_unreported()
 
@@ -63,13 +61,7 @@ class Lifetime:
             self._closer.start()
         warnings.warn(f"unclosed {name}; call close(), or use it in a `with` block", ResourceWarning, 3)
 
-    def end_at_exit(self) -> None:
+    def _end_at_exit(self) -> None:
         if self._closer and self._closer.is_alive():
             self._closer.join()
         self._end_unattended(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-
-
-@atexit.register
-def _end_all() -> None:
-    for lifetime in list(_open):
-        lifetime.end_at_exit()

@@ -15,9 +15,7 @@ from numbacoll_tracker.protocol import plain
 
 from .. import errors
 from ..launch import script
-from ..launch.group import Group, describe_exit
-from ..launch.nodes import node_index
-from ..launch.processes import MAX_LOCAL_RANKS
+from ..launch.group import MAX_LOCAL_RANKS, Group, describe_exit
 
 # Schedulers send these to warn of a time limit or a pre-emption, and leave their meaning to the job.
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGXCPU)
@@ -184,7 +182,11 @@ def run(
                 env = {"NUMBACOLL_TRACKER": tracker}
             else:
                 env = cleanup.enter_context(Tracker()).worker_env()
-            node = node_index(tracker, job, nodes, count) if tracker and nodes > 1 else 0
+            node = 0
+            if tracker and nodes > 1:
+                from ..launch.nodes import node_index  # only now, since it loads the engine
+
+                node = node_index(tracker, job, nodes, count)
             ranks = range(node * count, (node + 1) * count)
             for restarts in range(max_restarts + 1):
                 if restarts:

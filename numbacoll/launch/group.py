@@ -13,6 +13,7 @@ from typing import IO, Any, Self
 from ..kernels.cpu import cores
 from .output import Screen, Write
 
+MAX_LOCAL_RANKS = 1024
 GRACE_SECONDS = 1.0  # for the other ranks to report a failure and unwind, before they are told to stop
 KILL_SECONDS = 3.0  # from SIGTERM to SIGKILL, after a failure or Ctrl-C
 LINGER_SECONDS = 10.0  # for the shutdown of a rank whose script has failed; a child may hold it up for ever

@@ -11,8 +11,6 @@ from typing import Any
 
 from numbacoll_tracker import Tracker
 
-MAX_LOCAL_RANKS = 1024
-
 
 def spawn(fn: Callable[..., Any], world_size: int, args: Sequence[Any] = (), **init_kwargs: Any) -> list[Any]:
     """Call `fn(comm, *args)` in `world_size` new processes, and give the results in rank order.
@@ -46,7 +44,7 @@ def run_processes(
     import cloudpickle  # these are not needed until now, and `import numbacoll` should be quick
 
     from . import outcomes
-    from .group import Group, describe_exit
+    from .group import MAX_LOCAL_RANKS, Group, describe_exit
 
     if not 1 <= operator.index(world_size) <= MAX_LOCAL_RANKS:
         raise ValueError(f"world_size must be from 1 to {MAX_LOCAL_RANKS}, not {world_size}")

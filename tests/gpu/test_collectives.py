@@ -48,7 +48,11 @@ def test_what_nccl_lacks_has_the_cpus_bits(on_gpu, size):
 def test_a_dtype_with_no_arithmetic_is_moved_as_bytes(on_gpu):
     def work(comm):
         x = model.values(comm.rank, (4, 6), "int32").view([("id", "i4"), ("place", "i4", 2)])
-        for call in (comm.allgather, lambda x: comm.broadcast(x[::2]), lambda x: comm.allgatherv(x.T)[1]):
+        for call in (
+            comm.allgather,
+            lambda x: (comm.broadcast(x[::2]), x)[1],
+            lambda x: comm.allgatherv(x.T)[1],
+        ):
             assert down(call(up(x))).tobytes() == call(x.copy()).tobytes()
         with pytest.raises(TypeError, match="dtype"):
             comm.allreduce(up(x))

@@ -56,3 +56,14 @@ def test_the_tracker_needs_neither_numpy_nor_numbacoll():
     program = "import sys, numbacoll_tracker.cli, numbacoll_tracker.client;"
     program += "print({'numpy', 'numbacoll'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_launcher_loads_neither_numpy_nor_the_engine():
+    program = "import sys, numbacoll.cli.run; print({'numpy', 'numbacoll.communicator'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_every_public_name_is_there_once_the_package_is_imported():
+    program = "import numbacoll as nc; nc.backends.Backend; print(set(nc.__all__) - set(dir(nc)));"
+    program += "from numbacoll import *"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
