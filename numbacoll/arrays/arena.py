@@ -1,7 +1,7 @@
 """`Arena`: the memory and the Python references that one call needs, all released together."""
 
 from ..jit import cpython as py
-from ..jit.functions import compiled, inline
+from ..jit.functions import compiled, early, inline
 from ..jit.intrinsics import zero_bytes
 from ..jit.structs import PyObject, Struct
 
@@ -18,6 +18,7 @@ class Arena(Struct):
     taken: int  # the bytes of all blocks so far
 
 
+@early
 @compiled
 def keep(arena: Arena, thing: PyObject) -> PyObject:
     """Keep a borrowed reference's object alive."""

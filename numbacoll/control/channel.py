@@ -110,19 +110,16 @@ class Channel:
     def cause(self, suspect: int) -> errors.RankError:
         """Why a peer's connection broke: it may only have given up because of another rank."""
         self.liveness.watch(suspect)
-        deadline = time.monotonic() + _CAUSE_SECONDS
-        while not self.liveness.failure and time.monotonic() < deadline:
-            if suspect in self.liveness.departed:
-                return self._left([suspect], "a transfer")
-            time.sleep(0.001)
+        if not self.awaited_failure(unless_left=suspect) and suspect in self.liveness.departed:
+            return self._left([suspect], "a transfer")
         return self.liveness.lose(suspect).error()
 
-    def awaited_failure(self) -> Failure | None:
-        """The first cause, if it is known or comes soon."""
-        deadline = time.monotonic() + _CAUSE_SECONDS
-        while not self.liveness.failure and time.monotonic() < deadline:
+    def awaited_failure(self, unless_left: int | None = None) -> Failure | None:
+        """The first cause, if it is known or comes soon, and before that rank's goodbye."""
+        liveness, deadline = self.liveness, time.monotonic() + _CAUSE_SECONDS
+        while not liveness.failure and unless_left not in liveness.departed and time.monotonic() < deadline:
             time.sleep(0.001)
-        return self.liveness.failure
+        return liveness.failure
 
     def blame(self, problem: str) -> errors.RankError:
         """For an error that names no rank: the failure behind it, or else this rank's abort."""

@@ -24,8 +24,7 @@ _ERRORS = {
 
 def _linked(rank: int, size: int) -> list[int]:
     """Its neighbours. A large world has one ring, since a second costs a fifth of its forming."""
-    second_ring = {(rank + 2) % size, (rank - 2) % size} - {(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2}
-    return [peer for peer in neighbours(rank, size) if size <= _SMALL_WORLD or peer not in second_ring]
+    return neighbours(rank, size, 2 if size <= _SMALL_WORLD else 1)
 
 
 class Failure(NamedTuple):

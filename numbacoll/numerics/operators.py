@@ -210,9 +210,7 @@ def binary(op: Any, spelt: Any, rules: Rules, left_literal: Any, right_literal: 
         function = own.get(dtype.name) or own.get(dtype.kind) or op
         if op is operator.pow and dtype.kind in "fc" and right_literal in range(MOST_FACTORS + 1):
             function = _multiplied_out(int(right_literal))
-        if function is op and not typing.resolve_function_type(
-            typing.resolve_value_type(op), (common,) * 2, {}
-        ):
+        if function is op and not _numbas_own(typing, op, [common, common]):
             return None
         result = types.boolean if op in _COMPARISONS else common
         mixes_signs = dtype == uint64 and any(map(_is_signed, kinds))

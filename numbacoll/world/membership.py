@@ -202,12 +202,10 @@ class Shrinking:
             return replace(membership, tracker=tracker, parent_ranks=ranks)
 
     def _for_caller(self, parent: Channel, error: errors.RankError) -> errors.RankError:
-        error = _renumbered(error, self._channel, parent, self._ranks)
-        if isinstance(error, errors.CollectiveTimeoutError):
-            return type(error)(
-                f"shrink() waited {parent.timeout:g} s for {parent.names(error.ranks)}", error.ranks
-            )
-        return error
+        if not isinstance(error, errors.CollectiveTimeoutError):
+            return _renumbered(error, self._channel, parent, self._ranks)
+        late = [self._ranks[rank] for rank in error.ranks]
+        return type(error)(f"shrink() waited {parent.timeout:g} s for {parent.names(late)}", late)
 
     def close(self) -> None:
         for channel in self._passed:

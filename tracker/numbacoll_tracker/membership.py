@@ -20,11 +20,12 @@ class Member(NamedTuple):
 
     @classmethod
     def parse(cls, fields: Any) -> "Member":
-        if not isinstance(fields, list) or [type(f) for f in fields] != [str, int, str, str, int]:
+        if not isinstance(fields, list) or tuple(map(type, fields)) != (str, int, str, str, int):
             raise ProtocolError("malformed member")
-        if any(isinstance(f, str) and len(f) > MAX_NAME for f in fields) or not 0 <= fields[4] < 65536:
+        hostname, _, machine, address, port = fields
+        if max(len(hostname), len(machine), len(address)) > MAX_NAME or not 0 <= port < 65536:
             raise ProtocolError("a member's name or port is out of range")
-        return cls(*fields)
+        return cls._make(fields)
 
     def __str__(self) -> str:
         return f"{plain(self.hostname)}, pid {self.pid}"
@@ -44,10 +45,10 @@ class Conflict(Refused):
     """The workers of a job disagree, so none of them can go on."""
 
 
-def neighbours(rank: int, size: int) -> list[int]:
-    """The control graph: a binary tree for short paths, and a double ring to survive deaths."""
+def neighbours(rank: int, size: int, rings: int = 2) -> list[int]:
+    """The control graph: a binary tree for short paths, and rings to survive deaths."""
     tree = {(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2}
-    ring = {(rank + step) % size for step in (-2, -1, 1, 2)}
+    ring = {(rank + step) % size for step in range(-rings, rings + 1)}
     return sorted(peer for peer in tree | ring if 0 <= peer < size and peer != rank)
 
 
