@@ -11,7 +11,6 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from numbacoll_tracker import sockets
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
@@ -57,7 +56,7 @@ class Agreement:
 
     async def _on_shrink(self, peer: Wire, request: Message) -> None:
         """An offer, or with no member a probe. Either is answered with the decision, when there is one."""
-        sockets.watch_liveness(peer.sock)
+        peer.watch()
         if request.get("member") is not None:
             self._offers[self.node.caller(request)] = Member.parse(request["member"])
             self._changed.set()

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, NamedTuple
 
-from numbacoll_tracker import sockets
 from numbacoll_tracker.membership import Member, neighbours
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
@@ -23,8 +22,17 @@ _ERRORS = {
 
 
 def _linked(rank: int, size: int) -> list[int]:
-    """Its neighbours. A large world has one ring, since a second costs a fifth of its forming."""
-    return neighbours(rank, size, 2 if size <= _SMALL_WORLD else 1)
+    """Its neighbours. A large world keeps the tree and a path through its leaves, which halves its links.
+
+    No one rank can cut that graph either, since every subtree has a leaf.
+    """
+    return [
+        peer
+        for peer in neighbours(rank, size)
+        if size <= _SMALL_WORLD
+        or min(rank, peer) == (max(rank, peer) - 1) // 2
+        or (abs(rank - peer) == 1 and min(rank, peer) >= size // 2)
+    ]
 
 
 class Failure(NamedTuple):
@@ -128,7 +136,7 @@ class Liveness:
                 await self._listen(peer, rank)
 
     async def _on_link(self, peer: Wire, request: Message) -> None:
-        sockets.watch_liveness(peer.sock)
+        peer.watch()
         await self._listen(peer, self.node.caller(request))
 
     async def _listen(self, peer: Wire, rank: int) -> None:

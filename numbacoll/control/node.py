@@ -99,13 +99,16 @@ class Node:
         assert self.endpoint
         return self.members[rank].address or self.endpoint.tracker_host, self.members[rank].port
 
-    async def dial(self, rank: int, op: str, *, watched: bool = True, **fields: Any) -> Wire:
-        return await wire.dial(
-            self.address(rank), self.key, {"op": op, "rank": self.rank, **fields}, watched=watched
-        )
+    def nearest_address(self, rank: int) -> wire.Address:
+        member = self.members[rank]
+        return local_address(member) if member.machine == self.member.machine else self.address(rank)
+
+    async def dial(self, rank: int, op: str, **fields: Any) -> Wire:
+        return await wire.dial(self.nearest_address(rank), self.key, {"op": op, "rank": self.rank, **fields})
 
     async def ask(self, rank: int, op: str, *, patience: float = 0, **fields: Any) -> Message:
-        return await wire.ask(self.address(rank), self.key, {"op": op, "rank": self.rank, **fields}, patience)
+        request = {"op": op, "rank": self.rank, **fields}
+        return await wire.ask(self.nearest_address(rank), self.key, request, patience)
 
     def caller(self, request: Message) -> int:
         rank = protocol.field(request, "rank", int)
@@ -183,16 +186,16 @@ class Node:
                     self.on_trouble(error)
                 await asyncio.sleep(0.01)
                 continue
-            if self._strangers >= MAX_STRANGERS:
+            if listener.family == socket.AF_UNIX:  # only this user gets any further
+                self.spawn(self._serve(peer))
+            elif self._strangers >= MAX_STRANGERS:
                 peer.close()
             else:
                 self._strangers += 1
                 self.spawn(self._serve(peer))
 
-    async def _greet(self, peer: Wire) -> Message:
+    async def _challenge(self, peer: Wire) -> None:
         try:
-            if peer.sock.family == socket.AF_UNIX:
-                wire.check_same_user(peer.sock)
             challenger = Challenger()
             async with asyncio.timeout(GREETING_SECONDS):
                 await peer.send(challenger.challenge())
@@ -204,12 +207,13 @@ class Node:
             await peer.send(proof)
         finally:
             self._strangers -= 1
-        return await peer.receive()
 
     async def _serve(self, peer: Wire) -> None:
         keep = None
         try:
-            request = await self._greet(peer)
+            is_local = peer.sock.family == socket.AF_UNIX
+            await (wire.admit_local(peer, self.key) if is_local else self._challenge(peer))
+            request = await peer.receive()
             if handler := self.handlers.get(protocol.field(request, "op", str)):
                 keep = await handler(peer, request)
         except PEER_ERRORS:

@@ -1,5 +1,6 @@
 """`init`: who gets which rank, and the errors on the way."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import socket
@@ -7,6 +8,7 @@ import socket
 import pytest
 
 import numbacoll as nc
+from numbacoll.control import liveness, wire
 from numbacoll_tracker import Tracker, client, protocol, sockets
 from numbacoll_tracker.client import Client
 from ranks import wait_until
@@ -135,6 +137,30 @@ def test_strangers_at_a_workers_port_are_dropped(run_ranks):
             return comm.allreduce(1)
 
     assert run_ranks(work, 2, threads=True, backend="tcp") == [2, 2]
+
+
+def test_a_local_caller_is_served_only_with_the_worlds_key(run_ranks):
+    def work(comm):
+        node = comm._channel.node
+        address = node.nearest_address(1 - comm.rank)
+        assert isinstance(address, str)
+        assert "entered" in asyncio.run(wire.ask(address, node.key, {"op": "status"}))
+        with pytest.raises(ConnectionError):
+            asyncio.run(wire.ask(address, b"another world's", {"op": "status"}))
+        return comm.allreduce(1)
+
+    assert run_ranks(work, 2, threads=True) == [2, 2]
+
+
+@pytest.mark.parametrize("size", [*range(2, 40), 127, 128])
+def test_no_one_rank_can_cut_the_control_graph(size):
+    links = {rank: set(liveness._linked(rank, size)) for rank in range(size)}
+    assert all(rank in links[peer] for rank in links for peer in links[rank])
+    for dead in range(size):
+        reached = {(dead + 1) % size}
+        while more := set().union(*(links[rank] for rank in reached)) - reached - {dead}:
+            reached |= more
+        assert len(reached) == size - 1
 
 
 def test_a_join_that_waits_says_for_whom(tracker, join, monkeypatch, capsys):

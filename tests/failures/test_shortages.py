@@ -137,3 +137,23 @@ def _drop(comm):
 
 def test_a_dropped_communicator_is_closed_once_no_handle_or_program_needs_it(run_ranks):
     assert run_ranks(_drop, 2) == [[2, 2]] * 2
+
+
+def test_a_control_thread_whose_loop_runs_out_of_memory_names_its_rank_and_goes_on(run_ranks):
+    def work(comm):
+        if comm.rank == 1:
+            loop = comm._channel.node.loop
+
+            def once_without_memory():
+                del loop._run_once
+                raise MemoryError
+
+            loop._run_once = once_without_memory
+            loop.call_soon_threadsafe(int)
+        with pytest.raises(nc.AbortedError, match="MemoryError") as caught:
+            while True:
+                comm.barrier()
+        with comm.shrink() as again:
+            return caught.value.ranks, again.allreduce(1)
+
+    assert run_ranks(work, 2, threads=True) == [([1], 2)] * 2

@@ -45,10 +45,10 @@ class Conflict(Refused):
     """The workers of a job disagree, so none of them can go on."""
 
 
-def neighbours(rank: int, size: int, rings: int = 2) -> list[int]:
-    """The control graph: a binary tree for short paths, and rings to survive deaths."""
+def neighbours(rank: int, size: int) -> list[int]:
+    """The control graph: a binary tree for short paths, and a double ring to survive deaths."""
     tree = {(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2}
-    ring = {(rank + step) % size for step in range(-rings, rings + 1)}
+    ring = {(rank + step) % size for step in (-2, -1, 1, 2)}
     return sorted(peer for peer in tree | ring if 0 <= peer < size and peer != rank)
 
 

@@ -7,9 +7,8 @@ import socket
 
 from numbacoll_tracker.protocol import Message, field
 
-from ...control import shortage, wire
+from ...control import shortage
 from ...control.channel import Channel, reason_for
-from ...control.node import local_address
 from ...control.wire import PEER_ERRORS, Wire
 from ...jit.system import create_shared
 from .memory import Mapping
@@ -39,9 +38,7 @@ class Handover:
 
     async def _map(self, number: int, size: int, local: list[int]) -> Mapping:
         if self._node.rank != local[0]:
-            address = local_address(self._node.members[local[0]])
-            request = {"op": "memory", "number": number}
-            with contextlib.closing(await wire.dial(address, self._node.key, request)) as peer:
+            with contextlib.closing(await self._node.dial(local[0], "memory", number=number)) as peer:
                 descriptor = await peer.receive_descriptor()
         else:
             with shortage.told_apart():

@@ -7,7 +7,7 @@ import time
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
 from ...control.node import Node
-from ...control.wire import PEER_ERRORS, Wire
+from ...control.wire import PEER_ERRORS, Wire, dial
 from ...jit.structs import Atomic
 from ...jit.system import unsent_bytes
 from ..state import COLLECTIVES, CONNECTING, LOST, MESSAGES, UNOPENED, Links
@@ -34,8 +34,9 @@ class Sockets:
                 self._node.spawn(self._dial(purpose, peer, state))
 
     async def _dial(self, purpose: int, peer: int, state: Atomic) -> None:
+        node, request = self._node, {"op": "data", "rank": self._node.rank, "channel": purpose}
         try:
-            self._adopt(state, await self._node.dial(peer, "data", watched=False, channel=purpose))
+            self._adopt(state, await dial(node.address(peer), node.key, request, watched=False))
         except PEER_ERRORS:
             state.value = LOST
 
