@@ -17,7 +17,7 @@ from .calls.lifetime import Lifetime
 from .calls.messages import RECV, SEND, SENDRECV
 from .calls.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, GATHER
 from .calls.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
-from .calls.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_SCATTER
+from .calls.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_SCATTER, SCAN
 from .calls.uneven import ALLGATHERV, ALLTOALLV, GATHERV, SCATTER, SCATTERV
 from .numerics import dtypes
 from .numerics.ops import Op
@@ -84,6 +84,14 @@ class Communicator:
     def reduce(self, x: Any, op: Op = "sum", *, root: Rank = 0, out: Any = None) -> Any:
         """`allreduce` on `root`. Elsewhere it gives None and writes nothing."""
         return self._call(REDUCE, x, op, root, out)
+
+    @overload
+    def scan(self, x: T, op: Op = ..., *, exclusive: bool = ..., out: None = None) -> T: ...
+    @overload
+    def scan(self, x: Any, op: Op = ..., *, exclusive: bool = ..., out: Out) -> Out: ...
+    def scan(self, x: Any, op: Op = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
+        """`allreduce` over the ranks up to this one; if `exclusive`, over those before it."""
+        return self._call(SCAN, x, op, out, exclusive)
 
     @overload
     def reduce_scatter(self, x: T, op: Op = ..., *, out: None = None) -> T: ...

@@ -13,6 +13,7 @@ RIDE_BETWEEN_HOSTS = 128 << 10
 
 FOLD_BYTES = 16 << 10  # partial results stay in the L1 cache
 MAX_DEPTH = 18  # of the combining tree
+SCAN_BYTES = 128 << 10  # of a chunk of wide elements
 STAGES = 3  # chunks in flight between hosts: being sent, being combined, and being delivered
 SHARE_SLACK = 1 << 10  # cuts are at multiples of 64 elements, so a share may be this much over its due
 _SOCKET_CHUNK = 512 << 10
@@ -59,6 +60,7 @@ class Engine(Transport):
     gathered: int  # SLOT_BYTES, for a strided or joined source
     results: int  # twice that, for what cannot be computed where it belongs
     stages: int
+    prefixes: int  # SCAN_BYTES for each level of the tree
     held: int  # HELD_BYTES, for a message that cannot be delivered yet
 
 
@@ -74,6 +76,7 @@ def prepare(engine: Engine, connections: Connections) -> None:
     engine.values = Values(reserve(size * Value.BYTES))
     engine.partials, engine.gathered = reserve(MAX_DEPTH * FOLD_BYTES), reserve(SLOT_BYTES)
     engine.results, engine.held = reserve(2 * SLOT_BYTES), reserve(HELD_BYTES)
+    engine.prefixes = reserve(MAX_DEPTH * SCAN_BYTES)
     if hosts > 1:
         _plan_stages(engine, connections)
 

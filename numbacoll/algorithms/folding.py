@@ -29,6 +29,7 @@ class ReduceStep(Step):
     first: int  # the source's elements that take part
     count: int
     rows: int  # for reduce_scatter: those of the first axis
+    ranks: int  # the result is of that many, from the first
     # For `target = a*target + b*result`, where the result stays wide:
     update: int  # the kernel, or 0
     a: Buffer
@@ -61,12 +62,20 @@ def _apply(reduction: Reduction, index: int, frame: Frame, length: int) -> None:
 @early
 @compiled
 def fold(
-    engine: Engine, reduction: Reduction, count: int, length: int, result: int, width: int, echo: int = 0
+    engine: Engine,
+    reduction: Reduction,
+    count: int,
+    length: int,
+    result: int,
+    width: int,
+    echo: int = 0,
+    whole: int = 0,
 ) -> None:
     """Combine `engine.values`, which cover a subtree in rank order, into elements of `width` bytes.
 
     The tree comes of combining two values once they stand for equally many ranks, and the rest at the end.
-    The result of several values is also stored at `echo`, unless that is 0.
+    The result of several values is also stored at `echo`, unless that is 0. An average is divided
+    once it is of the `whole` number of ranks, by default all.
     """
     frame, stack, divisor = on_stack(Frame, 4), on_stack(Values, MAX_DEPTH), on_stack(_Doubles, 1)
     wide = RESULT_WIDE if width != reduction.element.size else 0
@@ -75,10 +84,11 @@ def fold(
         if wide:
             return _apply(reduction, ALONE | wide, frame, length)
         return copies.copy_memory(result, engine.values[0].start, length * width)
+    whole = whole if whole else engine.size
     if reduction.is_double:
-        divisor[0] = engine.size
+        divisor[0] = whole
     else:
-        _Singles(divisor.address)[0] = engine.size
+        _Singles(divisor.address)[0] = whole
     frame[3].pointer = divisor.address
 
     block, start = length if count == 2 else FOLD_BYTES // reduction.element.wide_size, 0
@@ -96,7 +106,7 @@ def fold(
                 frame[1].pointer, frame[2].pointer = left.start, right.start
                 left.ranks += right.ranks
                 if depth == 1 and i == count - 1:
-                    index |= wide | (DIVIDES if reduction.op.averages and left.ranks == engine.size else 0)
+                    index |= wide | (DIVIDES if reduction.op.averages and left.ranks == whole else 0)
                     index |= ECHOES if echo else 0
                     left.start, frame[0].step = result + start * width, echo - result
                 else:

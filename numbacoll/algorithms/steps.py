@@ -16,9 +16,8 @@ from .call_check import check, publish
 from .engine import Engine
 
 # What a step does, for the back ends and for programs.
-CHECK, COPY, COMPUTE, PYTHON, REDUCE, REDUCE_SCATTER, BROADCAST, GATHER, ALLTOALL, SIZES, UNEVEN, MESSAGE = (
-    range(12)
-)
+CHECK, COPY, COMPUTE, PYTHON, REDUCE, REDUCE_SCATTER, SCAN = range(7)
+BROADCAST, GATHER, ALLTOALL, SIZES, UNEVEN, MESSAGE = range(7, 13)
 EVERY_RANK = -1
 NO_ENGINE = Engine(0)
 

@@ -80,9 +80,9 @@ def _note_step(survey: _Survey, step: Step, size: int) -> None:
     survey.key = mix(mix(survey.key, step.kind), step.root)
     _note(survey, step.source)
     _note(survey, step.target)
-    if step.kind == steps.REDUCE or step.kind == steps.REDUCE_SCATTER:
+    if step.kind == steps.REDUCE or step.kind == steps.REDUCE_SCATTER or step.kind == steps.SCAN:
         reduce = ReduceStep(step.address)
-        survey.key = mix(mix(survey.key, reduce.reduction.address), reduce.rows)
+        survey.key = mix(mix(mix(survey.key, reduce.reduction.address), reduce.rows), reduce.ranks)
         if reduce.update:
             _note(survey, reduce.a)
             _note(survey, reduce.b)

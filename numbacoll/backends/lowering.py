@@ -174,10 +174,12 @@ class Lowering:
             task.root is None and not task.parts and not self._exact
         )  # as the manual says of allreduce
         native = is_exact or (may_differ and isinstance(op, str) and self._kind.reduces(dtype, op))
-        if native and not task.scales:
+        if native and not task.scales and task.scanned is None:
             self._together += self._library_reduce(
                 task, _flat(source), None if target is None else _flat(target)
             )
+        elif self._ours and task.scanned is not None and target is not None:
+            self._scan(op, source, target, task.scanned)
         elif self._ours:
             self._reduce_in_scratch(task, source, target, native)
         else:
@@ -199,11 +201,13 @@ class Lowering:
                 actions += self._call("reduce", part, target if root == self._rank else part, task.op, root)
         return actions
 
+    def _piece(self, dtype: DType) -> int:
+        """Scratch holds a piece from each rank, as many partial results, and the whole chunk's result."""
+        return max(16, SCRATCH_BYTES // (3 * self._size * dtypes.widened(dtype).itemsize) // 16 * 16)
+
     def _reduce_in_scratch(self, task: Reduce, source: Array, target: Array | None, native: bool) -> None:
         dtype, op = source.dtype, task.op
-        # Scratch holds a piece from each rank, as many partial results, and the whole chunk's result.
-        wide = dtypes.widened(dtype)
-        piece = max(16, SCRATCH_BYTES // (3 * self._size * wide.itemsize) // 16 * 16)
+        wide, piece = dtypes.widened(dtype), self._piece(dtype)
         if task.parts and target is not None:
             starts = list(itertools.accumulate(task.parts, initial=0))
             for done in range(0, task.parts[0], piece):
@@ -240,17 +244,33 @@ class Lowering:
         each = -(-chunk.size // self._size // 16) * 16
         return [_flat(chunk, r * each, max(0, min(each, chunk.size - r * each))) for r in range(self._size)]
 
+    def _buffers(self, piece: int, dtype: DType, count: int) -> Callable[[DType], Array]:
+        """What gives out the scratch memory, `count` elements at a time."""
+        slots: Iterator[int] = itertools.count(0, piece * dtypes.widened(dtype).itemsize)
+        return lambda kind: layout.window(self._scratch(), next(slots), (count,), kind)
+
+    def _scan(self, op: ops.Op, source: Array, target: Array, ranks: int) -> None:
+        """A rank sends each piece to all after it."""
+        piece, me = self._piece(source.dtype), self._rank
+        for start in range(0, source.size, piece):
+            mine, result = (_flat(x, start, min(piece, source.size - start)) for x in (source, target))
+            buffer = self._buffers(piece, source.dtype, mine.size)
+            before = [buffer(source.dtype) for _ in range(me)]
+            self._in_turn += self._exchange([(r, mine) for r in range(me + 1, self._size)], enumerate(before))
+            self._fold(op, [*before, mine][:ranks] or [ops.identity(op, source.dtype)], result, buffer)
+
     def _combine(self, op: ops.Op, shares: Sequence[Array], result: Array, piece: int) -> None:
         """Send each rank its share, and give this rank's the defined value."""
-        dtype, count = shares[0].dtype, result.size
-        wide = dtypes.widened(dtype)
-        slots: Iterator[int] = itertools.count(0, piece * wide.itemsize)
-
-        def buffer(kind: DType) -> Array:
-            return layout.window(self._scratch(), next(slots), (count,), kind)
-
-        leaves = [shares[r] if r == self._rank else buffer(dtype) for r in range(self._size)]
+        buffer = self._buffers(piece, shares[0].dtype, result.size)
+        leaves = [shares[r] if r == self._rank else buffer(shares[0].dtype) for r in range(self._size)]
         self._in_turn += self._exchange(enumerate(shares), enumerate(leaves))
+        self._fold(op, leaves, result, buffer)
+
+    def _fold(
+        self, op: ops.Op, leaves: Sequence[Array], result: Array, buffer: Callable[[DType], Array]
+    ) -> None:
+        dtype = leaves[0].dtype
+        wide = dtypes.widened(dtype)
 
         def fold(tree: combining_tree.Subtree, into: Array | None) -> Array:
             if tree[1] - tree[0] == 1:
@@ -258,7 +278,7 @@ class Lowering:
             left, right = (fold(child, None) for child in combining_tree.children(tree))
             divide = op == "avg" and into is not None
             into = buffer(wide) if into is None else into
-            divisor = [ops.divisor_dtype(dtype).type(self._size)] * divide
+            divisor = [ops.divisor_dtype(dtype).type(len(leaves))] * divide
             self._in_turn += self._kernel(
                 Job(
                     ops.combine(op, left.dtype, right.dtype, into.dtype, divide),
@@ -268,8 +288,8 @@ class Lowering:
             )
             return into
 
-        if self._size > 1:
-            fold((0, self._size), result)
+        if len(leaves) > 1:
+            fold((0, len(leaves)), result)
         else:
             self._in_turn += self._kernel(Job(formulas.cast(dtype, result.dtype), result, leaves))
 

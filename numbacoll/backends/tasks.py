@@ -23,6 +23,7 @@ class Reduce(NamedTuple):
     root: int | None  # None for every rank
     parts: Sequence[int] | None  # for reduce_scatter: each rank's count of elements
     scales: tuple[Array | Slot, Array | Slot] | None  # a and b, for `target = a*target + b*result`
+    scanned: int | None  # for scan: how many ranks this one's result is of
 
 
 class Run(NamedTuple):
@@ -95,7 +96,7 @@ def _reductions(step: ReduceStep, size: int) -> Iterator[Reduce]:
     for source, target in itertools.zip_longest(views.parts_of(step.source), views.parts_of(step.target)):
         array = array_for(source)
         result = None if target is None else array if target == source else array_for(target)
-        yield Reduce(array, result, op, root, parts, scales)
+        yield Reduce(array, result, op, root, parts, scales, step.ranks if step.kind == steps.SCAN else None)
 
 
 def _gather(step: Step, size: int) -> Move | Allgather:
@@ -133,7 +134,7 @@ def tasks_of(first: Step, size: int) -> Iterator[Task]:
             continue
         if step.kind == steps.COPY:
             yield Copy(array_for(step.source), array_for(step.target))
-        elif step.kind in (steps.REDUCE, steps.REDUCE_SCATTER):
+        elif step.kind in (steps.REDUCE, steps.REDUCE_SCATTER, steps.SCAN):
             yield from _reductions(ReduceStep(step.address), size)
         elif step.kind == steps.BROADCAST:
             for part in views.parts_of(step.source or step.target):

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from ..algorithms import moves, reductions, steps
+from ..algorithms import moves, reductions, scans, steps
 from ..algorithms.folding import ReduceStep
 from ..algorithms.steps import EVERY_RANK, Step, add_copy, add_step
 from ..arrays import kinds, views
@@ -53,6 +53,9 @@ def add_reduce(call: Call, source: Buffer, target: Buffer) -> ReduceStep:
         add_step(call, steps.REDUCE, address_of(reductions.reduce), source, target, ReduceStep.BYTES).address
     )
     step.root, step.reduction, step.count = call.root, reduction, source.size // source.element.size
+    step.ranks = call.ranks
+    if call.scans:
+        step.kind, step.run = steps.SCAN, address_of(scans.scan)
     return step
 
 

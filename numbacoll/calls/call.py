@@ -1,7 +1,7 @@
 """`Call`: the one object that a method's arguments bind to, and what a communicator's calls share."""
 
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 from ..algorithms.engine import Engine
 from ..algorithms.steps import Work
@@ -27,7 +27,7 @@ OPEN = 2  # they cannot be told, so the communicator fails
 # Who runs a call.
 BLOCKING, STARTED, RECORDED, INNER = range(4)
 
-ROOT = text("root")
+ROOT, PICKLE = text("root"), text("pickle")
 OUTSIDE = "; call it outside the record() block"
 
 
@@ -89,6 +89,8 @@ class Call(Work):
     argument: int  # for those two
     op: Op
     root: int
+    scans: bool
+    ranks: int  # its result is of that many, from the first
     subject: Buffer  # its first array
     nest: Nest
     has_scalars: bool  # or anything else whose result is a new object
@@ -130,6 +132,18 @@ def checked_peer(value: Any, label: Any, size: int) -> int:
 def peer(call: Call, value: PyObject, label: PyObject) -> int:
     rank = py.as_checked_word(value, on_stack(py.Int32s, 1)) if py.type_of(value) == py.INT else -1
     return rank if 0 <= rank < call.engine.size else checked_peer(value, label, call.engine.size)
+
+
+@callback
+def _not_a_bool(given: Any, label: Any) -> NoReturn:
+    raise TypeError(f"{label} must be True or False, not {given!r}")
+
+
+@inline
+def flag(given: PyObject, label: PyObject) -> bool:
+    if given != py.TRUE and given != py.FALSE:
+        _not_a_bool(given, label)
+    return given == py.TRUE
 
 
 @inline

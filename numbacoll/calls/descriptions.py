@@ -36,6 +36,7 @@ def text_of(call: Call) -> str:
         return f"a call that {messages.text_of(halves[0])}" if halves else f"{name}()"
     settings = [str(call.op.given.value)] if call.op else []
     settings += [] if call.root == EVERY_RANK else [f"root={call.root}"]
+    settings += ["exclusive=True"] * (call.scans and call.ranks == call.engine.rank)
     settings += ["pickle=True"] * call.pickles
     if call.nest:
         subject = _nest_text(call.nest)

@@ -1,7 +1,7 @@
 """Binds broadcast_object and allgather_object, which are uneven calls on bytes."""
 
 import pickle
-from typing import Any, NoReturn
+from typing import Any
 
 from ..algorithms.steps import EVERY_RANK
 from ..algorithms.uneven import Exchange, includes
@@ -12,21 +12,14 @@ from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject
-from .call import OUTSIDE, Call, method, sign, take_root
+from .call import OUTSIDE, PICKLE, Call, flag, method, sign, take_root
 from .uneven import add_data, add_sizes
-
-
-@callback
-def _not_a_bool(given: Any) -> NoReturn:
-    raise TypeError(f"pickle must be True or False, not {given!r}")
 
 
 @inline
 def _take_pickle(call: Call) -> None:
     """It is part of the check, so a rank that does not ask for it never sees a pickle."""
-    call.pickles = call.args[1] == py.TRUE
-    if not call.pickles and call.args[1] != py.FALSE:
-        _not_a_bool(call.args[1])
+    call.pickles = flag(call.args[1], PICKLE)
     sign(call, call.pickles)
 
 

@@ -16,6 +16,7 @@ from ..jit import cpython as py
 from ..jit.functions import callback, compiled, constant, inline
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject
+from ..numerics import ops
 from .call import Call
 
 SIGNATURE = -1  # of any number, whatever its type
@@ -36,10 +37,18 @@ def add_allgather(call: Call, mine: Buffer) -> Numbers:
     return Numbers(everyone.data)
 
 
+@callback
+def _identity(op: Any, like: Any) -> Any:
+    """A sum or product of bools is an integer, as in Python."""
+    return ops.identity(op, np.result_type(+like if op in ("sum", "prod") else like)).item()
+
+
 @compiled
 def combine(call: Call, first: Number, stride: int) -> PyObject:
     """The defined value of one number of each rank, which lie `stride` numbers apart."""
-    arena, op, count = call.arena, call.op, call.engine.size
+    arena, op, count = call.arena, call.op, call.ranks
+    if not count:
+        return adopt(arena, _identity(op.given, adopt(arena, numbers.load(first))))
     values = py.Objects(allocate(arena, 8 * count))
     for rank in range(count):
         values[rank] = adopt(arena, numbers.load(Numbers(first.address)[rank * stride]))
@@ -49,11 +58,9 @@ def combine(call: Call, first: Number, stride: int) -> PyObject:
         values[count >> 1] = values[count - 1]  # an odd one out waits
         count = (count + 1) >> 1
     if op.averages:
-        return adopt(arena, py.call_with(_TRUE_DIVIDE, values[0], adopt(arena, py.new_int(call.engine.size))))
+        return adopt(arena, py.call_with(_TRUE_DIVIDE, values[0], adopt(arena, py.new_int(call.ranks))))
     return (
-        adopt(arena, py.call_with(_POSITIVE, values[0]))
-        if op.adds_bools and call.engine.size == 1
-        else values[0]
+        adopt(arena, py.call_with(_POSITIVE, values[0])) if op.adds_bools and call.ranks == 1 else values[0]
     )
 
 

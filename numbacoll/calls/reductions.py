@@ -1,4 +1,4 @@
-"""Binds allreduce, reduce, reduce_scatter and allreduce_scaled_add."""
+"""Binds allreduce, reduce, scan, reduce_scatter and allreduce_scaled_add."""
 
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ from ..arrays.describe import X, describe, require_one_device, writeable
 from ..arrays.numbers import constant_of
 from ..arrays.results import result_for
 from ..jit import cpython as py
-from ..jit.functions import callback, compiled, constant, early, text
+from ..jit.functions import callback, compiled, constant, early, inline, text
 from ..jit.intrinsics import address_of, copy_bytes, on_stack
 from ..jit.structs import Array, PyObject, Words
 from ..kernels.cpu import catalogue
@@ -20,7 +20,9 @@ from ..kernels.cpu.reductions import reduction_of
 from ..numerics import dtypes, formulas
 from . import nested
 from .binding import add_reduce, is_one_array, needs_first_axis, protected, receives
-from .call import Call, method, sign, take_op, take_root
+from .call import Call, flag, method, sign, take_op, take_root
+
+_EXCLUSIVE = text("exclusive")
 
 
 @early
@@ -57,6 +59,26 @@ def _reduce(call: Call) -> None:
     take_op(call, call.args[1])
     take_root(call, call.args[2])
     _bind_reduction(call, call.args[0], call.args[3])
+
+
+@callback
+def _no_identity(op: Any) -> NoReturn:
+    raise TypeError(f"an exclusive scan gives rank 0 the op's identity, and {op} has none")
+
+
+@inline
+def take_exclusive(call: Call, exclusive: bool) -> None:
+    if exclusive and not call.op.has_identity:
+        _no_identity(call.op.given)
+    call.scans, call.ranks = True, call.engine.rank + 1 - exclusive
+    sign(call, exclusive)
+
+
+@compiled
+def _scan(call: Call) -> None:
+    take_op(call, call.args[1])
+    take_exclusive(call, flag(call.args[3], _EXCLUSIVE))
+    _bind_reduction(call, call.args[0], call.args[2])
 
 
 @compiled
@@ -158,5 +180,6 @@ def _allreduce_scaled_add(call: Call) -> None:
 
 ALLREDUCE = method("allreduce", _allreduce)
 REDUCE = method("reduce", _reduce)
+SCAN = method("scan", _scan)
 REDUCE_SCATTER = method("reduce_scatter", _reduce_scatter)
 ALLREDUCE_SCALED_ADD = method("allreduce_scaled_add", _allreduce_scaled_add)

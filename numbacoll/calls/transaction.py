@@ -42,7 +42,7 @@ def begin(call: Call, shared: Shared, mode: int, args: py.Objects) -> None:
     call.shared, call.engine, call.mode = shared, shared.engine, mode
     call.method, call.args = Method(py.as_word(args[0])), py.Objects(args.address + 8)
     call.signature, call.root, call.result = call.method.signature, EVERY_RANK, py.NONE
-    call.has_check = call.method.scope == COLLECTIVE
+    call.has_check, call.ranks = call.method.scope == COLLECTIVE, call.engine.size
     call.uncounted = call.has_check and mode != INNER
 
 

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from . import dtypes
 from .dtypes import DType
 from .formulas import Formula
@@ -118,6 +120,17 @@ def combine(op: Op, left: DType, right: DType, out: DType, divide: bool = False)
             "complex_mean" if work.kind == "c" else "mean", (left, right, count), (work, work, count), out
         )
     return Formula(TABLE[op].kernels[dtypes.kind(work)], (left, right), (work, work), out)
+
+
+def identity(op: Op, dtype: DType) -> Any:
+    """The NumPy scalar that changes no other. None if there is none."""
+    if not isinstance(op, str) or op == "avg":
+        return None
+    if op not in ("min", "max"):
+        return np.array({"prod": 1, "band": -1}.get(op, 0)).astype(dtype)[()]
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min)
+    return dtype.type(op == "min" if dtype.kind == "b" else math.inf if op == "min" else -math.inf)
 
 
 def divisor_dtype(dtype: DType) -> DType:

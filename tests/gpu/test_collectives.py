@@ -73,6 +73,8 @@ def test_every_collective_with_exact_has_the_cpus_bits(on_gpu):
             lambda x: comm.allreduce({"a": x[0], "n": 1, "b": x[1:]})["b"],
             lambda x: comm.iallreduce(x).wait(),
             lambda x: comm.reduce(x, root=1),
+            lambda x: comm.scan(x.T, "avg"),
+            lambda x: comm.scan(x, "max", exclusive=True),
             lambda x: comm.reduce_scatter(x.T),
             lambda x: comm.allreduce_scaled_add(x[0], x[1], a=0.5, b=-0.1),
             lambda x: comm.broadcast(x[:, ::2], root=2),

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from ...arrays.buffers import Element
 from ...jit import cpython as py
 from ...jit import linker
@@ -20,6 +22,7 @@ class Reduction(Struct):
     op: "Op"
     element: Element
     is_double: bool  # the divisor of an average is float64, and not float32
+    identity: int  # its address, if the op has one
     kernels: Words
 
 
@@ -27,6 +30,7 @@ class Op(Struct):
     given: PyObject  # its name, or the user's reducer
     signature: int
     averages: bool
+    has_identity: bool
     adds_bools: bool  # so a lone bool becomes an integer
     on_numbers: PyObject  # the function that combines two Python numbers
     reductions: Array[Reduction]  # by the dtype's index
@@ -51,6 +55,7 @@ def _record_of(op: ops.Op) -> Op:
     )
     record.signature = ops.signature(str(op))
     record.averages, record.adds_bools = op == "avg", op in ("sum", "prod")
+    record.has_identity = ops.identity(op, dtypes.INT64) is not None
     record.reductions = _lasting(Array[Reduction].of_length(len(dtypes.NAMES)))
     return record
 
@@ -78,6 +83,8 @@ def _learn_reduction(op: Op, element: Element) -> Reduction:
     reduction.op, reduction.element = op, element
     reduction.is_double = ops.divisor_dtype(element.dtype.value) == dtypes.FLOAT64
     reduction.kernels = _lasting(Words.of_length(2 * ALONE))
+    if op.has_identity:
+        reduction.identity = _lasting(np.array(ops.identity(op.given.value, element.dtype.value))).ctypes.data
     op.reductions[element.index] = reduction
     return reduction
 
