@@ -9,6 +9,7 @@ from .calls import at_exit as _at_exit  # noqa: F401
 from .errors import (
     AbortedError,
     CollectiveTimeoutError,
+    DeadlockError,
     Error,
     MismatchError,
     RankFailedError,
@@ -16,17 +17,23 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .calls.addressing import ANY
     from .calls.background import Handle
+    from .calls.many_handles import wait_all, wait_any
     from .calls.programs import Program, record
     from .communicator import Communicator
     from .fused.builtin import decay_add, floor_divide, scaled_add, scaled_subtract
     from .fused.custom import elementwise
     from .launch.processes import spawn
     from .numerics.ops import reducer
+    from .transport.mail.post import Envelope
     from .world.joining import init
 
 # They are imported when the first is used, since launchers and Numba import this package and need none.
 _MODULES = {
+    "calls.addressing": ["ANY"],
+    "calls.many_handles": ["wait_all", "wait_any"],
+    "transport.mail.post": ["Envelope"],
     "calls.background": ["Handle"],
     "calls.programs": ["Program", "record"],
     "communicator": ["Communicator"],
@@ -41,9 +48,12 @@ bfloat16: Any
 """The bfloat16 type of `ml_dtypes`, which is imported on first use."""
 
 __all__ = [
+    "ANY",
     "AbortedError",
     "CollectiveTimeoutError",
     "Communicator",
+    "DeadlockError",
+    "Envelope",
     "Error",
     "Handle",
     "MismatchError",
@@ -60,6 +70,8 @@ __all__ = [
     "scaled_add",
     "scaled_subtract",
     "spawn",
+    "wait_all",
+    "wait_any",
 ]
 
 

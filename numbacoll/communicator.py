@@ -4,27 +4,31 @@ import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
+from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .arrays.dtype_text import check_movable
 from .calls import programs
+from .calls.addressing import ANY
 from .calls.background import Handle
 from .calls.dispatcher import Dispatcher, Turn
 from .calls.lifetime import Lifetime
-from .calls.messages import RECV, SEND, SENDRECV
+from .calls.messages import PROBE, RECV, RECV_OBJECT, SEND, SEND_OBJECT, SENDRECV
 from .calls.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, GATHER
 from .calls.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
+from .calls.posting import IRECV, ISEND
 from .calls.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_SCATTER, SCAN
 from .calls.uneven import ALLGATHERV, ALLTOALLV, GATHERV, SCATTER, SCATTERV
 from .numerics import dtypes
 from .numerics.ops import Op
+from .transport.mail.post import Envelope
 
 T = TypeVar("T")
 Out = TypeVar("Out")
 Rank = SupportsIndex
+Tag = SupportsIndex
 ScalarT = TypeVar("ScalarT", bound=np.generic)
 
 
@@ -182,16 +186,52 @@ class Communicator:
 
     # Messages
 
-    def send(self, x: Any, dst: Rank | None) -> None:
-        """Wait for `dst`'s `recv`, whatever the size."""
-        self._call(SEND, x, dst, None, None)
+    def send(self, x: Any, dst: Rank | None, *, tag: Tag = 0) -> None:
+        """Wait until `dst` has received it, whatever the size."""
+        self._call(SEND, x, dst, None, None, tag)
 
-    def recv(self, out: Out, src: Rank | None) -> Out:
-        return self._call(RECV, None, None, out, src)
+    @overload
+    def recv(self, out: None, src: Rank | None, *, tag: Tag = ...) -> Any: ...
+    @overload
+    def recv(self, out: Out, src: Rank | None, *, tag: Tag = ...) -> Out: ...
+    def recv(self, out: Any, src: Rank | None, *, tag: Tag = 0) -> Any:
+        """With None for `out`, into a new NumPy array. `src` and `tag` may be `ANY`."""
+        return self._call(RECV, None, None, out, src, tag)
 
-    def sendrecv(self, x: Any, dst: Rank | None, out: Out, src: Rank | None) -> Out:
+    @overload
+    def sendrecv(self, x: Any, dst: Rank | None, out: None, src: Rank | None, *, tag: Tag = ...) -> Any: ...
+    @overload
+    def sendrecv(self, x: Any, dst: Rank | None, out: Out, src: Rank | None, *, tag: Tag = ...) -> Out: ...
+    def sendrecv(self, x: Any, dst: Rank | None, out: Any, src: Rank | None, *, tag: Tag = 0) -> Any:
         """Both at once, so a chain or ring cannot deadlock. A peer of None skips that half."""
-        return self._call(SENDRECV, x, dst, out, src)
+        return self._call(SENDRECV, x, dst, out, src, tag)
+
+    def isend(self, x: Any, dst: Rank | None, *, tag: Tag = 0) -> Handle[None]:
+        """Post a send. Leave `x` alone until the handle's `wait()` returns."""
+        return self._dispatcher.post(ISEND, x, dst, tag)
+
+    @overload
+    def irecv(self, out: None, src: Rank | None, *, tag: Tag = ...) -> Handle[Any]: ...
+    @overload
+    def irecv(self, out: Out, src: Rank | None, *, tag: Tag = ...) -> Handle[Out]: ...
+    def irecv(self, out: Any, src: Rank | None, *, tag: Tag = 0) -> Handle[Any]:
+        """Post a receive. Leave `out` alone until the handle's `wait()` returns."""
+        return self._dispatcher.post(IRECV, out, src, tag)
+
+    @overload
+    def probe(self, src: Rank = ..., *, tag: Tag = ..., wait: Literal[True] = ...) -> Envelope: ...
+    @overload
+    def probe(self, src: Rank = ..., *, tag: Tag = ..., wait: bool) -> Envelope | None: ...
+    def probe(self, src: Rank = ANY, *, tag: Tag = ANY, wait: bool = True) -> Envelope | None:
+        """The next such message, which is left to be received. Without `wait`, None if there is none yet."""
+        return self._call(PROBE, src, tag, wait)
+
+    def send_object(self, obj: Any, dst: Rank | None, *, tag: Tag = 0, pickle: bool = False) -> None:
+        """Plain data; see `broadcast_object`. A small one does not wait for its receive."""
+        self._call(SEND_OBJECT, obj, dst, None, None, tag, pickle)
+
+    def recv_object(self, src: Rank | None, *, tag: Tag = 0, pickle: bool = False) -> Any:
+        return self._call(RECV_OBJECT, None, None, None, src, tag, pickle)
 
     # Plain data
 
@@ -241,6 +281,7 @@ class Communicator:
 
         def wait() -> None:
             self._channel.check()
+            self._dispatcher.mailroom.note_errors()
             self._dispatcher.background.raise_unreported()
             self._dispatcher.router.synchronize()
 

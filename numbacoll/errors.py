@@ -31,8 +31,16 @@ class CollectiveTimeoutError(RankError):
     """A live rank did not arrive in time."""
 
 
+class DeadlockError(CollectiveTimeoutError):
+    """Ranks wait for each other in a cycle, so none of them can ever go on."""
+
+
 class AbortedError(RankError):
     """A rank called `abort`, or was interrupted."""
+
+
+class Busy(Error):
+    """Another thread is inside a call."""
 
 
 class UnanimousError(Error):

@@ -74,11 +74,11 @@ def _collect(engine: Engine, agreed: bool) -> int:
             and (engine.host_of[_Record(stop).rank] - engine.host) % engine.host_count < hosts
         ):
             stop = _after(_Record(stop))
-        mine.offer, peer = engine.signature if agreed else 0, _first_rank(engine, distance)
+        mine.signature, peer = engine.signature if agreed else 0, _first_rank(engine, distance)
         transfers.send(engine, rest, _first_rank(engine, -distance), NO_BUFFER, start, stop - start, mine)
         transfers.receive_frame(engine, heard, peer, theirs)
         wait(engine, heard)
-        agreed = agreed and theirs.offer == engine.signature
+        agreed = agreed and theirs.signature == engine.signature
         if agreed and not 0 <= theirs.length <= start + SLOT_BYTES - end:
             news.broken(engine, peer, 0)
         transfers.receive(engine, rest, peer, NO_BUFFER, end if agreed else 0, theirs.length, frame=theirs)

@@ -40,7 +40,6 @@ class Engine(Transport):
     # The present call
     signature: int  # 0 agrees with none
     checked: bool
-    in_message: bool
     caller: int  # for whoever runs calls; the engine never reads it
 
     ride_bytes: int
@@ -61,10 +60,6 @@ class Engine(Transport):
     results: int  # twice that, for what cannot be computed where it belongs
     stages: int
     prefixes: int  # SCAN_BYTES for each level of the tree
-    held: int  # HELD_BYTES, for a message that cannot be delivered yet
-
-
-HELD_BYTES = 4 << 20
 
 
 def prepare(engine: Engine, connections: Connections) -> None:
@@ -75,8 +70,7 @@ def prepare(engine: Engine, connections: Connections) -> None:
     engine.posts, engine.shared = Words(reserve(8 * size)), Words(reserve(16 * size))
     engine.values = Values(reserve(size * Value.BYTES))
     engine.partials, engine.gathered = reserve(MAX_DEPTH * FOLD_BYTES), reserve(SLOT_BYTES)
-    engine.results, engine.held = reserve(2 * SLOT_BYTES), reserve(HELD_BYTES)
-    engine.prefixes = reserve(MAX_DEPTH * SCAN_BYTES)
+    engine.results, engine.prefixes = reserve(2 * SLOT_BYTES), reserve(MAX_DEPTH * SCAN_BYTES)
     if hosts > 1:
         _plan_stages(engine, connections)
 

@@ -1,186 +1,154 @@
-"""send, recv and sendrecv, on links of their own.
+"""The steps of messages: a blocking call's two halves, a wait for posted ones, and a probe."""
 
-Each end sends its peer one frame: what it offers and what it wants, with the offered bytes behind it. So
-both ends reach the same verdict. Bytes that are not wanted are dropped, which keeps the link in step.
-"""
-
-import ctypes
 from typing import NoReturn
-
-import numpy as np
 
 from ..arrays import views
 from ..arrays.buffers import NO_BUFFER, Buffer, signature_of
 from ..jit.functions import callback, compiled, inline
-from ..jit.intrinsics import on_stack
-from ..jit.structs import Inline, PyObject, Struct, Words
-from ..jit.system import SECOND
-from ..kernels.cpu.copies import STREAM_BYTES
-from ..transport import transfers
-from ..transport.shm.lending import IDLES, RECEIVES
-from ..transport.state import MESSAGES, Batch, Frame
-from ..transport.waiting import FOR_EVER, wait, wait_until
-from .engine import HELD_BYTES, Engine
+from ..jit.intrinsics import atomic_add, atomic_load, on_stack
+from ..jit.structs import PyObject
+from ..jit.system import SECOND, free, yield_core
+from ..transport.mail import matching, rounds
+from ..transport.mail.boxes import box_for
+from ..transport.mail.matching import NO_REQUEST
+from ..transport.mail.records import flush
+from ..transport.mail.state import (
+    ANY_SOURCE,
+    AWAITS,
+    CARRIED,
+    MATCHED,
+    MISMATCHED,
+    OBJECT,
+    PICKLED,
+    RECEIVES,
+    TWO_WAY,
+    UNDECIDED,
+    Header,
+    Office,
+    Request,
+    Requests,
+    header_of,
+    office_of,
+)
+from ..transport.waiting import FOR_EVER, advance, wait_until
+from .engine import Engine
 from .steps import Step, long_copy
 
 NO_PEER = -1
-_REFUSAL = -1  # offered and wanted by an end with a bad argument; no real signature is negative
-_NOTE_BYTES = 512
-_NOTES_WORDS = 2 * _NOTE_BYTES // 8
+_FIRST_COMPLAINT = SECOND // 100
 
 
 class MessageStep(Step):
-    """A half that has a peer but no buffer is a refusal, and `refusal` says why."""
+    """A half with a peer and no buffer is a refusal, or a receive that makes its own room."""
 
     dst: int
     src: int
-    refusal: PyObject
+    tag: int
+    traits: int
+    text: int  # of a refusal
+    text_bytes: int
+    make_room: int
+    owner: int
     carrier: PyObject  # if another library moves the data: a `Carrier`
+    sender: int  # once it has run: the rank that it received from
+    received: Buffer
+
+
+class WaitStep(Step):
+    requests: Requests
+    count: int
+
+
+class ProbeStep(Step):
+    src: int  # once it has run: that of the message
+    tag: int
+    waits: bool
+    found: Header
 
 
 class MessageDisagreement(Exception):
     """Its argument has what this rank, and each peer that it did not match, was doing."""
 
 
-class _Talk(Struct):
-    """One round with one peer."""
-
-    peer: int
-    mine: Inline[Frame]
-    theirs: Inline[Frame]
-    heard: Inline[Batch]
-    judged: bool
-    sent: bool  # the peer wants what was offered
-    received: bool  # and offers what is wanted
-    failed: bool
-    notes: int  # room for this end's, and then the peer's
-
-
-class _Message(Struct):
-    step: MessageStep
-    rest: Inline[Batch]  # all transfers but the peers' frames
-    held: int  # where the payload waits, if it came before the send's verdict
-
-
 def text_of(step: MessageStep) -> str:
-    if step.refusal:
-        return step.refusal.value
     halves = [f"sends {views.text_of(step.source)} to rank {step.dst}"] if step.source else []
     halves += [f"receives {views.text_of(step.target)} from rank {step.src}"] if step.target else []
-    return " and ".join(halves)
-
-
-@callback
-def _write_note(step: MessageStep, address: int) -> None:
-    note = text_of(step).encode(errors="replace")[:_NOTE_BYTES]
-    ctypes.memmove(address, note.ljust(_NOTE_BYTES, b"\0"), _NOTE_BYTES)
-
-
-@callback
-def _disagree(engine: Engine, step: MessageStep, first: _Talk, second: _Talk) -> NoReturn:
-    notes = {engine.rank: text_of(step)}
-    for talk in (first, second):
-        if talk.failed:
-            note = ctypes.string_at(talk.notes + _NOTE_BYTES, _NOTE_BYTES)
-            notes[talk.peer] = note.rstrip(b"\0").decode(errors="replace")
-    raise MessageDisagreement(notes)
+    return " and ".join(halves) + f" with tag {step.tag}" * (step.tag > 0)
 
 
 @inline
-def _signature(buffer: Buffer) -> int:
-    return signature_of(buffer) & (FOR_EVER - 1) | 1 if buffer else _REFUSAL
+def fill(request: Request, buffer: Buffer, peer: int, tag: int, traits: int) -> None:
+    """With no array, the signature matches nothing; a receive gets one when it makes room."""
+    request.buffer, request.peer, request.tag, request.traits = buffer, peer, tag, traits
+    if traits & OBJECT and (buffer or traits & RECEIVES):
+        request.signature = traits & (OBJECT | PICKLED)
+    else:
+        request.signature = signature_of(buffer) << 1 | 1 if buffer else traits & RECEIVES | 2
+
+
+@inline
+def _half(office: Office, step: MessageStep, request: Request, receives: bool) -> Request:
+    peer, traits = step.src if receives else step.dst, step.traits
+    if peer == NO_PEER:
+        return NO_REQUEST
+    if step.carrier:
+        traits |= CARRIED | (TWO_WAY if step.src == step.dst else 0)
+        request.balance = box_for(office, peer).balance if peer != ANY_SOURCE else 0
+    if receives:
+        fill(request, step.target, peer, step.tag, traits & ~AWAITS | RECEIVES)
+        request.make_room, request.owner = step.make_room, step.owner
+    else:
+        fill(request, step.source, peer, step.tag, traits)
+    request.text, request.text_bytes = step.text, step.text_bytes
+    return request
+
+
+@inline
+def _is_over(request: Request) -> bool:
+    return not request or atomic_load(request.done) != 0
+
+
+@inline
+def _set_awaited(engine: Engine, requests: Requests, count: int, any_one: bool) -> None:
+    office = office_of(engine)
+    office.awaited, office.awaited_count, office.awaits_any = requests, count, any_one
+    engine.awaited = engine.rank if requests[0].peer == ANY_SOURCE else requests[0].peer
+
+
+@inline
+def _is_undecided(request: Request) -> bool:
+    return bool(request) and request.verdict == UNDECIDED and request.peer != ANY_SOURCE
 
 
 @compiled
-def _open(engine: Engine, message: _Message, talk: _Talk, peer: int, sends: bool, receives: bool) -> None:
-    step = message.step
-    talk.peer, talk.judged = peer, False
-    talk.mine.offer = _signature(step.source) if sends else 0
-    talk.mine.want = _signature(step.target) if receives else 0
-    length = step.source.size if sends and step.source and not step.carrier else 0
-    meanwhile = RECEIVES if step.target else IDLES
-    transfers.send(engine, message.rest, peer, step.source, 0, length, talk.mine, MESSAGES, meanwhile)
-    transfers.receive_frame(engine, talk.heard, peer, talk.theirs, MESSAGES)
-
-
-@inline
-def _take(engine: Engine, message: _Message, talk: _Talk, buffer: Buffer, offset: int) -> None:
-    """Receive what follows the peer's frame."""
-    length = talk.theirs.length
-    transfers.receive(
-        engine, message.rest, talk.peer, buffer, offset, length, length >= STREAM_BYTES, talk.theirs, MESSAGES
-    )
+def _complain(office: Office, send: Request, receive: Request) -> None:
+    if _is_undecided(send) and _is_undecided(receive) and send.peer == receive.peer:
+        return
+    if _is_undecided(send) and send.peer != office.transport.rank:
+        matching.complain(send)
+    if _is_undecided(receive) and receive.peer != office.transport.rank:
+        matching.complain(receive)
 
 
 @compiled
-def _judge(engine: Engine, message: _Message, talk: _Talk) -> None:
-    """A half that the peer does not have yet is no failure if the other half matches: it may come next."""
-    mine, theirs = talk.mine, talk.theirs
-    talk.judged = True
-    talk.sent = mine.offer > 0 and theirs.want == mine.offer
-    talk.received = mine.want > 0 and theirs.offer == mine.want
-    clash = (mine.offer and theirs.want and not talk.sent) or (
-        mine.want and theirs.offer and not talk.received
-    )
-    talk.failed = clash or not (talk.sent or talk.received)
-    if talk.failed:
-        talk.sent = talk.received = False
-    if not talk.received:
-        _take(engine, message, talk, NO_BUFFER, 0)
-    if talk.failed:
-        _write_note(message.step, talk.notes)
-        transfers.send(engine, message.rest, talk.peer, NO_BUFFER, talk.notes, _NOTE_BYTES, purpose=MESSAGES)
-        theirs_at = talk.notes + _NOTE_BYTES
-        transfers.receive(
-            engine, message.rest, talk.peer, NO_BUFFER, theirs_at, _NOTE_BYTES, purpose=MESSAGES
-        )
-
-
-@callback
-def _spill(engine: Engine, size: int) -> int:
-    """Room for a payload, or with size 0 none. The engine's owner keeps it, in case the call breaks off."""
-    engine.owner.value.spill = room = np.empty(size, np.uint8)
-    return room.ctypes.data
-
-
-@inline
-def _hold(engine: Engine, message: _Message, talk: _Talk) -> None:
-    """Take the payload aside, since the target must stay as it is if the send fails."""
-    size = talk.theirs.length
-    message.held = engine.held if size <= HELD_BYTES else _spill(engine, size)
-    _take(engine, message, talk, NO_BUFFER, message.held)
-
-
-@inline
-def _has_news(talk: _Talk) -> bool:
-    return not talk.judged and talk.heard.finished.value == talk.heard.posted
-
-
-@compiled
-def _round(engine: Engine, message: _Message, out: _Talk, into: _Talk) -> None:
-    """See the talks through. They are one and the same if there is only one peer."""
-    step, taken = message.step, False
-    while not (out.judged and into.judged):
-        if _has_news(out) or _has_news(into):
-            _judge(engine, message, out if _has_news(out) else into)
-        elif into.judged and into.received and not taken and not step.carrier:
-            # The sender may have to go on before the send's peer can come. Wait as long as a few copies take.
-            size = into.theirs.length
-            patience = size if size <= HELD_BYTES else max(size, SECOND)
-            if not wait_until(engine, out.heard.finished, out.heard.posted, patience=patience):
-                _hold(engine, message, into)
-                taken = True
+def _await_halves(engine: Engine, send: Request, receive: Request, either: bool) -> None:
+    office, halves, complaints = office_of(engine), on_stack(Requests, 2), 0
+    halves[0], halves[1] = send if send else receive, receive
+    _set_awaited(engine, halves, bool(send) + bool(receive), False)
+    while not (_is_over(send) or _is_over(receive) if either else _is_over(send) and _is_over(receive)):
+        if wait_until(
+            engine, office.events, office.events.value + 1, patience=_FIRST_COMPLAINT << complaints
+        ):
+            complaints = 0
         else:
-            wait_until(engine, engine.completed, engine.completed.value + 1)
-    postponed = out == into and into.mine.offer != 0 and not into.sent
-    if into.received and not taken:
-        if postponed:
-            _hold(engine, message, into)
-        else:
-            _take(engine, message, into, NO_BUFFER if out.failed else step.target, 0)
-    wait(engine, message.rest)
-    if step.carrier and (out.sent or into.received):
-        _carry(step, out.sent, into.received, postponed or out.failed)
+            _complain(office, send, receive)
+            complaints += _FIRST_COMPLAINT << complaints < SECOND
+    office.awaited_count = 0
+
+
+@inline
+def _has(request: Request, verdict: int) -> bool:
+    return bool(request) and request.verdict == verdict
 
 
 @callback
@@ -193,30 +161,131 @@ def _deliver_carried(step: MessageStep) -> None:
     step.carrier.value.deliver()
 
 
+@inline
+def _carry_matched(step: MessageStep, send: Request, receive: Request, holds: bool) -> None:
+    sends, receives = _has(send, MATCHED), _has(receive, MATCHED)
+    if sends:
+        send.box.balance += 1
+    if receives:
+        receive.box.balance -= 1
+        step.sender = receive.box.peer
+    if sends or receives:
+        _carry(step, sends, receives, holds)
+
+
+@compiled
+def _see_carried_through(engine: Engine, step: MessageStep, send: Request, receive: Request) -> None:
+    """The library must get the halves as the peer gives them: together, or one after the other."""
+    if send and receive and send.peer == receive.peer:
+        _await_halves(engine, send, receive, True)
+        send_is_first = _has(receive, UNDECIDED) or (not _has(send, UNDECIDED) and send.stamp < receive.stamp)
+        if not (send if send_is_first else receive).is_twin:
+            for turn in range(2):
+                sends = send_is_first != turn
+                _await_halves(engine, send if sends else NO_REQUEST, NO_REQUEST if sends else receive, False)
+                holds = not send_is_first or _has(send, MISMATCHED)
+                _carry_matched(step, send if sends else NO_REQUEST, NO_REQUEST if sends else receive, holds)
+            if not send_is_first and _has(send, MATCHED) and _has(receive, MATCHED):
+                _deliver_carried(step)
+            return
+    _await_halves(engine, send, receive, False)
+    _carry_matched(step, send, receive, _has(send, MISMATCHED))
+
+
+@callback
+def _disagree(engine: Engine, send: Request, receive: Request) -> NoReturn:
+    raise MessageDisagreement(engine.owner.value.post.notes_on(*filter(None, (send, receive))))
+
+
+@inline
+def _flush_for(office: Office, request: Request) -> None:
+    if request and request.box:
+        flush(office, request.box)
+
+
+@inline
+def _end_complaint(request: Request) -> None:
+    if request:
+        request.box.stuck = NO_REQUEST
+
+
 @compiled
 def exchange(engine: Engine, step: MessageStep) -> None:
-    """Both halves. A peer that sends and then receives meets them one at a time, in two rounds."""
-    message, first, second = on_stack(_Message), on_stack(_Talk), on_stack(_Talk)
-    first.notes, second.notes = on_stack(Words, _NOTES_WORDS).address, on_stack(Words, _NOTES_WORDS).address
-    message.step, engine.in_message = step, True
-    sends, receives = step.dst != NO_PEER, step.src != NO_PEER
-    while sends or receives:
-        into = second if sends and receives and step.dst != step.src else first
-        _open(engine, message, first, step.dst if sends else step.src, sends, receives and into == first)
-        if into == second:
-            _open(engine, message, second, step.src, False, True)
-        _round(engine, message, first, into)
-        if first.failed or second.failed:
-            break
-        sends, receives = sends and not first.sent, receives and not into.received
-    failed = first.failed or second.failed
-    if message.held and not failed:
-        if step.carrier:
-            _deliver_carried(step)
-        else:
-            long_copy(engine, step.target, 0, NO_BUFFER, message.held, step.target.size, False)
-    if message.held and message.held != engine.held:
-        _spill(engine, 0)
-    engine.in_message = False
-    if failed:
-        _disagree(engine, step, first, second)
+    """The receive goes first, so that a peer with both halves hears of it before the envelope."""
+    office = office_of(engine)
+    send, receive = (
+        _half(office, step, on_stack(Request), False),
+        _half(office, step, on_stack(Request), True),
+    )
+    if receive:
+        receive.gate = send
+        rounds.post(office, receive, True)
+    if send:
+        rounds.post(office, send, True)
+    _flush_for(office, send)
+    _flush_for(office, receive)
+    if step.carrier:
+        _see_carried_through(engine, step, send, receive)
+    elif not (_is_over(send) and _is_over(receive)):
+        _await_halves(engine, send, receive, False)
+    _end_complaint(send)
+    _end_complaint(receive)
+    if receive and receive.held:
+        if matching.may_write(receive):
+            long_copy(engine, receive.buffer, 0, NO_BUFFER, receive.held, receive.buffer.size, False)
+        free(office.held)
+        office.held = 0
+    if _has(send, MISMATCHED) or _has(receive, MISMATCHED):
+        _disagree(engine, send, receive)
+    step.received = receive.buffer if receive else NO_BUFFER
+
+
+@compiled
+def start(engine: Engine, request: Request) -> None:
+    """isend or irecv, by the thread that has the engine."""
+    rounds.post(office_of(engine), request, False)
+    _flush_for(office_of(engine), request)
+
+
+@inline
+def first_done(step: WaitStep) -> int:
+    """-1 if none is."""
+    for i in range(step.count):
+        if _is_over(step.requests[i]):
+            return i
+    return -1
+
+
+@compiled
+def await_any(engine: Engine, step: WaitStep) -> None:
+    office = office_of(engine)
+    _set_awaited(engine, step.requests, step.count, True)
+    while first_done(step) < 0:
+        wait_until(engine, office.events, office.events.value + 1, patience=FOR_EVER)
+    office.awaited_count = 0
+
+
+@compiled
+def poll(engine: Engine, step: WaitStep) -> None:
+    """One round. A caller that finds nothing will ask again, so others get the core meanwhile."""
+    if not advance(engine, True):
+        yield_core()
+
+
+@compiled
+def probe(engine: Engine, step: ProbeStep) -> None:
+    office, request, requests = office_of(engine), on_stack(Request), on_stack(Requests, 1)
+    request.peer, request.tag, requests[0], office.probe = step.src, step.tag, request, request
+    _set_awaited(engine, requests, 1, True)
+    atomic_add(engine.unfinished, 1)
+    box = matching.box_with_early(office, step.src, step.tag)
+    if not box:
+        advance(engine, True)
+        box = matching.box_with_early(office, step.src, step.tag)
+    while not box and step.waits:
+        wait_until(engine, office.events, office.events.value + 1)
+        box = matching.box_with_early(office, step.src, step.tag)
+    atomic_add(engine.unfinished, -1)
+    office.probe, office.awaited_count = NO_REQUEST, 0
+    if box:
+        step.src, step.found = box.peer, header_of(matching.early_in(box, step.tag))

@@ -1,5 +1,7 @@
 """`Buffer`: an array's memory as compiled code sees it."""
 
+import ctypes
+
 from ..jit import cpython as py
 from ..jit import linker
 from ..jit.functions import callback, compiled, constant, inline
@@ -24,6 +26,8 @@ class Element(Struct):
     wide_size: int  # of the dtype that its arithmetic is done in
     has_gaps: bool
     dtype: PyObject
+    text: int  # for an opaque one: the address of what `dtype_text` makes of it
+    text_bytes: int
 
 
 _elements: dict[DType, Element] = {}
@@ -40,7 +44,10 @@ def element_of(dtype: DType) -> Element:
             element.wide_size = dtypes.widened(dtype).itemsize
         else:
             element.index, element.has_gaps = OPAQUE, dtype_text.has_gaps(dtype)
-            element.signature = signature(str(dtype_text.encode(dtype)))
+            text = str(dtype_text.encode(dtype))
+            linker.keep_for_ever(encoded := ctypes.create_string_buffer(text.encode()))
+            element.signature = signature(text)
+            element.text, element.text_bytes = ctypes.addressof(encoded), len(encoded.value)
         _elements.setdefault(dtype, element)
     return _elements[dtype]
 

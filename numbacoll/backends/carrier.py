@@ -52,12 +52,14 @@ class Carrier:
         if holds and self._aside is None:
             self._aside = self._make_room()
 
+        src = step.sender if receives else step.src
+
         def message() -> Message:
             target = self._aside if holds else array_for(step.target) if receives else None
-            return Message(array_for(step.source) if sends else None, step.dst, target, step.src)
+            return Message(array_for(step.source) if sends else None, step.dst, target, src)
 
-        peers = {*[step.dst] * sends, *[step.src] * receives}
-        self._job((sends, receives, holds), tuple(sorted(peers)), message)()
+        peers = {*[step.dst] * sends, *[src] * receives}
+        self._job((sends, receives, holds, src), tuple(sorted(peers)), message)()
 
     def deliver(self) -> None:
         if (aside := self._aside) is not None:

@@ -15,6 +15,7 @@ from ..arrays import gpu
 from ..arrays.device import CPU, CUDA, DeviceArray
 from ..arrays.intake import Array
 from ..control.channel import TICK
+from ..control.stall_diagnosis import Activity
 from ..kernels.cuda import streams
 from ..kernels.cuda.graphs import Graph
 from ..kernels.cuda.streams import Handles, Route
@@ -140,14 +141,14 @@ class Driver:
             plan.aim(library, values)
             if self._timeline is None:
                 return self._watched(
-                    functools.partial(_run_keeping, action, keep), self._peers.describe_call()[0]
+                    functools.partial(_run_keeping, action, keep), self._peers.describe_call()
                 )
             route = route or streams.route_for(self.device, None)
             # A GPU library waits for its peers only to connect, which it does on a plan's first run.
             if has_run or route.is_ours:
                 return self.enqueue(action, keep, route)
             elsewhere = functools.partial(self.enqueue, action, keep, route.for_any_thread())
-            return self._watched(elsewhere, self._peers.describe_call()[0])
+            return self._watched(elsewhere, self._peers.describe_call())
         except errors.Error:
             raise
         except Exception as error:
@@ -196,7 +197,7 @@ class Driver:
                 now = time.monotonic()
                 if now - checked > TICK:
                     checked = now
-                    self._channel.stalled("synchronize()", since, None)
+                    self._channel.stalled(Activity(self._channel.standing.entered, "synchronize()"), since)
                     for backend in self._libraries.all():
                         backend.check()
                 time.sleep(min((now - since) / 8, 0.005))

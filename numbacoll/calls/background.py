@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from ..control.channel import Channel
 from ..jit.structs import PyObject
 from . import queue
 from .call import Call, Shared
@@ -12,12 +13,15 @@ T = TypeVar("T", covariant=True)
 
 
 class Handle(Generic[T]):
-    """A call that is running in the background."""
+    """A call that is running in the background, or a message that has been posted."""
 
     __slots__ = ("__weakref__", "_background", "_call", "_communicator")
     _background: "Background"
     _call: list[Any]
     _communicator: object  # which stays open while this is held
+
+    def _timeout(self) -> float | None:
+        return self._background.channel.timeout
 
     def done(self) -> bool:
         if not (finished := queue.is_finished(PyObject(id(self._call)))):
@@ -39,8 +43,8 @@ class _Unreported(NamedTuple):
 
 
 class Background:
-    def __init__(self, shared: Shared, give_up: Callable[[BaseException], None]) -> None:
-        self._shared, self._give_up = shared, give_up
+    def __init__(self, shared: Shared, channel: Channel, give_up: Callable[[BaseException], None]) -> None:
+        self._shared, self.channel, self._give_up = shared, channel, give_up
         self._owners: list[object] = []
         self._unreported: list[_Unreported] = []
         self._thread: threading.Thread | None = None
@@ -70,13 +74,13 @@ class Background:
         self._unreported.append(_Unreported(error, call.handle.value))
         self._shared.has_unreported = True
 
-    def _forget(self, error: BaseException) -> None:
+    def forget(self, error: BaseException) -> None:
         self._unreported = [entry for entry in self._unreported if entry.error is not error]
         self._shared.has_unreported = bool(self._unreported)
 
     def raised(self, error: BaseException, finished: bool) -> None:
         """A handle's `wait` has raised. Leaving an unfinished call fails it, as with a blocking one."""
-        self._forget(error)
+        self.forget(error)
         if not finished:
             self._give_up(error)
         self.failure_is_known |= bool(self._shared.engine.standing.failed.value)
@@ -84,8 +88,10 @@ class Background:
     def _raise_first(self, entries: list[_Unreported]) -> None:
         if entries and not self.failure_is_known:
             for entry in entries:
-                self._forget(entry.error)
-            entries[0].error.add_note("This is the error of a started call, whose handle was not waited for.")
+                self.forget(entry.error)
+            entries[0].error.add_note(
+                "This is the error of a started call or posted message, whose handle was not waited for."
+            )
             raise entries[0].error
 
     def raise_dropped(self) -> None:

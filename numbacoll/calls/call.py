@@ -16,8 +16,8 @@ from ..kernels.cpu.reductions import Op, op_of
 from ..numerics import ops
 from ..transport.state import Bell
 
-# What a method is to the other ranks.
-COLLECTIVE, MESSAGE, LOCAL = range(3)
+# What a method is to the other ranks. None of them is waiting for a call that only looks after the MAIL.
+COLLECTIVE, MESSAGE, MAIL, LOCAL = range(4)
 
 # How far a call has come, which decides what an exception does.
 IN_STEP = 0  # nothing: the call has not begun, or the other ranks have seen all of it
@@ -25,7 +25,7 @@ BINDING = 1  # the others are waiting for it, and must hear why it will not come
 OPEN = 2  # they cannot be told, so the communicator fails
 
 # Who runs a call.
-BLOCKING, STARTED, RECORDED, INNER = range(4)
+BLOCKING, STARTED, POSTED, RECORDED, INNER = range(5)
 
 ROOT, PICKLE = text("root"), text("pickle")
 OUTSIDE = "; call it outside the record() block"
@@ -48,6 +48,7 @@ class Queue(Struct):
     last: "Call"
     started: Inline[Atomic]
     finished: Inline[Atomic]
+    awaited: int  # a thread is waiting until that many have finished
     runner: Inline[Atomic]
     work: Inline[Bell]  # the background thread sleeps here
     done: Inline[Bell]  # and threads that wait for it, here
@@ -69,6 +70,11 @@ class Shared(Struct):
     has_backend: bool  # another library takes the host's arrays too
     has_unreported: bool  # a started call failed, and nobody has been told
     queue: Inline[Queue]
+
+    # Messages that have been posted, and not waited for
+    posted: PyObject  # a dict, from a request's address to the list that keeps its call alive
+    posted_bytes: int  # that they keep alive
+    review_at: int  # past that many, look for those whose handles are gone
 
 
 class Call(Work):
@@ -97,9 +103,10 @@ class Call(Work):
     pickles: bool
     text: PyObject  # if the fields above do not say what it is
 
-    # For a started call
+    # For a started call, or a posted message
     next: "Call"
     number: int
+    key: PyObject  # in `posted`
     handle: PyObject  # a weak reference
     error: PyObject
 

@@ -1,11 +1,9 @@
 """A call as text. That is made only for a mismatch, for a call that stalls, and for a program's listing."""
 
-from ..algorithms import messages, steps
-from ..algorithms.messages import MessageStep
 from ..algorithms.steps import EVERY_RANK
 from ..arrays import trees, views
 from ..arrays.nests import Leaf, Nest
-from .call import MESSAGE, Call
+from .call import Call
 
 
 def _leaf_text(leaf: Leaf) -> str:
@@ -29,11 +27,6 @@ def text_of(call: Call) -> str:
     if call.text:
         return call.text.value
     name = call.method.name.value
-    if call.method.scope == MESSAGE:
-        halves = [
-            MessageStep(step.address) for step in steps.listed(call.first) if step.kind == steps.MESSAGE
-        ]
-        return f"a call that {messages.text_of(halves[0])}" if halves else f"{name}()"
     settings = [str(call.op.given.value)] if call.op else []
     settings += [] if call.root == EVERY_RANK else [f"root={call.root}"]
     settings += ["exclusive=True"] * (call.scans and call.ranks == call.engine.rank)
@@ -42,6 +35,8 @@ def text_of(call: Call) -> str:
         subject = _nest_text(call.nest)
     elif call.subject and not name.startswith("scatter"):  # only the root of a scatter has an array
         subject = (views.pattern_of if call.resume else views.text_of)(call.subject)
+    elif call.has_scalars:
+        subject = "number"
     else:
         return f"{name}({', '.join(settings)})"
     return f"{name}({', '.join(settings)}) {subject}" if settings else f"{name} {subject}"

@@ -20,17 +20,14 @@ from ..jit.structs import PyObject
 from ..numerics.ops import signature
 from ..transport.connections import Connections
 from ..transport.shm import abandonment
-from . import composite, descriptions, doors, messages, mismatch, objects, queue
+from . import composite, descriptions, doors, messages, mismatch, objects, posting, queue
 from .background import Background, Handle
-from .call import BINDING, IN_STEP, MESSAGE, OPEN, OUTSIDE, STARTED, Call, Shared
+from .call import BINDING, COLLECTIVE, IN_STEP, MESSAGE, OPEN, OUTSIDE, POSTED, STARTED, Call, Shared
+from .mailroom import Mailroom, MessageHandle
 
 T = TypeVar("T")
 
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
-
-
-class Busy(errors.Error):
-    """Another thread is inside a call."""
 
 
 class Turn:
@@ -72,12 +69,13 @@ class Dispatcher:
         self.router = Router(self, options, first_local_rank)
         shared.router, shared.drivers = PyObject(id(self.router)), PyObject(id(self.router.drivers))
         shared.has_backend = self.router.takes_host_arrays
-        self.background = Background(shared, self.give_up)
+        self.background = Background(shared, self.channel, self.give_up)
+        self.mailroom = Mailroom(shared, connections, self.background)
         self.call = doors.blocking.builtin(shared.address)
         self.inner = doors.inner.builtin(shared.address)
         self.unusable: str | None = None
         self.communicator: Callable[[], object] = lambda: None  # a weak reference; see `lifetime`
-        connections.describe_call = self.describe_call
+        connections.describe_call, connections.caller_is_waiting = self.describe_call, self._caller_is_waiting
         _dispatchers.add(self)
 
     # Making calls
@@ -90,6 +88,17 @@ class Dispatcher:
         handle: Handle[Any] = Handle()
         handle._background, handle._communicator = self.background, self.communicator()
         handle._call = self._started(method, *args, weakref.ref(handle))
+        return handle
+
+    @functools.cached_property
+    def _posted(self) -> Callable[..., list[Any]]:
+        return doors.posted.builtin(self.shared.address)
+
+    def post(self, method: int, x: Any, peer: Any, tag: Any) -> Handle[Any]:
+        """isend or irecv."""
+        handle: MessageHandle[Any] = MessageHandle()
+        handle._mailroom, handle._communicator = self.mailroom, self.communicator()
+        handle._call = self._posted(method, x, peer, tag, weakref.ref(handle))
         return handle
 
     def collectively(self, name: str, function: Callable[[Turn], T]) -> T:
@@ -114,13 +123,19 @@ class Dispatcher:
 
     def swap(self, peer: int, mine: Any, theirs: Any) -> None:
         """Two NumPy arrays, whatever the back end."""
-        self.inner(messages.SENDRECV, mine, peer, theirs, peer)
+        self.inner(messages.SWAP, mine, peer, theirs, peer)
 
     # What compiled code asks for
 
-    def describe_call(self) -> tuple[str, bool]:
+    def describe_call(self) -> str:
         call = Call(self.engine.caller)
-        return descriptions.text_of(call) if call else "joining", bool(self.engine.in_message)
+        return descriptions.text_of(call) if call else "joining"
+
+    def _caller_is_waiting(self) -> bool:
+        """Otherwise it may yet post the message that another rank is waiting for."""
+        return (
+            not self.background.is_its_thread() or Call(self.engine.caller).number < self.shared.queue.awaited
+        )
 
     def check_recordable(self, call: Call) -> None:
         name, reason = composite.name_of(call), call.method.not_recordable.value
@@ -145,7 +160,7 @@ class Dispatcher:
     def unavailable(self) -> errors.Error:
         if self.unusable:
             return errors.Error(f"the communicator {self.unusable}")
-        return Busy("the communicator is in use by another thread; it serves one at a time")
+        return errors.Busy("the communicator is in use by another thread; it serves one at a time")
 
     def failure(self) -> errors.Error:
         """The first cause, once the communicator has failed."""
@@ -174,8 +189,8 @@ class Dispatcher:
             self.give_up(error)
             if is_shortage(error):  # as when the call's code could not be read from the cache
                 error = self.failure()
-        if call.mode != STARTED or is_queued:  # otherwise another thread may be running a call
-            self.channel.standing.stalled = self.engine.in_message = False
+        if call.mode not in (STARTED, POSTED) or is_queued:  # otherwise another thread may be running a call
+            self.channel.standing.stalled = False
         if is_queued:
             own = isinstance(error, errors.Error) or self.background.is_its_thread()
             self.background.failed(call, error if own else self.failure())
@@ -212,7 +227,8 @@ class Dispatcher:
         reason = f"{type(error).__name__}: {error}"
         if call.method.scope == MESSAGE:
             with contextlib.suppress(MessageDisagreement):
-                self.inner(messages.REFUSAL, *messages.waiting_peers(call), reason)
+                self.inner(messages.REFUSAL, *messages.refusal_of(call, reason))
+        if call.method.scope != COLLECTIVE:
             return
         text = f"{composite.name_of(call)}: {reason}"
 
@@ -234,10 +250,18 @@ class Dispatcher:
 
     def close(self) -> None:
         """For the holder."""
+        self._read_last_messages()
         self._disown("is closed")
         self.background.close()
+        self.mailroom.close()
         self.router.close()
         self.channel.close()
+
+    def _read_last_messages(self) -> None:
+        """So that the close can tell of those that were never received."""
+        if self.connections.post.has_correspondents() and not self.channel.standing.failed.value:
+            with contextlib.suppress(errors.Error, OSError):
+                self.inner(posting.POLL, ())
 
     def _disown(self, reason: str) -> None:
         self.unusable, self.shared.unusable = reason, True

@@ -17,8 +17,8 @@ from ..jit.intrinsics import (
     unwind,
 )
 from ..jit.structs import PyObject, Words
-from . import queue
-from .call import BLOCKING, IN_STEP, INNER, OPEN, RECORDED, STARTED, Call, Shared
+from . import posting, queue
+from .call import BLOCKING, IN_STEP, INNER, OPEN, POSTED, RECORDED, STARTED, Call, Shared
 from .transaction import begin, bind, conduct, lower_if_needed, recover
 
 
@@ -36,7 +36,7 @@ def _transact(call: Call, body: int) -> PyObject:
         _unavailable(shared)
     error = recover(call) if fails(body, call) else py.NULL
     atomic_release(shared.holder, 0)  # the next holder's claim acquires all that this one wrote
-    result = py.NULL if error else py.new_reference(call.arena.held if call.mode == STARTED else call.result)
+    result = py.NULL if error else py.new_reference(call.arena.held if call.handle else call.result)
     release(call.arena)
     if error:
         py.throw(error)
@@ -132,11 +132,30 @@ def _bind_and_start(call: Call) -> None:
     queue.add(call)
 
 
-@compiled
-def started(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """Its last argument is a weak reference to the handle. It gives the list that keeps the call alive."""
+@inline
+def _with_handle(owner: PyObject, args: py.Objects, count: int, mode: int, body: int) -> PyObject:
+    """The last argument is a weak reference to the handle. It gives the list that keeps the call alive."""
     is_recording = recording.is_recording()
-    body = address_of(_bind_and_record) if is_recording else address_of(_bind_and_start)
-    call = _lasting_call(owner, STARTED, args, count)
+    body = address_of(_bind_and_record) if is_recording else body
+    call = _lasting_call(owner, mode, args, count)
     call.handle = args[count - 1]
     return _without_transaction(call, body) if is_recording else _transact(call, body)
+
+
+@compiled
+def started(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    return _with_handle(owner, args, count, STARTED, address_of(_bind_and_start))
+
+
+@compiled
+def posted(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    return _with_handle(owner, args, count, POSTED, address_of(posting.bind_and_post))
+
+
+@compiled
+def overtaking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """For a call on posted messages, which does not wait for started calls."""
+    call = on_stack(Call)
+    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
+    begin(call, Shared(py.as_word(owner)), POSTED, args)
+    return _transact(call, address_of(posting.bind_and_attend))

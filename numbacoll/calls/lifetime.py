@@ -11,7 +11,7 @@ from numbacoll_tracker.protocol import plain
 
 from .. import errors
 from . import at_exit
-from .dispatcher import Busy, Dispatcher
+from .dispatcher import Dispatcher
 
 MAX_REASON = 2000
 
@@ -42,12 +42,13 @@ class Lifetime:
         self._finalizer.detach()
         at_exit.endings.discard(self._end_at_exit)
         if was_open:
+            self._dispatcher.mailroom.warn_of_losses()
             self._dispatcher.background.raise_unreported()
 
     def _end_unattended(self, error: BaseException | None = None) -> None:
         try:
             self.end(error)
-        except Busy:
+        except errors.Busy:
             pass  # a daemon thread is still inside a call
         except errors.Error as unreported:
             warnings.warn(f"a started call failed, and was never waited for: {unreported}", RuntimeWarning, 1)

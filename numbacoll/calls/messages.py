@@ -1,21 +1,29 @@
-"""Binds send, recv and sendrecv. All three take `x, dst, out, src`."""
+"""Binds the blocking messages, which all take `x, dst, out, src, tag`, and probe."""
 
 import contextlib
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import errors
 from ..algorithms import messages, steps
-from ..algorithms.messages import NO_PEER, MessageStep
+from ..algorithms.messages import NO_PEER, MessageStep, ProbeStep
 from ..algorithms.steps import add_copy, add_step
+from ..arrays import objects
+from ..arrays.arena import adopt
 from ..arrays.buffers import NO_BUFFER, Buffer, signature_of
 from ..arrays.describe import OUT, X, describe, require_one_device, writeable
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import address_of
+from ..transport.mail.post import envelope_of
+from ..transport.mail.state import ANY_SOURCE, ANY_TAG, AWAITS, OBJECT, OWN_TAG, PICKLED, REFUSED, office_of
+from . import arrivals
+from .addressing import ANY, checked_tag, dst_of, src_of, tag_of
 from .binding import protected
-from .call import MESSAGE, OUTSIDE, Call, checked_peer, method, peer
+from .call import MAIL, MESSAGE, OUTSIDE, PICKLE, RECORDED, Call, checked_peer, flag, method
+from .objects import pickled, unpickled
 
-_DST, _SRC = text("dst"), text("src")
+_WAIT = text("wait")
+_REFUSAL_BYTES = 512
 
 
 @callback
@@ -29,53 +37,184 @@ def _unlike_itself(call: Call, step: MessageStep) -> NoReturn:
     raise errors.MismatchError(f"{name} {messages.text_of(step)}", [step.dst])
 
 
+@callback
+def _not_recordable() -> NoReturn:
+    raise TypeError("a receive with nc.ANY, or without its out, cannot be recorded")
+
+
+@callback
+def _needs_out() -> NoReturn:
+    raise TypeError(
+        "with GPU arrays or another library's back end, a receive needs its out, and sendrecv a rank for "
+        "src; probe() tells the sender, shape and dtype"
+    )
+
+
 @inline
-def _add_message(call: Call, source: Buffer, dst: int, target: Buffer, src: int) -> MessageStep:
+def add_message(call: Call, source: Buffer, dst: int, target: Buffer, src: int, tag: int) -> MessageStep:
     run = address_of(messages.exchange)
     step = MessageStep(add_step(call, steps.MESSAGE, run, source, target, MessageStep.BYTES).address)
-    step.dst, step.src = dst, src
+    step.dst, step.src, step.sender, step.tag, step.traits = dst, src, src, tag, AWAITS
+    call.argument = step.address
     return step
+
+
+@inline
+def has_mail_for_itself(call: Call) -> bool:
+    """Whether anything has ever been posted that a message from or to this rank might meet."""
+    office = office_of(call.engine)
+    return (
+        bool(office.by_rank[call.engine.rank]) or bool(office.wildcards.first) or bool(office.deferred.first)
+    )
+
+
+@inline
+def _make_room_later(call: Call, step: MessageStep, finish: int) -> None:
+    step.make_room, step.owner, call.finish = address_of(arrivals.make_room), call.address, finish
+
+
+@compiled
+def _give_new_array(call: Call) -> None:
+    call.result = MessageStep(call.argument).received.given
+
+
+@compiled
+def _bind_arrays(call: Call, tag: int) -> None:
+    args, me = call.args, call.engine.rank
+    dst, src = dst_of(call, args[1]), src_of(call, args[3])
+    is_alone = (dst == me or src == me) and (call.mode == RECORDED or not has_mail_for_itself(call))
+    if is_alone and dst != src and src != ANY_SOURCE:
+        _waits_for_itself(me)
+    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, args[0], X, only_moves=True)
+    makes_room = src != NO_PEER and args[2] == py.NONE
+    has_target = src != NO_PEER and not makes_room
+    target = writeable(describe(call.arena, args[2], OUT, only_moves=True)) if has_target else NO_BUFFER
+    call.subject, call.result = source if source else target, args[2]
+    call.has_scalars = bool(source) and source.is_scalar
+    is_carried = call.shared.has_backend or (bool(call.subject) and call.subject.device != 0)
+    if call.mode == RECORDED and (makes_room or src == ANY_SOURCE or tag == ANY_TAG):
+        _not_recordable()
+    if is_carried and (makes_room or (src == ANY_SOURCE and dst != NO_PEER)):
+        _needs_out()
+    if source and target:
+        require_one_device(source, target)
+        source = protected(call, source, target)
+    if dst == me and src == me and has_target and (is_alone or is_carried):
+        if signature_of(source) != signature_of(target):
+            _unlike_itself(call, add_message(call, source, dst, target, src, tag))
+        add_copy(call, target, source)
+    elif makes_room:
+        _make_room_later(call, add_message(call, source, dst, target, src, tag), address_of(_give_new_array))
+    else:
+        add_message(call, source, dst, target, src, tag)
 
 
 @compiled
 def _sendrecv(call: Call) -> None:
-    args, me = call.args, call.engine.rank
-    dst = NO_PEER if args[1] == py.NONE else peer(call, args[1], _DST)
-    src = NO_PEER if args[3] == py.NONE else peer(call, args[3], _SRC)
-    if (dst == me) != (src == me):
-        _waits_for_itself(me)
-    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, args[0], X, only_moves=True)
-    target = NO_BUFFER if src == NO_PEER else writeable(describe(call.arena, args[2], OUT, only_moves=True))
-    call.subject, call.result = source if source else target, args[2]
-    call.has_scalars = bool(source) and source.is_scalar
-    if source and target:
-        require_one_device(source, target)
-        source = protected(call, source, target)
-    if dst != me:
-        _add_message(call, source, dst, target, src)
-    elif signature_of(source) == signature_of(target):
-        add_copy(call, target, source)
-    else:
-        _unlike_itself(call, _add_message(call, source, dst, target, src))
+    _bind_arrays(call, tag_of(call.args[4], call.args[1] != py.NONE))
+
+
+@compiled
+def _swap(call: Call) -> None:
+    source, target = describe(call.arena, call.args[0], X), describe(call.arena, call.args[2], OUT)
+    add_message(call, source, py.as_word(call.args[1]), target, py.as_word(call.args[3]), OWN_TAG)
+
+
+# Objects. These take `pickle` too.
+
+
+@inline
+def _object_traits(call: Call) -> int:
+    """They are part of the signature, so a rank that does not ask for it never sees a pickle."""
+    call.pickles = flag(call.args[5], PICKLE)
+    return OBJECT | (PICKLED if call.pickles else 0)
+
+
+@compiled
+def _send_object(call: Call) -> None:
+    dst, tag, traits = dst_of(call, call.args[1]), tag_of(call.args[4], True), _object_traits(call)
+    if dst != NO_PEER:
+        value = adopt(call.arena, pickled(call.args[0])) if call.pickles else call.args[0]
+        add_message(call, objects.encode(call.arena, value), dst, NO_BUFFER, NO_PEER, tag).traits = traits
+
+
+@compiled
+def _decode(call: Call) -> None:
+    received = MessageStep(call.argument).received
+    call.result = objects.decode(call.arena, received.data, received.size)
+    if call.pickles:
+        call.result = adopt(call.arena, unpickled(call.result))
+
+
+@compiled
+def _recv_object(call: Call) -> None:
+    src, tag, traits = src_of(call, call.args[3]), tag_of(call.args[4], False), _object_traits(call)
+    if src != NO_PEER:
+        step = add_message(call, NO_BUFFER, NO_PEER, NO_BUFFER, src, tag)
+        step.traits = traits
+        _make_room_later(call, step, address_of(_decode))
+
+
+# Probing
+
+
+@callback
+def _envelope(step: ProbeStep) -> Any:
+    return envelope_of(step.src, step.found)
+
+
+@compiled
+def _give_envelope(call: Call) -> None:
+    step = ProbeStep(call.first.address)
+    if step.found:
+        call.result = adopt(call.arena, _envelope(step))
+
+
+@compiled
+def _probe(call: Call) -> None:
+    src, tag, waits = src_of(call, call.args[0]), tag_of(call.args[1], False), flag(call.args[2], _WAIT)
+    if src != NO_PEER:
+        run = address_of(messages.probe)
+        step = ProbeStep(add_step(call, steps.MESSAGE, run, NO_BUFFER, NO_BUFFER, ProbeStep.BYTES).address)
+        step.src, step.tag, step.waits, call.finish = src, tag, waits, address_of(_give_envelope)
+
+
+# A call that turned out bad
+
+
+@inline
+def _word(call: Call, index: int) -> int:
+    return py.as_word(call.args[index])
 
 
 @compiled
 def _refusal(call: Call) -> None:
-    args = call.args
-    _add_message(call, NO_BUFFER, py.as_word(args[0]), NO_BUFFER, py.as_word(args[1])).refusal = args[2]
+    """It takes what `refusal_of` gives."""
+    step, reason = (
+        add_message(call, NO_BUFFER, _word(call, 0), NO_BUFFER, _word(call, 1), _word(call, 2)),
+        call.args[4],
+    )
+    step.traits, step.text, step.text_bytes = _word(call, 3), py.bytes_start(reason), py.bytes_size(reason)
 
 
-def waiting_peers(call: Call) -> list[int]:
-    """The `dst` and `src` of a call that turned out bad, if they are other ranks."""
-    peers = [NO_PEER, NO_PEER]
-    for i, given in enumerate((call.args[1].value, call.args[3].value)):
+def refusal_of(call: Call, reason: str) -> tuple[int, int, int, int, bytes]:
+    """Its `dst`, `src` and tag, if they say which other ranks are waiting for it; its traits, and why."""
+    _, dst, _, src, given_tag = (argument.value for argument in call.args.first(5))
+    peers, tag = [NO_PEER, NO_PEER], 0
+    for i, given in enumerate((dst, src)):
         with contextlib.suppress(TypeError, ValueError):
+            tag = ANY_TAG if given_tag is ANY and dst is None else checked_tag(given_tag)
             rank = checked_peer(given, "", call.engine.size)
             peers[i] = NO_PEER if rank == call.engine.rank else rank
-    return peers
+    traits = REFUSED | AWAITS * (call.method.address != SEND_OBJECT)
+    return peers[0], peers[1], tag, traits, reason.encode(errors="replace")[:_REFUSAL_BYTES]
 
 
 SEND = method("send", _sendrecv, MESSAGE, OUTSIDE)
 RECV = method("recv", _sendrecv, MESSAGE, OUTSIDE)
 SENDRECV = method("sendrecv", _sendrecv, MESSAGE)
-REFUSAL = method("refusal", _refusal, MESSAGE)  # takes `dst, src, text`
+SEND_OBJECT = method("send_object", _send_object, MESSAGE, OUTSIDE)
+RECV_OBJECT = method("recv_object", _recv_object, MESSAGE, OUTSIDE)
+PROBE = method("probe", _probe, MAIL, OUTSIDE)  # takes `src, tag, wait`
+SWAP = method("swap", _swap, MESSAGE)  # of two NumPy arrays, apart from the user's messages
+REFUSAL = method("refusal", _refusal, MESSAGE)

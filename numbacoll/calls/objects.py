@@ -24,14 +24,14 @@ def _take_pickle(call: Call) -> None:
 
 
 @callback
-def _pickled(value: Any) -> Any:
+def pickled(value: Any) -> Any:
     import cloudpickle
 
     return cloudpickle.dumps(value)
 
 
 @callback
-def _unpickled(data: Any) -> Any:
+def unpickled(data: Any) -> Any:
     return pickle.loads(data)
 
 
@@ -39,7 +39,7 @@ def _unpickled(data: Any) -> Any:
 def _bind(call: Call, value: PyObject) -> None:
     sends = includes(call.root, call.engine.rank)
     if sends and call.pickles:
-        value = adopt(call.arena, _pickled(value))
+        value = adopt(call.arena, pickled(value))
     encoded = objects.encode(call.arena, value) if sends else raw_bytes(call.arena, 0, 0)
     exchange = add_sizes(call, call.root, EVERY_RANK, True, address_of(_make_room))
     exchange.sends[0].buffer, exchange.sends[0].rows, exchange.row_bytes = encoded, encoded.size, 1
@@ -66,7 +66,7 @@ def _object_of(call: Call, rank: int) -> PyObject:
     exchange = Exchange(call.argument)
     block = exchange.sends[0] if rank == call.engine.rank else exchange.receives[rank]
     value = objects.decode(call.arena, block.buffer.data if block.buffer else block.posted, block.rows)
-    return adopt(call.arena, _unpickled(value)) if call.pickles else value
+    return adopt(call.arena, unpickled(value)) if call.pickles else value
 
 
 @compiled

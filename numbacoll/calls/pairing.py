@@ -13,7 +13,7 @@ from . import mismatch
 from .call import COLLECTIVE
 from .scheduling import has_scope
 
-# A message as plain data: its text, and for the send and the receive, the peer and the array's description.
+# A message as plain data: its text, and for the send and the receive, the peer, and the array and tag.
 Message = tuple[str, dict[bool, tuple[int, str]]]
 
 
@@ -28,7 +28,9 @@ def messages_of(calls: Sequence[Recorded]) -> list[list[Message]]:
                 message = MessageStep(step.address)
                 halves = {True: (message.dst, step.source), False: (message.src, step.target)}
                 described = {
-                    sends: (peer, views.text_of(x)) for sends, (peer, x) in halves.items() if peer != NO_PEER
+                    sends: (peer, f"{views.text_of(x)} {message.tag}")
+                    for sends, (peer, x) in halves.items()
+                    if peer != NO_PEER
                 }
                 stretches[-1] += [(messages.text_of(message), described)] * bool(described)
     return stretches

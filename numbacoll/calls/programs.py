@@ -46,6 +46,9 @@ class _ThreadHandle(Handle[None]):
     def __init__(self, future: Future[None]) -> None:
         self._future = future
 
+    def _timeout(self) -> None:
+        return None
+
     def done(self) -> bool:
         return self._future.done()
 

@@ -48,6 +48,12 @@ def _drop_finished(queue: Queue) -> None:
         py.replace_items(queue.owners, 0, count, py.NULL)
 
 
+@inline
+def is_idle(queue: Queue) -> bool:
+    """For the holder, which then has the engine."""
+    return atomic_load(queue.finished) == atomic_load(queue.started)
+
+
 @compiled
 def wake(queue: Queue) -> None:
     atomic_add(queue.work.rung, 1)
@@ -144,7 +150,7 @@ def _await_runner(queue: Queue, count: int) -> None:
 
 
 @callback
-def _hear_signals() -> None:
+def hear_signals() -> None:
     """Entering Python runs their handlers."""
 
 
@@ -157,7 +163,7 @@ def _help_until(queue: Queue, count: int) -> None:
             if now() - began < YIELD_NANOSECONDS:
                 yield_core()
             else:
-                _hear_signals()
+                hear_signals()
                 _await_runner(queue, count)
 
 
@@ -166,6 +172,7 @@ def await_finished(shared: Shared, count: int) -> None:
     """With the GIL: until that many calls have finished."""
     queue = shared.queue
     if atomic_load(queue.finished) < count:
+        queue.awaited = count
         py.without_gil(address_of(_help_until), queue.address, count)
     _drop_finished(queue)
 
@@ -197,14 +204,14 @@ def serve(queue: Queue) -> None:
 
 
 @inline
-def _call_in(held: PyObject) -> Call:
+def call_in(held: PyObject) -> Call:
     return Call(py.bytearray_start(py.list_item(held, 0)))
 
 
 @compiled
 def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """A builtin that takes what the door gave. It waits, and gives the call's result or raises its error."""
-    shared, call = Shared(py.as_word(owner)), _call_in(args[0])
+    shared, call = Shared(py.as_word(owner)), call_in(args[0])
     if shared.unusable and atomic_load(shared.queue.finished) <= call.number:
         raise_failure(shared)
     await_finished(shared, call.number + 1)
@@ -218,5 +225,5 @@ def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 
 @compiled
 def is_finished(held: PyObject) -> bool:
-    call = _call_in(held)
+    call = call_in(held)
     return atomic_load(call.shared.queue.finished) > call.number

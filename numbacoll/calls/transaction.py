@@ -14,7 +14,20 @@ from ..jit.functions import callback, compiled, early, inline, text
 from ..jit.intrinsics import address_of, atomic_load, atomic_store, call_at, on_stack
 from ..jit.structs import PyObject
 from ..transport.shm import abandonment
-from .call import BINDING, COLLECTIVE, IN_STEP, INNER, LOCAL, OPEN, RECORDED, STARTED, Call, Method, Shared
+from .call import (
+    BINDING,
+    COLLECTIVE,
+    IN_STEP,
+    INNER,
+    LOCAL,
+    MAIL,
+    OPEN,
+    RECORDED,
+    STARTED,
+    Call,
+    Method,
+    Shared,
+)
 
 _SETTLE = text("settle")
 _ATTEMPTS = 100  # at settling, each of which a further signal's exception may cut short
@@ -71,7 +84,7 @@ def bind(call: Call) -> None:
         if atomic_load(call.engine.standing.failed):
             raise_failure(shared)
         call.stage = BINDING
-        if shared.has_unreported:
+        if shared.has_unreported and method.scope != MAIL:
             _raise_unreported(shared)
     call_at(method.bind if method.bind else _load_binder(method), call)
     if call.mode != RECORDED:

@@ -26,7 +26,7 @@ def _state(doing: stall_diagnosis.Activity | None) -> str:
     if doing.call:
         return (
             f"waiting: {doing.call}"
-            if doing.peer is not None
+            if doing.needs is not None
             else f"waiting in #{doing.entered}: {doing.call}"
         )
     return f"running, after {max(doing.entered, 0)} collectives"
@@ -48,7 +48,7 @@ def _describe(job: Message, tracker_host: str, token: str) -> dict[str, Any]:
     for worker, member in members:
         rank, heard = worker["rank"], answers.get(worker.get("world"), {})
         doing = heard.get(rank)
-        if doing and doing.call and not doing.failure and (doing.peer is not None or not awaited):
+        if doing and doing.call and not doing.failure and (doing.needs is not None or not awaited):
             awaited.update(stall_diagnosis.culprits(heard, rank))
         state = (
             _state(doing) if rank in heard else "waiting to join" if job["state"] == "forming" else "joined"

@@ -8,12 +8,12 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from numbacoll_tracker.membership import Member
-from numbacoll_tracker.protocol import Message
+from numbacoll_tracker.protocol import Message, name_ranks, plain
 
 from .. import errors
 from ..jit.structs import Atomic, Inline, Struct
 from ..jit.system import SECOND
-from . import stall_diagnosis
+from . import deadlock, stall_diagnosis
 from .agreement import Agreement, Decision
 from .liveness import Failure, Liveness
 from .node import Node
@@ -28,6 +28,7 @@ TICK_NANOSECONDS = int(TICK * SECOND)
 _TICK_AFTER_A_DEATH = 1_000_000  # time enough for what the living have sent already to arrive
 _LONG_TICK = 0.25  # of a wait in Python, which signals and failures end by themselves
 _SHRINK = "shrink()"
+_SEARCH_SECONDS = 0.4  # before and between the searches of a stalled message for a cycle
 _CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
 
 
@@ -63,7 +64,9 @@ class Channel:
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
         self.liveness = Liveness(node, self._on_failure)
         self.agreement = Agreement(node, self.liveness)
-        self._waiting: tuple[str | None, int | None] = (None, None)
+        self._waiting = Activity(0)
+        self._search: Future[None] | None = None
+        self._searched_at = -float("inf")
         self._news: tuple[Failure | None, dict[int, int]] = (None, {})
         self._asked_at = -float("inf")
         self._failed, self._trouble = Future[None](), Future[BaseException]()
@@ -132,9 +135,10 @@ class Channel:
     # Waiting
 
     def activity(self) -> Activity:
-        failure, is_current = self.liveness.failure, self.standing.stalled or self._waiting[0] == _SHRINK
-        waiting = self._waiting if is_current else (None, None)
-        return Activity(self.standing.entered, *waiting, failure.text if failure else None)
+        failure, doing = self.liveness.failure, self._waiting
+        if not self.standing.stalled and doing.call != _SHRINK:
+            doing = Activity(self.standing.entered)
+        return doing._replace(failure=failure.text if failure else None)
 
     async def _on_status(self, peer: Wire, request: Message) -> None:
         activity = self.activity()
@@ -159,6 +163,23 @@ class Channel:
             self.abort(reason)
             raise self.own_failure(reason).error() from None
 
+    async def _search_for_cycle(self, mine: Activity) -> None:
+        async def ask(ranks: list[int]) -> deadlock.Accounts:
+            addresses = {rank: self.node.nearest_address(rank) for rank in ranks}
+            return await stall_diagnosis.survey(addresses, self.node.key)
+
+        if cycle := await deadlock.find(self.rank, mine, ask):
+            lines = [
+                f"\n  {self.node.name(rank)} waits for {name_ranks(peers)} in {plain(self._where(doing))}"
+                for rank, (doing, peers) in list(cycle.items())[:16]
+            ]
+            more = f"\n  and {len(cycle) - 16} more" * (len(cycle) > 16)
+            self._fail(errors.DeadlockError, f"ranks wait for each other{''.join(lines)}{more}", list(cycle))
+
+    def _where(self, doing: Activity) -> str:
+        is_counted = doing.needs is None and doing.entered >= 1
+        return f"collective #{doing.entered}, {doing.call}" if is_counted else str(doing.call)
+
     def hurry_if_dead(self, awaited: int) -> None:
         """Then nothing more will come, so the last look need not wait."""
         if self.standing.tick.value == _TICK_AFTER_A_DEATH and awaited in self.liveness.lost:
@@ -167,26 +188,35 @@ class Channel:
     def note_news(self) -> None:
         self._news = self.liveness.failure, dict(self.liveness.departed)
 
-    def stalled(
-        self, call: str, since: float, peer: int | None, suspects: Callable[[], list[int]] = list
-    ) -> None:
-        """Raise if a wait that has made no progress `since` then cannot end. A message names its `peer`.
+    def _without(self, departed: dict[int, int], doing: Activity) -> Activity:
+        """Raise if the wait needs ranks that have left."""
+        if doing.needs is None:
+            needed = [rank for rank, done in departed.items() if done < doing.entered]
+        else:
+            others = [set(group) - {self.rank} for group in doing.needs]
+            needed = [rank for group in others if group <= departed.keys() for rank in group]
+            doing = doing._replace(needs=[[r for r in group if r not in departed] for group in doing.needs])
+        if needed:
+            raise self._left(sorted(set(needed)), str(doing.call))
+        return doing
+
+    def stalled(self, doing: Activity, since: float, suspects: Callable[[], list[int]] = list) -> None:
+        """Raise if a wait that has made no progress `since` then cannot end.
 
         Only news from before the last look counts: a rank may do its part and leave just after it.
         """
-        self._waiting, self.standing.stalled = (call, peer), True
         failure, departed = self._news
         self.note_news()
         if failure:
             raise failure.error()
         if departed:
-            entered = self.standing.entered
-            needed = [r for r, done in departed.items() if (done < entered if peer is None else r == peer)]
-            if needed:
-                raise self._left(sorted(needed), call)
-            for rank in suspects():
+            doing = self._without(departed, doing)
+            for rank in set(suspects()).union(*doing.needs or ()) - {self.rank}:
                 self.liveness.watch(rank)
-        now = time.monotonic()
+        self._waiting, self.standing.stalled, now = doing, True, time.monotonic()
+        is_searching = self._search and not self._search.done()
+        if doing.needs and not is_searching and now - max(since, self._searched_at) > _SEARCH_SECONDS:
+            self._searched_at, self._search = now, self.node.post(self._search_for_cycle(doing))
         # Ranks take turns, and hold back for one that is asking already, so a large world asks once.
         if (
             self.timeout is not None
@@ -197,11 +227,7 @@ class Channel:
                 stall_diagnosis.culprits(self._survey() | {self.rank: self.activity()}, self.rank)
                 or suspects()
             )
-            where = (
-                call
-                if peer is not None or self.standing.entered < 1
-                else f"collective #{self.standing.entered}, {call},"
-            )
+            where = self._where(doing) + "," * (self._where(doing) != doing.call)
             self.liveness.lost.update(late)
             awaited = self.names(late) or "work that every rank has begun"
             text = f"{where} waited {self.timeout:g} s for {awaited}"
@@ -231,13 +257,15 @@ class Channel:
                     _await_either(future, self._failed, _LONG_TICK)
                 if future.done():
                     break
-                self.stalled(call, since, None, suspects)
+                self.stalled(Activity(self.standing.entered, call), since, suspects)
         return future.result()
 
     def await_survivors(self, member: Member) -> Decision:
         """Agree on who is left. `member` is this rank's address in the next world."""
         self.abort("it called shrink()")  # the first cause stands; without one, this gets the others here
-        self._waiting = _SHRINK, None  # from now on, since a rank that times out calls it again
+        self._waiting = Activity(
+            self.standing.entered, _SHRINK
+        )  # from now on, since a rank that times out calls it again
         self._trouble = Future()
         agreeing = self.node.post(self.agreement.agree(member))
         try:
@@ -245,7 +273,7 @@ class Channel:
             if agreeing.done():
                 return agreeing.result()
             if self._trouble.done():
-                self._waiting = None, None
+                self._waiting = Activity(0)
                 raise self.own_failure(reason_for(self._trouble.result())).error()
             answers = self._survey()
             late = sorted(rank for rank, doing in answers.items() if doing is None or doing.call != _SHRINK)

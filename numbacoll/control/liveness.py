@@ -16,9 +16,8 @@ from .wire import PEER_ERRORS, Wire
 GOODBYE_SECONDS = 1.0
 _SMALL_WORLD = 16
 _LINK_SECONDS = 1.0  # after which a neighbour that has not dialled is dialled, in case it is gone
-_ERRORS = {
-    e.__name__: e for e in (errors.RankFailedError, errors.CollectiveTimeoutError, errors.AbortedError)
-}
+_LOSSES = (errors.RankFailedError, errors.CollectiveTimeoutError)  # their ranks may never answer again
+_ERRORS = {e.__name__: e for e in (*_LOSSES, errors.AbortedError, errors.DeadlockError)}
 
 
 def _linked(rank: int, size: int) -> list[int]:
@@ -164,7 +163,7 @@ class Liveness:
             if news.get("failure"):
                 kind, text, ranks = news["failure"]
                 self._aware.add(self._peers[source])
-                if _ERRORS[kind] is not errors.AbortedError:
+                if _ERRORS[kind] in _LOSSES:
                     self.lost.update(ranks)
                 self.fail(Failure(kind, str(text), list(map(int, ranks))))
         except (TypeError, ValueError, KeyError) as error:

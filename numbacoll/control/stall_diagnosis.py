@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from numbacoll_tracker.protocol import Message, field
+from numbacoll_tracker.protocol import Message, ProtocolError, field
 
 from . import wire
 from .wire import PEER_ERRORS
@@ -14,10 +14,23 @@ ANSWER_SECONDS = 1.0
 _AT_ONCE = 256
 
 
+Needs = list[list[int]]  # a wait for messages ends once it has heard from some rank of each group
+Counts = list[list[int]]  # for each peer of messages: its rank, and the records sent to it and heard from it
+
+
+def _table(reply: Message, name: str, width: int | None = None) -> list[list[int]] | None:
+    rows = field(reply, name, list, None)
+    for row in rows or ():
+        if not isinstance(row, list) or not set(map(type, row)) <= {int} or width not in (None, len(row)):
+            raise ProtocolError(f"malformed {name}")
+    return rows
+
+
 class Activity(NamedTuple):
     entered: int  # collectives begun
     call: str | None = None  # the one that it has been waiting in for a while
-    peer: int | None = None  # whom a send or receive is waiting for
+    needs: Needs | None = None  # None for a collective
+    counts: Counts | None = None  # None if the rank may still do something else
     failure: str | None = None
 
     @classmethod
@@ -25,13 +38,14 @@ class Activity(NamedTuple):
         return cls(
             field(reply, "entered", int),
             field(reply, "call", str, None),
-            field(reply, "peer", int, None),
+            _table(reply, "needs"),
+            _table(reply, "counts", 3),
             field(reply, "failure", str, None),
         )
 
 
 async def survey(
-    addresses: Mapping[int, tuple[str, int]], key: bytes, **fields: bool
+    addresses: Mapping[int, wire.Address], key: bytes, **fields: bool
 ) -> dict[int, Activity | None]:
     """Each rank's activity; None if silent, as when stopped or holding the GIL. The gone are left out."""
     answers: dict[int, Activity | None] = {}
@@ -59,8 +73,8 @@ def culprits(answers: Mapping[int, Activity | None], waiter: int) -> list[int]:
         doing = answers.get(rank)
         if doing is None or doing.call is None:
             return set()
-        if doing.peer is not None:
-            return {doing.peer}
+        if doing.needs is not None:
+            return set().union(*doing.needs) - {rank}
         return {r for r, other in answers.items() if other is None or other.entered < doing.entered}
 
     reached, frontier, ends = {waiter}, [waiter], set()

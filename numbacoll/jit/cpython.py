@@ -358,6 +358,10 @@ def dict_item(table: PyObject, key: PyObject) -> PyObject:
 def set_dict_item(table: PyObject, key: PyObject, item: PyObject) -> Int32: ...
 
 
+@external("PyDict_DelItem")
+def delete_dict_item(table: PyObject, key: PyObject) -> Int32: ...
+
+
 @external("PyDict_Next")
 def _next_in_dict(table: PyObject, position: int, key: int, item: int) -> Int32: ...
 
@@ -379,6 +383,16 @@ def without_gil(function: int, first: int, second: int = 0, third: int = 0) -> N
     thread = release_gil()
     raised = fails(function, first, second, third)
     take_gil(thread)
+    if raised:
+        unwind()
+
+
+@inline
+def with_gil(function: int, first: int, second: int = 0) -> None:
+    """The opposite, for a thread that may have the GIL or not."""
+    state = ensure_gil()
+    raised = fails(function, first, second)
+    restore_gil(state)
     if raised:
         unwind()
 

@@ -107,6 +107,14 @@ def _ppoll(entries: Array[Inline[PollEntry]], count: int, timeout: Timespec, sig
 def _errno() -> Array[Int32]: ...
 
 
+@external("realloc")
+def realloc(start: int, size: int) -> int: ...
+
+
+@external("free")
+def free(start: int) -> None: ...
+
+
 @external("sched_yield")
 def yield_core() -> Int32: ...
 

@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..control.channel import TICK, Channel
+from ..control.stall_diagnosis import Activity
 from ..jit.structs import Array, Inline, PyObject, Words
 from ..jit.system import PollEntry, open_page_map
 from ..kernels.cpu import cores
 from . import waiting
+from .mail.post import Post
 from .shm import regions, segment
 from .shm.handover import Handover
 from .shm.memory import Mapping
@@ -28,15 +30,16 @@ class Connections:
     def __init__(self, channel: Channel, transport: Transport) -> None:
         """Before the channel connects, since a peer may then ask for a socket or for memory at once."""
         self.channel, self.transport = channel, transport
-        # Set by whoever runs calls: the present one's text, and whether it is a message.
-        self.describe_call: Callable[[], tuple[str, bool]] = lambda: ("joining", False)
-        self.spill: object = None  # a message that is too large for the scratch memory
+        # Set by whoever runs calls: the present one's text, and whether its caller is waiting for it.
+        self.describe_call: Callable[[], str] = lambda: "joining"
+        self.caller_is_waiting: Callable[[], bool] = lambda: True
         self._owned: list[object] = []
-        self._progress, self._since, self._call = -1, 0.0, ("", False)
+        self._progress, self._since, self._activity = -1, 0.0, Activity(0)
         transport.owner, transport.standing = PyObject(id(self)), channel.standing
         transport.rank, transport.size = channel.rank, channel.size
         transport.links = Links(self.reserve((MESSAGES + 1) * channel.size * Link.BYTES))
-        self._sockets, self._handover = Sockets(channel.node, transport.links), Handover(channel)
+        self._sockets, self._handover = Sockets(channel.node, transport), Handover(channel)
+        self.post = Post(transport, self.reserve)
         self._regions = regions.Regions(transport)
         channel.before_goodbye.callback(self._drain)
         channel.after_goodbye.callback(self._owned.clear)
@@ -70,7 +73,7 @@ class Connections:
         # Enough for three chunks of a reduction, each with a share of every subtree for every host.
         most = 3 * (len(topology.local) * len(topology.hosts) + 3 * node.size) + 16
         transport.unused = Transfer(self.reserve(most * Transfer.BYTES))
-        transport.polls = Array[Inline[PollEntry]](self.reserve(most * PollEntry.BYTES))
+        transport.polls = Array[Inline[PollEntry]](self.reserve((most + 2 * node.size) * PollEntry.BYTES))
         transport.staging = self.reserve(STAGING_BYTES)
         own_cores = max(cores.allowed(), (os.cpu_count() or 1) * (cores.allowed() == 1))
         transport.spins = 0 if len(self.machines.local) > own_cores else _SPINS
@@ -98,12 +101,15 @@ class Connections:
         """Once in each tick of a call. It raises if the call cannot end."""
         self.channel.hurry_if_dead(peer)
         if self._progress != self.transport.progress:
-            self._progress, self._since, self._call = (
-                self.transport.progress,
-                time.monotonic() - TICK,
-                ("", False),
-            )
+            self._progress, self._since = self.transport.progress, time.monotonic() - TICK
+            self._activity = Activity(0)
             self.channel.note_news()
             return
-        text, is_message = self._call = self._call if self._call[0] else self.describe_call()
-        self.channel.stalled(text, self._since, peer if is_message else None, [peer].copy)
+        if not self._activity.call:
+            needs = self.post.needs()
+            text = self.post.text() if needs else self.describe_call()
+            self._activity = Activity(self.channel.standing.entered, text, needs, self.post.counts())
+        if (lost := self.post.cut_off()) is not None:
+            raise self.channel.cause(lost)
+        activity = self._activity if self.caller_is_waiting() else self._activity._replace(counts=None)
+        self.channel.stalled(activity, self._since, [peer].copy)

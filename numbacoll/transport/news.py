@@ -33,14 +33,18 @@ def look_around(transport: Transport, peer: int) -> int:
 
 
 @callback
-def broken(transport: Transport, peer: int, error: int) -> NoReturn:
+def check_shortage(transport: Transport, error: int) -> None:
     """`error` is the `errno` of the system call that failed, or 0."""
-    channel = transport.owner.value.channel
     try:
         shortage.check(error)
     except shortage.Shortage as own:
-        raise channel.abort(str(own)).error() from None
-    raise channel.cause(peer)
+        raise transport.owner.value.channel.abort(str(own)).error() from None
+
+
+@callback
+def broken(transport: Transport, peer: int, error: int) -> NoReturn:
+    check_shortage(transport, error)
+    raise transport.owner.value.channel.cause(peer)
 
 
 @callback

@@ -31,6 +31,7 @@ class Seat(Struct):
     proof: int  # a random word, and where that process has it; see `cross_memory`
     proof_address: int
     can_read: bool
+    correspondents: Inline[Atomic]  # the host's ranks that have begun to use their message rings with it
 
 
 class Slot(Struct):
@@ -53,6 +54,7 @@ class Ring(Struct):
     written: OnNewLine[Inline[Atomic]]
     taken: OnNewLine[Inline[Atomic]]
     loans_returned: Inline[Atomic]
+    is_used: Inline[Atomic]
 
 
 # Private to a rank
@@ -85,8 +87,7 @@ Links = Array[Inline[Link]]
 class Frame(Struct):
     """Goes ahead of a payload where the receiver must learn something first."""
 
-    offer: int  # a signature of the payload
-    want: int  # and of what the sender expects back
+    signature: int
     length: int
     loan: int  # the payload's address in the sender, if the receiver is to read it there
 
@@ -109,11 +110,13 @@ class Transfer(Struct):
     sends: bool
     streams: bool  # what arrives goes past the cache
     frame: Frame
+    frame_end: int  # more may go ahead than a `Frame`
     frame_left: int
     own_frame: Inline[Frame]
     buffer: Buffer
     offset: int  # with no buffer, an address; and if that is 0, what arrives is dropped
     left: int
+    has_ended: bool  # its socket, if that is for messages. Only a call that needs the peer then fails.
 
 
 class Region(Struct):
@@ -165,6 +168,11 @@ class Transport(Struct):
     unused: Transfer  # the start of the pool's untouched rest
     staging: int  # STAGING_BYTES, between the kernel and strided arrays
 
+    # Messages
+    office: int  # the address of its `Office`
+    unfinished: Inline[Atomic]  # requests
+    message_sockets: Inline[Atomic]  # how many the control thread has opened
+
     # Waiting
     spins: int  # how often to spin before yielding the core
     progress: int  # it grows with every sync and byte, which tells a slow call from a stuck one
@@ -173,7 +181,7 @@ class Transport(Struct):
     polls: Array[Inline[PollEntry]]  # and the sockets
     poll_count: int
     awaits_ring: bool
-    awaits_connection: bool
+    must_nap: bool  # nothing will wake it for something that it awaits, such as a connection
 
 
 STAGING_BYTES = 256 << 10

@@ -1,11 +1,11 @@
-"""The interface to shared memory and TCP alike: post sends and receives, and advance all that are pending.
+"""Collectives' transfers, over shared memory and TCP alike: post them, and advance all that are pending.
 
-Posting never waits. Transfers to or from one peer, for one purpose, move in the order of their posting.
+Posting never waits. Transfers to or from one peer move in the order of their posting.
 Their buffers, frames and batch must last until the batch has been waited for.
 """
 
 from ..arrays.buffers import Buffer
-from ..jit.functions import compiled
+from ..jit.functions import compiled, inline
 from ..jit.intrinsics import zero_bytes
 from ..kernels.cpu.copies import address_in
 from .shm import lending, rings
@@ -15,8 +15,13 @@ from .tcp import streams
 NO_FRAME = Frame(0)
 
 
+@inline
+def _lead_with(transfer: Transfer, frame: Frame) -> None:
+    transfer.frame, transfer.frame_end, transfer.frame_left = frame, frame.address + Frame.BYTES, Frame.BYTES
+
+
 @compiled
-def _post(transport: Transport, batch: Batch, purpose: int, peer: int, sends: bool) -> Transfer:
+def _post(transport: Transport, batch: Batch, peer: int, sends: bool) -> Transfer:
     transfer = transport.free
     if transfer:
         transport.free = transfer.next
@@ -24,9 +29,9 @@ def _post(transport: Transport, batch: Batch, purpose: int, peer: int, sends: bo
     else:
         transfer = transport.unused
         transport.unused = Transfer(transfer.address + Transfer.BYTES)
-    link = transport.links[purpose * transport.size + peer]
+    link = transport.links[COLLECTIVES * transport.size + peer]
     queue = link.outgoing if sends else link.incoming
-    transfer.batch, transfer.peer, transfer.purpose, transfer.sends = batch, peer, purpose, sends
+    transfer.batch, transfer.peer, transfer.purpose, transfer.sends = batch, peer, COLLECTIVES, sends
     transfer.link, transfer.queue, transfer.ticket = link, queue, queue.posted
     queue.posted += 1
     batch.posted += 1
@@ -47,13 +52,12 @@ def send(
     offset: int,
     length: int,
     frame: Frame = NO_FRAME,
-    purpose: int = COLLECTIVES,
     meanwhile: int = lending.IDLES,
 ) -> None:
     """With a `frame`, which this completes, the peer must `receive_frame` first."""
     if not length and not frame:
         return
-    transfer = _post(transport, batch, purpose, peer, True)
+    transfer = _post(transport, batch, peer, True)
     transfer.buffer, transfer.offset, transfer.left, transfer.frame = buffer, offset, length, frame
     if lending.is_possible(transport, transfer):
         transfer.frame = frame if frame else transfer.own_frame
@@ -62,15 +66,13 @@ def send(
     elif frame:
         frame.loan = 0
     if transfer.frame:
-        transfer.frame.length, transfer.frame_left = length, Frame.BYTES
+        transfer.frame.length = length
+        _lead_with(transfer, transfer.frame)
 
 
 @compiled
-def receive_frame(
-    transport: Transport, batch: Batch, peer: int, frame: Frame, purpose: int = COLLECTIVES
-) -> None:
-    transfer = _post(transport, batch, purpose, peer, False)
-    transfer.frame, transfer.frame_left = frame, Frame.BYTES
+def receive_frame(transport: Transport, batch: Batch, peer: int, frame: Frame) -> None:
+    _lead_with(_post(transport, batch, peer, False), frame)
 
 
 @compiled
@@ -83,31 +85,48 @@ def receive(
     length: int,
     streams: bool = False,
     frame: Frame = NO_FRAME,
-    purpose: int = COLLECTIVES,
 ) -> None:
     """`frame` is the one that came ahead, if any. With neither a buffer nor an address, bytes are dropped."""
     if not length:
         return
-    transfer = _post(transport, batch, purpose, peer, False)
+    transfer = _post(transport, batch, peer, False)
     transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
     transfer.frame, transfer.streams = frame, streams
     if not frame and lending.is_possible(transport, transfer):
-        transfer.frame, transfer.frame_left = transfer.own_frame, Frame.BYTES
+        _lead_with(transfer, transfer.own_frame)
+
+
+@inline
+def forget_waits(transport: Transport) -> None:
+    transport.poll_count, transport.awaits_ring, transport.must_nap = 0, False, False
+
+
+@inline
+def note_wait(transport: Transport, transfer: Transfer) -> None:
+    if transfer.queue.ring:
+        transport.awaits_ring = True
+    else:
+        streams.note_wait(transport, transfer)
+
+
+@inline
+def step(transport: Transport, transfer: Transfer) -> int:
+    """Move what can be moved without waiting, and give the count of bytes."""
+    return rings.advance(transport, transfer) if transfer.queue.ring else streams.advance(transport, transfer)
 
 
 @compiled
 def advance(transport: Transport) -> bool:
     """One pass over the pending transfers. It says whether any moved, and notes what the rest wait for."""
-    transport.poll_count, transport.awaits_ring, transport.awaits_connection = 0, False, False
+    forget_waits(transport)
     moved, before, transfer = 0, Transfer(0), transport.pending
     while transfer:
         after, queue = transfer.next, transfer.queue
-        if transfer.ticket == queue.finished:
-            moved += (
-                rings.advance(transport, transfer) if queue.ring else streams.advance(transport, transfer)
-            )
+        is_first = transfer.ticket == queue.finished
+        moved += step(transport, transfer) if is_first else 0
         if transfer.left or transfer.frame_left:
-            transport.awaits_ring |= bool(queue.ring)
+            if is_first:
+                note_wait(transport, transfer)
             if not before:
                 transport.awaited = transfer.peer
             before = transfer

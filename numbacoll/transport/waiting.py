@@ -1,13 +1,14 @@
-"""Waiting without the GIL: spin, then yield the core, then sleep. Pending transfers advance in every wait."""
+"""Waiting without the GIL: spin, yield the core, and sleep. Transfers and messages advance meanwhile."""
 
 from ..jit.functions import compiled, early, inline
 from ..jit.intrinsics import atomic_load, relax
 from ..jit.structs import Atomic
 from ..jit.system import futex_wait, now, poll, yield_core
+from . import transfers
+from .mail import rounds
 from .news import look_around, next_look
 from .shm.bells import get_drowsy, get_up, ring
 from .state import Batch, Transport
-from .transfers import advance
 
 # Waking a sleeper cost about 50 us in a virtual machine; a chunk's work is shorter than this.
 YIELD_NANOSECONDS = 300_000
@@ -16,19 +17,29 @@ FOR_EVER = 1 << 62
 NO_RANK = -1
 
 
+@inline
+def advance(transport: Transport, reads_all: bool = False) -> bool:
+    """Whether anything moved. If it `reads_all`, it takes in messages that nothing is waiting for too."""
+    transfers.forget_waits(transport)
+    moved = bool(transport.pending) and transfers.advance(transport)
+    if atomic_load(transport.unfinished) or (reads_all and rounds.correspondents_of(transport)):
+        moved |= rounds.advance(transport, reads_all)
+    return moved
+
+
 @early
 @compiled
 def _sleep(transport: Transport, word: Atomic, value: int, in_sync: bool, limit: int, waited: int) -> bool:
     """It says whether a transfer moved instead."""
     bell = transport.segment.bell if in_sync else transport.seat.bell
     rung = get_drowsy(bell)
-    moved = bool(transport.pending) and advance(transport)
+    moved = advance(transport, True)
     if not moved and atomic_load(word) < value:
         nap = max(0, min(limit, next_look(transport) - now()))  # only now: `wake` follows a new tick
-        sockets = transport.poll_count if transport.pending else 0
-        sources = in_sync + (sockets > 0) + (bool(transport.pending) and transport.awaits_ring)
+        sockets = transport.poll_count
+        sources = in_sync + (sockets > 0) + transport.awaits_ring
         # No one system call waits for several kinds of thing, so then nap, longer as the wait grows.
-        if sources > 1 or (transport.pending and transport.awaits_connection):
+        if sources > 1 or transport.must_nap:
             nap = min(nap, waited // 4)
         if sockets:
             poll(transport.polls, sockets, min(nap, _LONGEST_POLL))
@@ -45,17 +56,17 @@ def wait_until(
 ) -> bool:
     """Until `word` reaches `value`; False if nothing moves for `patience` nanoseconds first.
 
-    The word is a batch's, or else one that the rank `setter` stores in a sync.
+    The word is this rank's own, or else one that the rank `setter` stores in a sync.
     """
     spins, idle_since, passes = transport.spins, 0, 0
     moved = False
     while atomic_load(word) < value:
-        if moved or (transport.pending and advance(transport)):
+        if moved or advance(transport):
             spins, idle_since, passes = transport.spins, 0, passes + 1
             moved = False
             if passes & 31 == 0:  # so that Ctrl-C is heard in a long transfer too
                 look_around(transport, transport.awaited)
-        elif spins and not (transport.pending and transport.poll_count):
+        elif spins and not transport.poll_count:
             spins -= 1
             relax()
         else:

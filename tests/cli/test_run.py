@@ -76,7 +76,10 @@ time.sleep(300)
 """)
     reset = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(
-        [*RUN, "-n", "2", path], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, preexec_fn=reset
+        [*RUN, "-n", "2", "--grace", "1", path],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=reset,
     ) as launcher:
         family = [
             psutil.Process(int(pid)) for _ in range(2) for pid in launcher.stdout.readline().split()[1:]

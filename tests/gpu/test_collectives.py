@@ -60,6 +60,31 @@ def test_a_dtype_with_no_arithmetic_is_moved_as_bytes(on_gpu):
     on_gpu(work, 2)
 
 
+def test_messages_are_matched_by_tag_and_what_nccl_cannot_do_is_refused(on_gpu):
+    def work(comm):
+        peer, got = 1 - comm.rank, []
+        x, out = (lambda value: up(np.full(5, float(value)))), up(np.zeros(5))
+        for call in (lambda: comm.isend(out, peer), lambda: comm.irecv(out, peer)):
+            with pytest.raises(TypeError, match="takes neither GPU arrays"):
+                call()
+        if comm.rank == 0:
+            with pytest.raises(nc.MismatchError, match=r"on cuda.*\n.*receives a NumPy array"):
+                comm.send(x(1), 1)
+            comm.send(x(2), 1, tag=7)
+            for value in (3, 4):  # each meets two of the peer's calls
+                got.append(down(comm.sendrecv(x(value), 1, out, 1, tag=3))[0])
+            return got
+        with pytest.raises(nc.MismatchError):
+            comm.recv(None, 0)
+        assert comm.probe() == (0, 7, (5,), np.float64)
+        got.append(down(comm.recv(out, nc.ANY, tag=nc.ANY))[0])
+        comm.send(x(5), 0, tag=3)
+        got.append(down(comm.sendrecv(x(6), 0, out, 0, tag=3))[0])
+        return [*got, down(comm.recv(out, 0, tag=3))[0]]
+
+    assert on_gpu(work, 2) == [[5, 6], [2, 3, 4]]
+
+
 def test_every_collective_with_exact_has_the_cpus_bits(on_gpu):
     def work(comm):
         x, after, before = (

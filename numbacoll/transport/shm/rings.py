@@ -9,7 +9,7 @@ from ...jit.intrinsics import atomic_add, atomic_load, atomic_store, copy_bytes,
 from ...jit.system import IoVector, last_error, read_process
 from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, write
 from .. import news
-from ..state import Frame, Ring, Transfer, Transport
+from ..state import Ring, Transfer, Transport
 from . import abandonment
 from .bells import ring
 
@@ -80,7 +80,7 @@ def advance(transport: Transport, transfer: Transfer) -> int:
     flat = queue.ring.address + Ring.BYTES + (queue.position & (transport.ring_bytes - 1))
     framed = min(count, frame_left)
     if framed:
-        frame = transfer.frame.address + Frame.BYTES - frame_left
+        frame = transfer.frame_end - frame_left
         copy_bytes(flat if transfer.sends else frame, frame if transfer.sends else flat, framed)
         transfer.frame_left -= framed
         queue.loans += not transfer.frame_left and _is_on_loan(transfer)

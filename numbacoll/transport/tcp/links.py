@@ -1,4 +1,4 @@
-"""Opens a data socket to a peer when it is first needed. The lower rank dials."""
+"""Opens a data socket to a peer when it is first needed. The lower rank dials, if need be when asked to."""
 
 import contextlib
 import socket
@@ -10,7 +10,7 @@ from ...control.node import Node
 from ...control.wire import PEER_ERRORS, Wire, dial
 from ...jit.structs import Atomic
 from ...jit.system import unsent_bytes
-from ..state import COLLECTIVES, CONNECTING, LOST, MESSAGES, UNOPENED, Links
+from ..state import COLLECTIVES, CONNECTING, LOST, MESSAGES, UNOPENED, Transport
 
 DRAIN_SECONDS = 5.0
 
@@ -18,13 +18,13 @@ DRAIN_SECONDS = 5.0
 class Sockets:
     """Only the control thread writes a link's `socket`, so no state is overwritten."""
 
-    def __init__(self, node: Node, links: Links) -> None:
-        self._node, self._links = node, links
+    def __init__(self, node: Node, transport: Transport) -> None:
+        self._node, self._transport = node, transport
         self._sockets: list[socket.socket] = []
-        node.handlers["data"] = self._on_data
+        node.handlers["data"], node.handlers["knock"] = self._on_data, self._on_knock
 
     def _state(self, purpose: int, peer: int) -> Atomic:
-        return self._links[purpose * self._node.size + peer].socket
+        return self._transport.links[purpose * self._node.size + peer].socket
 
     async def open(self, purpose: int, peer: int) -> None:
         state = self._state(purpose, peer)
@@ -32,11 +32,24 @@ class Sockets:
             state.value = CONNECTING
             if self._node.rank < peer:
                 self._node.spawn(self._dial(purpose, peer, state))
+            elif purpose == MESSAGES:  # the peer may have no reason of its own to dial
+                self._node.spawn(self._knock(peer, state))
+
+    async def _knock(self, peer: int, state: Atomic) -> None:
+        with contextlib.suppress(*PEER_ERRORS):
+            await self._node.ask(peer, "knock")
+            return
+        if state.value == CONNECTING:
+            state.value = LOST
+
+    async def _on_knock(self, peer: Wire, request: Message) -> None:
+        await self.open(MESSAGES, self._node.caller(request))
+        await peer.send({})
 
     async def _dial(self, purpose: int, peer: int, state: Atomic) -> None:
         node, request = self._node, {"op": "data", "rank": self._node.rank, "channel": purpose}
         try:
-            self._adopt(state, await dial(node.address(peer), node.key, request, watched=False))
+            self._adopt(purpose, peer, await dial(node.address(peer), node.key, request, watched=False))
         except PEER_ERRORS:
             state.value = LOST
 
@@ -44,12 +57,13 @@ class Sockets:
         purpose = field(request, "channel", int)
         if purpose not in (COLLECTIVES, MESSAGES):
             raise ProtocolError("no such channel")
-        self._adopt(self._state(purpose, self._node.caller(request)), peer)
+        self._adopt(purpose, self._node.caller(request), peer)
         return True
 
-    def _adopt(self, state: Atomic, peer: Wire) -> None:
+    def _adopt(self, purpose: int, rank: int, peer: Wire) -> None:
         self._sockets.append(peer.sock)
-        state.value = peer.sock.fileno() + 1
+        self._state(purpose, rank).value = peer.sock.fileno() + 1
+        self._transport.message_sockets.value += purpose == MESSAGES  # only now, for whoever counts them
 
     def drain(self) -> None:
         """Wait until the peers' kernels have what was sent: closing with unread input would drop it."""

@@ -7,7 +7,7 @@ from ...jit.intrinsics import atomic_load, on_stack
 from ...jit.system import NO_SIGPIPE, IoVectors, SocketMessage, last_error, recv, sendmsg, should_retry
 from ...kernels.cpu.copies import address_in, read, write
 from .. import news
-from ..state import LOST, STAGING_BYTES, UNOPENED, Frame, Transfer, Transport
+from ..state import LOST, MESSAGES, STAGING_BYTES, UNOPENED, Transfer, Transport
 
 _SOCKET_STEP = 1 << 20  # for one system call, so that one direction does not starve the other
 _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
@@ -16,7 +16,7 @@ _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
 @inline
 def _send(transport: Transport, transfer: Transfer, descriptor: int) -> int:
     message, vectors = on_stack(SocketMessage), on_stack(IoVectors, 2)
-    vectors[0].start = transfer.frame.address + Frame.BYTES - transfer.frame_left
+    vectors[0].start = transfer.frame_end - transfer.frame_left
     vectors[0].length = transfer.frame_left
     vectors[1].start = address_in(transfer.buffer, transfer.offset)
     vectors[1].length = min(transfer.left, _SOCKET_STEP)
@@ -30,9 +30,7 @@ def _send(transport: Transport, transfer: Transfer, descriptor: int) -> int:
 @inline
 def _receive(transport: Transport, transfer: Transfer, descriptor: int) -> int:
     if transfer.frame_left:
-        return recv(
-            descriptor, transfer.frame.address + Frame.BYTES - transfer.frame_left, transfer.frame_left, 0
-        )
+        return recv(descriptor, transfer.frame_end - transfer.frame_left, transfer.frame_left, 0)
     target = address_in(transfer.buffer, transfer.offset)
     if target:
         return recv(descriptor, target, min(transfer.left, _SOCKET_STEP), 0)
@@ -42,6 +40,25 @@ def _receive(transport: Transport, transfer: Transfer, descriptor: int) -> int:
     return count
 
 
+@inline
+def _end(transport: Transport, transfer: Transfer, error: int) -> None:
+    if transfer.purpose != MESSAGES:
+        news.broken(transport, transfer.peer, error)
+    news.check_shortage(transport, error)
+    transfer.has_ended = True
+
+
+@inline
+def note_wait(transport: Transport, transfer: Transfer) -> None:
+    state = atomic_load(transfer.link.socket)
+    if state > UNOPENED and not transfer.has_ended:
+        entry = transport.polls[transport.poll_count]
+        entry.descriptor, entry.events = state - 1, _WRITABLE if transfer.sends else _READABLE
+        transport.poll_count += 1
+    elif not transfer.has_ended:
+        transport.must_nap = True
+
+
 @compiled
 def advance(transport: Transport, transfer: Transfer) -> int:
     """Move what can be moved without waiting, and give the count of bytes."""
@@ -49,19 +66,15 @@ def advance(transport: Transport, transfer: Transfer) -> int:
     if state == UNOPENED:
         news.connect(transport, transfer.purpose, transfer.peer)
     elif state == LOST:
-        news.broken(transport, transfer.peer, 0)
+        _end(transport, transfer, 0)
     if state <= UNOPENED:
-        transport.awaits_connection = True
         return 0
     count = (
         _send(transport, transfer, state - 1) if transfer.sends else _receive(transport, transfer, state - 1)
     )
     if count == 0 or (count < 0 and not should_retry()):
-        news.broken(transport, transfer.peer, last_error() if count else 0)
-    entry = transport.polls[transport.poll_count]
-    entry.descriptor, entry.events = state - 1, _WRITABLE if transfer.sends else _READABLE
-    transport.poll_count += 1
-    if count < 0:
+        _end(transport, transfer, last_error() if count else 0)
+    if count <= 0:
         return 0
     framed = min(count, transfer.frame_left)
     transfer.frame_left -= framed

@@ -1,0 +1,64 @@
+"""A message's peers and tag, as the caller gives them."""
+
+import enum
+import operator
+from typing import Any, NoReturn
+
+from ..algorithms.messages import NO_PEER
+from ..jit import cpython as py
+from ..jit.functions import callback, constant, inline, text
+from ..jit.intrinsics import on_stack
+from ..jit.structs import PyObject
+from ..transport.mail.state import ANY_SOURCE, ANY_TAG, MAX_TAG
+from .call import Call, peer
+
+
+class Wildcard(enum.IntEnum):
+    """It is an integer so that Numba takes it, and one that no mistake would give."""
+
+    ANY = -(2**62)
+
+    def __repr__(self) -> str:
+        return "nc.ANY"
+
+
+ANY = Wildcard.ANY
+_ANY, _DST, _SRC = constant("ANY", ANY), text("dst"), text("src")
+
+
+@callback
+def checked_tag(value: Any) -> int:
+    if value is ANY:
+        raise ValueError("a send needs a tag of its own; only a receive takes nc.ANY")
+    try:
+        tag = operator.index(value)
+    except TypeError:
+        raise TypeError(f"tag must be an integer, not {type(value).__name__}") from None
+    if not 0 <= tag <= MAX_TAG:
+        raise ValueError(f"tag={tag} is out of range; tags are 0 to {MAX_TAG}, and nc.ANY receives any")
+    return tag
+
+
+@inline
+def tag_of(value: PyObject, sends: bool) -> int:
+    if value == _ANY and not sends:
+        return ANY_TAG
+    tag = py.as_checked_word(value, on_stack(py.Int32s, 1)) if py.type_of(value) == py.INT else -1
+    return tag if 0 <= tag <= MAX_TAG else checked_tag(value)
+
+
+@callback
+def _not_to_any() -> NoReturn:
+    raise ValueError("dst must be a rank; only src can be nc.ANY")
+
+
+@inline
+def dst_of(call: Call, value: PyObject) -> int:
+    if value == _ANY:
+        _not_to_any()
+    return NO_PEER if value == py.NONE else peer(call, value, _DST)
+
+
+@inline
+def src_of(call: Call, value: PyObject) -> int:
+    return NO_PEER if value == py.NONE else ANY_SOURCE if value == _ANY else peer(call, value, _SRC)

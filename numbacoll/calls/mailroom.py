@@ -1,0 +1,131 @@
+"""Python's side of posted messages: their handles, and what becomes of those that nobody waits for."""
+
+import ctypes
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .. import errors
+from ..jit.structs import PyObject
+from ..transport.connections import Connections
+from ..transport.mail.post import text_of
+from ..transport.mail.state import ANY_SOURCE, MISMATCHED, RECEIVES, Request
+from ..transport.shm import abandonment
+from . import doors, mismatch, posting
+from .background import Background, Handle
+from .call import Call, Shared
+
+T = TypeVar("T")
+
+_REVIEW_BYTES = 8 << 20
+DROPPED_BYTES = 32 << 20  # that unfinished sends without a handle may keep alive
+
+
+def _call_in(held: list[Any]) -> Call:
+    return Call(ctypes.addressof(ctypes.c_char.from_buffer(held[0])))
+
+
+class Mailroom:
+    def __init__(self, shared: Shared, connections: Connections, background: Background) -> None:
+        self._shared, self._post, self._background = shared, connections.post, background
+        self.channel = connections.channel
+        self._posted: dict[int, list[Any]] = {}
+        self._losses: list[str] = []
+        shared.posted, shared.review_at = PyObject(id(self._posted)), _REVIEW_BYTES
+
+    @functools.cached_property
+    def attend(self) -> Callable[[int, tuple[list[Any], ...]], int]:
+        return doors.overtaking.builtin(self._shared.address)
+
+    @functools.cached_property
+    def result_if_finished(self) -> Callable[[list[Any]], Any]:
+        return posting.result_if_finished.builtin(None)
+
+    def _note_error(self, call: Call) -> None:
+        if (request := Request(call.argument)).verdict == MISMATCHED and not call.error:
+            error = mismatch.of_message(self._post.notes_on(request), self.channel.node.name)
+            self._background.failed(call, error)
+
+    def error_of(self, held: list[Any]) -> BaseException:
+        """Of a message that has finished, and not matched."""
+        self._note_error(call := _call_in(held))
+        posting.forget(call)
+        self._background.forget(call.error.value)
+        return call.error.value
+
+    def cannot_come(self, held: list[Any]) -> bool:
+        """Whether every rank that could finish it has left."""
+        if not (departed := self.channel.liveness.departed):
+            return False
+        peer = Request(_call_in(held).argument).peer
+        return len(departed) == self.channel.size - 1 if peer == ANY_SOURCE else peer in departed
+
+    # For the communicator's holder
+
+    def note_errors(self) -> None:
+        """Let go of the messages that have finished, and keep their errors."""
+        for address, held in list(self._posted.items()):
+            if Request(address).done.value:
+                self._note_error(call := _call_in(held))
+                posting.forget(call)
+
+    def review(self) -> Request:
+        """A send to wait for, if those without a handle keep too much alive. Null otherwise."""
+        self.note_errors()
+        total, middle = 0, Request(0)
+        for address, held in reversed(self._posted.items()):
+            if not (request := Request(address)).traits & RECEIVES and _call_in(held).handle.value() is None:
+                total += posting.weight_of(request)
+                if not middle and total > DROPPED_BYTES // 2:
+                    middle = request
+        held_bytes = self._shared.posted_bytes
+        self._shared.review_at = held_bytes + max(_REVIEW_BYTES, held_bytes // 2)
+        return middle if total > DROPPED_BYTES else Request(0)
+
+    def close(self) -> None:
+        """Once nothing runs the engine any more."""
+        self.note_errors()
+        if self._post.is_lending():
+            abandonment.declare(self._shared.engine)
+        if unfinished := [text_of(Request(address)) for address in list(self._posted)[:3]]:
+            self._losses.append(f"posted messages unfinished: {len(self._posted)} ({'; '.join(unfinished)})")
+        if unreceived := self._post.clear():
+            self._losses.append(f"messages that it never received: {unreceived}")
+        self._posted.clear()
+        if self.channel.liveness.failure:
+            self._losses.clear()
+
+    def warn_of_losses(self) -> None:
+        if self._losses:
+            text = f"rank {self.channel.rank} closed its communicator with {' and '.join(self._losses)}"
+            warnings.warn(text, RuntimeWarning, 4)
+
+
+class MessageHandle(Handle[T]):
+    __slots__ = ("_mailroom",)
+    _mailroom: Mailroom
+
+    def _timeout(self) -> float | None:
+        return self._mailroom.channel.timeout
+
+    def done(self) -> bool:
+        mailroom = self._mailroom
+        if mailroom.result_if_finished(self._call) is not self._call:
+            return True
+        try:
+            method = posting.WAIT if mailroom.cannot_come(self._call) else posting.POLL
+            return mailroom.attend(method, (self._call,)) == 0
+        except errors.Busy:
+            return False
+        except errors.Error:  # `wait` raises it too
+            return True
+
+    def wait(self) -> T:
+        mailroom, held = self._mailroom, self._call
+        if (result := mailroom.result_if_finished(held)) is not held:
+            return result
+        mailroom.attend(posting.WAIT, (held,))
+        if (result := mailroom.result_if_finished(held)) is not held:
+            return result
+        raise mailroom.error_of(held)

@@ -1,0 +1,204 @@
+"""Binds isend and irecv, and the calls that wait for them. None of these waits for a started call."""
+
+from typing import NoReturn
+
+from ..algorithms import messages, steps
+from ..algorithms.messages import NO_PEER, WaitStep
+from ..algorithms.steps import add_step
+from ..arrays.arena import adopt, allocate
+from ..arrays.buffers import NO_BUFFER, Buffer
+from ..arrays.describe import OUT, X, describe, writeable
+from ..control.channel import TICK_NANOSECONDS
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, inline
+from ..jit.intrinsics import address_of, atomic_load, on_stack
+from ..jit.structs import PyObject
+from ..jit.system import futex_wait, now
+from ..transport import waiting
+from ..transport.mail import rounds
+from ..transport.mail.state import MISMATCHED, RECEIVES, Request, Requests, office_of
+from ..transport.shm.bells import get_drowsy, get_up
+from . import arrivals, queue
+from .addressing import dst_of, src_of, tag_of
+from .call import IN_STEP, MAIL, OPEN, OUTSIDE, Call, Shared, method
+from .transaction import bind, execute, raise_failure
+
+_CALL_BYTES = 4096  # about what a posted call holds besides its array
+
+
+@callback
+def _only_blocking(call: Call) -> NoReturn:
+    raise TypeError(
+        f"{call.method.name.value} takes neither GPU arrays nor another library's back end, since those "
+        "cannot match messages; use send, recv or sendrecv"
+    )
+
+
+@inline
+def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -> Request:
+    if call.shared.has_backend or (buffer and buffer.device):
+        _only_blocking(call)
+    request = Request(allocate(call.arena, Request.BYTES))
+    messages.fill(request, buffer, peer, tag, traits)
+    call.argument = request.address
+    return request
+
+
+@compiled
+def _isend(call: Call) -> None:
+    dst, tag = dst_of(call, call.args[1]), tag_of(call.args[2], True)
+    if dst != NO_PEER:
+        _add_request(call, describe(call.arena, call.args[0], X, only_moves=True), dst, tag, 0)
+
+
+@compiled
+def _irecv(call: Call) -> None:
+    src, tag, call.result = src_of(call, call.args[1]), tag_of(call.args[2], False), call.args[0]
+    if src != NO_PEER and call.result == py.NONE:
+        request = _add_request(call, NO_BUFFER, src, tag, RECEIVES)
+        request.make_room, request.owner = address_of(arrivals.make_room), call.address
+    elif src != NO_PEER:
+        target = writeable(describe(call.arena, call.result, OUT, only_moves=True))
+        _add_request(call, target, src, tag, RECEIVES)
+
+
+@inline
+def _has_engine(shared: Shared) -> bool:
+    """A started call that has failed may have left it in any state."""
+    is_idle = queue.is_idle(shared.queue)
+    if atomic_load(shared.engine.standing.failed):
+        raise_failure(shared)
+    return is_idle
+
+
+@inline
+def post(shared: Shared, request: Request) -> None:
+    """For the communicator's holder."""
+    if _has_engine(shared):
+        messages.start(shared.engine, request)
+    else:
+        rounds.defer(office_of(shared.engine), request)
+        waiting.wake(shared.engine)
+
+
+@compiled
+def weight_of(request: Request) -> int:
+    return _CALL_BYTES + (0 if request.make_room else request.buffer.size)
+
+
+@inline
+def _has_succeeded(request: Request) -> bool:
+    return not request or (atomic_load(request.done) != 0 and request.verdict != MISMATCHED)
+
+
+@callback
+def _review(shared: Shared) -> Request:
+    return shared.owner.value.mailroom.review()
+
+
+@compiled
+def _hold_back(call: Call) -> None:
+    requests = on_stack(Requests, 1)
+    requests[0] = _review(call.shared)
+    add_wait(call, address_of(messages.await_any), requests, 1)
+    while requests[0]:
+        py.without_gil(address_of(attend), call.address)
+        requests[0] = _review(call.shared)
+
+
+@compiled
+def bind_and_post(call: Call) -> None:
+    shared = call.shared
+    bind(call)
+    if shared.posted_bytes > shared.review_at:
+        _hold_back(call)
+    request = Request(call.argument)
+    if request:
+        call.stage = OPEN
+        post(shared, request)
+    if not _has_succeeded(request):
+        address_of(forget)  # `close` must work with no descriptor to spare
+        call.key = adopt(call.arena, py.new_int(request.address))
+        py.set_dict_item(shared.posted, call.key, call.arena.held)
+        shared.posted_bytes += weight_of(request)
+    call.stage = IN_STEP
+
+
+@compiled
+def forget(call: Call) -> None:
+    """Once its request has finished, the handle alone keeps it."""
+    if call.key and py.dict_item(call.shared.posted, call.key):
+        call.shared.posted_bytes -= weight_of(Request(call.argument))
+        py.delete_dict_item(call.shared.posted, call.key)
+
+
+@compiled
+def result_if_finished(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """A builtin that takes what the door gave, and gives that back unless the message has succeeded."""
+    call = queue.call_in(args[0])
+    request = Request(call.argument)
+    if not _has_succeeded(request):
+        return py.new_reference(args[0])
+    forget(call)
+    return py.new_reference(request.buffer.given if request and request.make_room else call.result)
+
+
+# Waiting. These take what the door gave, for each of the messages.
+
+
+@inline
+def add_wait(call: Call, run: int, requests: Requests, count: int) -> None:
+    step = WaitStep(add_step(call, steps.MESSAGE, run, NO_BUFFER, NO_BUFFER, WaitStep.BYTES).address)
+    step.requests, step.count = requests, count
+
+
+@compiled
+def _bind_wait(call: Call, run: int) -> None:
+    count = py.tuple_size(call.args[0])
+    requests = Requests(allocate(call.arena, 8 * count))
+    for i in range(count):
+        requests[i] = Request(queue.call_in(py.tuple_item(call.args[0], i)).argument)
+    add_wait(call, run, requests, count)
+
+
+@compiled
+def _wait(call: Call) -> None:
+    _bind_wait(call, address_of(messages.await_any))
+
+
+@compiled
+def _poll(call: Call) -> None:
+    _bind_wait(call, address_of(messages.poll))
+
+
+@compiled
+def attend(call: Call) -> None:
+    """Without the GIL. While there are started calls, the thread that runs them advances the messages."""
+    started, step, began = call.shared.queue, WaitStep(call.first.address), 0
+    call.stage = OPEN
+    while messages.first_done(step) < 0 and not _has_engine(call.shared):
+        queue.wake(started)
+        if step.run == address_of(messages.poll):
+            return
+        began, rung = began if began else now(), get_drowsy(started.done)
+        futex_wait(started.done.rung, rung, min((now() - began) // 4, TICK_NANOSECONDS))
+        get_up(started.done)
+        queue.hear_signals()
+    if messages.first_done(step) < 0:
+        call.engine.caller = call.address
+        execute(call)
+
+
+@compiled
+def bind_and_attend(call: Call) -> None:
+    """It gives the index of a message that has finished, or -1."""
+    bind(call)
+    py.without_gil(address_of(attend), call.address)
+    call.stage = IN_STEP
+    call.result = adopt(call.arena, py.new_int(messages.first_done(WaitStep(call.first.address))))
+
+
+ISEND = method("isend", _isend, MAIL, OUTSIDE)  # takes `x, dst, tag`
+IRECV = method("irecv", _irecv, MAIL, OUTSIDE)
+WAIT = method("wait", _wait, MAIL)
+POLL = method("done", _poll, MAIL)

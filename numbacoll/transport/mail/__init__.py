@@ -1,0 +1,1 @@
+"""Messages: `records` and `reading` move them, `matching` pairs them with receives, `rounds` drives all."""

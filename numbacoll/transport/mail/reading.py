@@ -1,0 +1,117 @@
+"""Reading records from a peer, and taking each payload to where it belongs."""
+
+from ...arrays.buffers import NO_BUFFER, Buffer
+from ...jit.functions import compiled, inline
+from ...jit.intrinsics import copy_bytes
+from ...jit.system import SECOND, now
+from ...kernels.cpu.copies import should_stream
+from ..state import Frame
+from . import lines, matching
+from .boxes import allocate, expect_header, fit
+from .matching import NO_REQUEST
+from .records import finish_part, is_whole, move
+from .state import AWAITS, CREDIT, DATA, EAGER, ENVELOPE, STUCK, Box, Early, Header, Office, header_bytes
+
+HEADER, REST_OF_HEADER, AT_THE_GATE, PAYLOAD = range(4)
+
+_HELD_AT_ONCE = 4 << 10  # copying that twice costs less than a look at the clock and another pass
+_HELD_SOON = 4 << 20
+
+
+@inline
+def _read_into(box: Box, buffer: Buffer, offset: int, length: int, frame: Frame) -> None:
+    transfer = box.inflow
+    transfer.buffer, transfer.offset, transfer.left, transfer.frame = buffer, offset, length, frame
+    transfer.streams = should_stream(buffer)
+
+
+@inline
+def _hear_envelope(office: Office, box: Box, header: Header) -> None:
+    request, box.peer_awaits = matching.receive_for(office, box, header.tag), header.traits & AWAITS != 0
+    if request:
+        box.arrived += 1
+        box.receiver = request if header.traits & EAGER else NO_REQUEST
+        matching.accept(office, box, request, header)
+        return
+    size = header_bytes(header.ndim, header.text_bytes)
+    early = box.coming = Early(allocate(Early.BYTES + matching.bytes_with(header)))
+    early.payload = early.address + Early.BYTES + size
+    copy_bytes(early.address + Early.BYTES, header.address, size)
+    _read_into(box, NO_BUFFER, early.payload, matching.bytes_with(header) - size, Frame(0))
+
+
+@inline
+def _hear(office: Office, box: Box, header: Header) -> None:
+    if header.kind == ENVELOPE:
+        _hear_envelope(office, box, header)
+    elif header.kind == DATA:
+        box.receiver = matching.numbered(box.expecting, header.number)
+        lines.remove(box.expecting, box.receiver)
+    elif header.kind == CREDIT:
+        box.credited = header.number
+        matching.admit(office, box)
+    elif header.kind >= STUCK:
+        matching.hear_complaint(office, box, header)
+    else:
+        matching.hear_answer(office, box, header)
+
+
+@inline
+def _should_wait_at_the_gate(box: Box, length: int) -> bool:
+    """As long as a few copies take. After that the sender must go on, since the gate may depend on it."""
+    if length <= _HELD_AT_ONCE or box.receiver.gate.peer == box.peer:  # then the verdict is behind it
+        return False
+    box.deadline = box.deadline if box.deadline else now() + max(length, SECOND * (length > _HELD_SOON))
+    return now() < box.deadline
+
+
+@inline
+def _place_payload(office: Office, box: Box, header: Header) -> bool:
+    """False if it is to stay in the link for now."""
+    request = box.receiver
+    if matching.is_gated(request) and header.length:
+        if _should_wait_at_the_gate(box, header.length):
+            return False
+        request.held = office.held = allocate(header.length)
+    target = request.buffer if matching.may_write(request) else NO_BUFFER
+    _read_into(box, target, request.held, header.length, header)
+    box.deadline = 0
+    return True
+
+
+@inline
+def _end_record(office: Office, box: Box) -> None:
+    request, early = box.receiver, box.coming
+    box.heard += box.read.header.kind < STUCK
+    box.receiver, box.coming, box.stage = NO_REQUEST, Early(0), HEADER
+    expect_header(box)
+    if request:
+        finish_part(office, request)
+    elif early:
+        box.arrived += 1
+        matching.list_early(office, box, early)
+
+
+@compiled
+def read_record(office: Office, box: Box) -> int:
+    """Go on with the next one as far as that needs no waiting, and give the count of bytes."""
+    moved = 0
+    while True:
+        moved += move(office, box.inflow)
+        header = box.read.header
+        if not is_whole(box.inflow):
+            return moved
+        size = header_bytes(header.ndim, header.text_bytes)
+        if box.stage == HEADER and size > Header.BYTES:
+            box.stage, rest = REST_OF_HEADER, fit(box.read, size).address + Header.BYTES
+            _read_into(box, NO_BUFFER, rest, size - Header.BYTES, Frame(0))
+        elif box.stage <= REST_OF_HEADER:
+            _hear(office, box, header)
+            box.stage = AT_THE_GATE if box.receiver else PAYLOAD
+        elif box.stage == PAYLOAD:
+            _end_record(office, box)
+            return moved
+        elif _place_payload(office, box, header):
+            box.stage = PAYLOAD
+        else:
+            return moved

@@ -1,0 +1,130 @@
+"""Writing records to a peer, in the order of their queueing, and counting off a request's parts."""
+
+from ...arrays.buffers import NO_BUFFER
+from ...jit.functions import compiled, inline
+from ...jit.intrinsics import atomic_add, atomic_load, atomic_release, copy_bytes
+from ...kernels.cpu.copies import address_in
+from ..shm import lending, rings
+from ..state import Transfer
+from ..transfers import step
+from . import lines
+from .boxes import fit
+from .state import (
+    DATA,
+    EAGER,
+    ENVELOPE,
+    NO_ELEMENT,
+    OBJECT,
+    STUCK,
+    Box,
+    Header,
+    Office,
+    Record,
+    Request,
+    header_bytes,
+    shape_in,
+)
+
+
+@inline
+def finish_part(office: Office, request: Request) -> None:
+    request.parts -= 1
+    if not request.parts:
+        request.box.interest -= 1
+        office.events.value += 1
+        atomic_add(office.transport.unfinished, -1)
+        atomic_release(request.done, 1)  # last, since its owner may free it from now on
+
+
+@inline
+def queue(box: Box, record: Record, request: Request, kind: int, number: int) -> None:
+    record.request, record.kind, record.number, record.is_queued = request, kind, number, True
+    lines.append(box.records, record)
+    box.sent += kind < STUCK
+    if request:
+        request.parts += 1
+
+
+@inline
+def has_array(request: Request) -> bool:
+    return bool(request.buffer) and not request.traits & OBJECT
+
+
+@inline
+def header_bytes_of(request: Request) -> int:
+    if has_array(request):
+        return header_bytes(request.buffer.ndim, request.buffer.element.text_bytes)
+    return header_bytes(0, request.text_bytes)
+
+
+@inline
+def _describe(header: Header, request: Request, size: int) -> None:
+    buffer, text = request.buffer, request.text
+    header.signature, header.length = request.signature, buffer.size if buffer else 0
+    header.tag, header.traits, header.balance = request.tag, request.traits, request.balance
+    header.text_bytes = request.text_bytes
+    if has_array(request):
+        header.element, header.ndim, header.device = buffer.element.index, buffer.ndim, buffer.device
+        text, header.text_bytes = buffer.element.text, buffer.element.text_bytes
+        for axis in range(buffer.ndim):
+            shape_in(header)[axis] = buffer.shape[axis]
+    if header.text_bytes:
+        copy_bytes(header.address + size - header.text_bytes, text, header.text_bytes)
+
+
+@inline
+def _begin(office: Office, box: Box, record: Record) -> None:
+    request, transfer, transport = record.request, box.outflow, office.transport
+    size = header_bytes_of(request) if request else Header.BYTES
+    header = fit(box.written, size)
+    header.kind, header.number, header.element = record.kind, record.number, NO_ELEMENT
+    header.loan = header.ndim = header.text_bytes = 0
+    if request:
+        _describe(header, request, size)
+    carries = record.kind == DATA or (record.kind == ENVELOPE and request.traits & EAGER != 0)
+    transfer.frame, transfer.frame_end, transfer.frame_left = header, header.address + size, size
+    transfer.buffer, transfer.offset = request.buffer if carries else NO_BUFFER, 0
+    transfer.left = header.length if carries else 0
+    if lending.is_possible(transport, transfer):
+        start = address_in(request.buffer, 0)
+        meanwhile = lending.RECEIVES if atomic_load(transport.unfinished) > 1 else lending.IDLES
+        header.loan = start if start and lending.pays(transport, start, header.length, meanwhile) else 0
+
+
+@inline
+def is_whole(transfer: Transfer) -> bool:
+    return not transfer.left and not transfer.frame_left
+
+
+@inline
+def move(office: Office, transfer: Transfer) -> int:
+    """Give the count of bytes. A large payload takes one step, so that other links get their turn."""
+    moved = 0
+    while not is_whole(transfer) and not transfer.has_ended:
+        count = step(office.transport, transfer)
+        moved += count
+        if not count or transfer.left > rings.RING_STEP:
+            break
+    return moved
+
+
+@compiled
+def flush(office: Office, box: Box) -> int:
+    """Write what can be written without waiting, and give the count of bytes."""
+    moved = 0
+    while box.writing or box.records.first:
+        if not box.writing:
+            box.writing = Record(box.records.first.address)
+            lines.remove(box.records, box.writing)
+            box.writing.is_queued = False
+            _begin(office, box, box.writing)
+        moved += move(office, box.outflow)
+        kind, request = box.written.header.kind, box.writing.request
+        # A peer that has gone needs no answer, and what it sent before can still be received.
+        if not is_whole(box.outflow) and (kind == ENVELOPE or kind == DATA or not box.outflow.has_ended):
+            break
+        box.writing = Record(0)
+        if request:
+            finish_part(office, request)
+    office.transport.progress += moved
+    return moved

@@ -1,0 +1,110 @@
+"""Posting a request, and the round of all boxes that every wait makes while any is unfinished."""
+
+from ...jit.functions import compiled, inline
+from ...jit.intrinsics import atomic_add, atomic_claim, atomic_load, atomic_release
+from ...jit.system import yield_core
+from ..state import Transport
+from ..transfers import note_wait
+from . import lines, matching
+from .boxes import meet_correspondents
+from .reading import AT_THE_GATE, HEADER, read_record
+from .records import flush
+from .state import ANY_SOURCE, RECEIVES, Box, Office, Request, office_of
+
+
+@inline
+def _lock(office: Office) -> None:
+    while not atomic_claim(office.lock, 1):
+        yield_core()
+
+
+@inline
+def _match(office: Office, request: Request, is_blocking: bool) -> None:
+    if request.traits & RECEIVES:
+        matching.post_receive(office, request, is_blocking)
+    else:
+        matching.post_send(office, request)
+
+
+@compiled
+def _post_deferred(office: Office) -> None:
+    _lock(office)
+    request, office.deferred.first = Request(office.deferred.first.address), lines.Item(0)
+    atomic_release(office.lock, 0)
+    while request:
+        after = Request(request.next.address)
+        _match(office, request, False)
+        request = after
+
+
+@inline
+def catch_up(office: Office) -> None:
+    if office.deferred.first:  # a stale look only leaves it for the next round
+        _post_deferred(office)
+
+
+@compiled
+def defer(office: Office, request: Request) -> None:
+    """Post it while another thread runs the engine, which the caller should then wake."""
+    _lock(office)
+    lines.append(office.deferred, request)
+    atomic_release(office.lock, 0)
+    atomic_add(office.transport.unfinished, 1)
+
+
+@compiled
+def post(office: Office, request: Request, is_blocking: bool) -> None:
+    """Its records are only queued, so that those of two halves can be flushed together."""
+    catch_up(office)
+    atomic_add(office.transport.unfinished, 1)
+    _match(office, request, is_blocking)
+
+
+@inline
+def correspondents_of(transport: Transport) -> int:
+    """It grows when a peer first has anything to do with this rank's messages."""
+    return atomic_load(transport.seat.correspondents) + atomic_load(transport.message_sockets)
+
+
+@inline
+def _is_open_to_all(office: Office) -> bool:
+    return bool(office.wildcards.first) or (bool(office.probe) and office.probe.peer == ANY_SOURCE)
+
+
+@inline
+def _is_wanted(office: Office, box: Box) -> bool:
+    """Otherwise its messages stay in the link, which saves them a copy."""
+    return (
+        box.interest != 0 or _is_open_to_all(office) or (bool(office.probe) and office.probe.peer == box.peer)
+    )
+
+
+@compiled
+def advance(transport: Transport, reads_all: bool) -> bool:
+    """One round. It says whether anything moved, and notes what the unfinished requests wait for."""
+    office, moved = office_of(transport), 0
+    catch_up(office)
+    if (reads_all or _is_open_to_all(office)) and correspondents_of(transport) != office.correspondents:
+        meet_correspondents(office, correspondents_of(transport))
+    place = office.next_box
+    for _ in range(office.box_count):
+        box, place = office.boxes[place], place + 1 if place + 1 < office.box_count else 0
+        count = 1
+        while count and (reads_all or _is_wanted(office, box)):
+            count = read_record(office, box)
+            if count:
+                moved, office.next_box = moved + count, place
+            count = count if box.stage == HEADER else 0
+        if box.writing or box.records.first:
+            moved += flush(office, box)
+        if box.stage == AT_THE_GATE:
+            transport.must_nap = True
+        elif _is_wanted(office, box):
+            note_wait(transport, box.inflow)
+        if box.writing:
+            note_wait(transport, box.outflow)
+    if _is_open_to_all(office):  # to peers that have no box yet, too
+        transport.awaits_ring |= transport.local_size > 1
+        transport.must_nap |= office.box_count < transport.size - 1 and transport.host_count > 1
+    transport.progress += moved
+    return moved != 0
