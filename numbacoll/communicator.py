@@ -1,6 +1,7 @@
 """`Communicator`: the calls that users make."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -17,6 +18,7 @@ from .calls.dispatcher import Dispatcher, Turn
 from .calls.lifetime import Lifetime
 from .calls.messages import PROBE, RECV, RECV_OBJECT, SEND, SEND_OBJECT, SENDRECV
 from .calls.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, GATHER
+from .calls.njit.doorkeeper import Doorkeeper
 from .calls.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
 from .calls.posting import IRECV, ISEND
 from .calls.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_SCATTER, SCAN
@@ -70,6 +72,17 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"<Communicator rank {self.rank} of {self.world_size}>"
+
+    @property
+    def _numba_type_(self) -> object:
+        from .calls.njit.numba_types import COMMUNICATOR
+
+        return COMMUNICATOR
+
+    @functools.cached_property
+    def _entrance(self) -> int:
+        self._doorkeeper = Doorkeeper(self, self._dispatcher)
+        return self._doorkeeper.door.address
 
     # Reductions
 

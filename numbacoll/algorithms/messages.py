@@ -193,7 +193,7 @@ def _see_carried_through(engine: Engine, step: MessageStep, send: Request, recei
 
 
 @callback
-def _disagree(engine: Engine, send: Request, receive: Request) -> NoReturn:
+def disagree(engine: Engine, send: Request, receive: Request) -> NoReturn:
     raise MessageDisagreement(engine.owner.value.post.notes_on(*filter(None, (send, receive))))
 
 
@@ -236,7 +236,7 @@ def exchange(engine: Engine, step: MessageStep) -> None:
         free(office.held)
         office.held = 0
     if _has(send, MISMATCHED) or _has(receive, MISMATCHED):
-        _disagree(engine, send, receive)
+        disagree(engine, send, receive)
     step.received = receive.buffer if receive else NO_BUFFER
 
 

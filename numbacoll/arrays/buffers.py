@@ -9,7 +9,6 @@ from ..jit.intrinsics import mix
 from ..jit.structs import Array, PyObject, Struct, Words
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
-from ..numerics.ops import signature
 from . import dtype_text
 from .arena import Arena, allocate
 
@@ -39,14 +38,14 @@ def element_of(dtype: DType) -> Element:
         element = Element.new()
         linker.keep_for_ever(element)
         element.dtype, element.size = PyObject(linker.keep_for_ever(dtype)), dtype.itemsize
+        element.signature = dtype_text.signature_of(dtype)
         if dtypes.is_numeric(dtype):
-            element.index = element.signature = dtypes.NAMES.index(dtypes.name(dtype))
+            element.index = element.signature
             element.wide_size = dtypes.widened(dtype).itemsize
         else:
             element.index, element.has_gaps = OPAQUE, dtype_text.has_gaps(dtype)
             text = str(dtype_text.encode(dtype))
             linker.keep_for_ever(encoded := ctypes.create_string_buffer(text.encode()))
-            element.signature = signature(text)
             element.text, element.text_bytes = ctypes.addressof(encoded), len(encoded.value)
         _elements.setdefault(dtype, element)
     return _elements[dtype]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
+from ..numerics.ops import signature
 
 _OF_NUMPY = re.compile(r"[<>|][biufcSUVmM]\d+(\[\w+\])?")
 
@@ -54,6 +55,13 @@ def encode(dtype: DType) -> str | None:
         return text if decode(text) == dtype else None
     except (TypeError, ValueError):
         return None
+
+
+def signature_of(dtype: DType) -> int:
+    """What ranks compare it by: its row in the table of dtypes, or else a hash."""
+    return (
+        dtypes.NAMES.index(dtypes.name(dtype)) if dtypes.is_numeric(dtype) else signature(str(encode(dtype)))
+    )
 
 
 def check_movable(dtype: DType, label: object) -> None:

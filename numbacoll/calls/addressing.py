@@ -11,12 +11,13 @@ from ..jit.intrinsics import on_stack
 from ..jit.structs import PyObject
 from ..transport.mail.state import ANY_SOURCE, ANY_TAG, MAX_TAG
 from .call import Call, peer
+from .njit import abi
 
 
 class Wildcard(enum.IntEnum):
     """It is an integer so that Numba takes it, and one that no mistake would give."""
 
-    ANY = -(2**62)
+    ANY = abi.ANY
 
     def __repr__(self) -> str:
         return "nc.ANY"

@@ -204,7 +204,7 @@ class Dispatcher:
             return self._explain(self._accounts(descriptions.text_of(call), refused=False)), True
         if isinstance(error, MessageDisagreement):
             error = mismatch.of_message(error.args[0], self.channel.node.name)
-            if call.method.scope == MESSAGE:
+            if call.method.scope != COLLECTIVE:
                 return error, True
             self.give_up(error)  # in a program, whose earlier steps have written their results
             return self.failure(), False

@@ -23,7 +23,7 @@ from .transaction import begin, bind, conduct, lower_if_needed, recover
 
 
 @callback
-def _unavailable(shared: Shared) -> NoReturn:
+def unavailable(shared: Shared) -> NoReturn:
     raise shared.owner.value.unavailable()
 
 
@@ -33,7 +33,7 @@ def _transact(call: Call, body: int) -> PyObject:
     shared = call.shared
     if shared.unusable or not atomic_claim(shared.holder, 1):
         release(call.arena)
-        _unavailable(shared)
+        unavailable(shared)
     error = recover(call) if fails(body, call) else py.NULL
     atomic_release(shared.holder, 0)  # the next holder's claim acquires all that this one wrote
     result = py.NULL if error else py.new_reference(call.arena.held if call.handle else call.result)

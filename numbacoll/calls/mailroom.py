@@ -89,12 +89,14 @@ class Mailroom:
         if self._post.is_lending():
             abandonment.declare(self._shared.engine)
         if unfinished := [text_of(Request(address)) for address in list(self._posted)[:3]]:
-            self._losses.append(f"posted messages unfinished: {len(self._posted)} ({'; '.join(unfinished)})")
+            self.note_loss(f"posted messages unfinished: {len(self._posted)} ({'; '.join(unfinished)})")
         if unreceived := self._post.clear():
-            self._losses.append(f"messages that it never received: {unreceived}")
+            self.note_loss(f"messages that it never received: {unreceived}")
         self._posted.clear()
-        if self.channel.liveness.failure:
-            self._losses.clear()
+
+    def note_loss(self, text: str) -> None:
+        if not self.channel.liveness.failure:
+            self._losses.append(text)
 
     def warn_of_losses(self) -> None:
         if self._losses:

@@ -46,9 +46,19 @@ def _broadcast(call: Call) -> None:
 
 
 @inline
-def _add_gather(call: Call, kind: int, source: Buffer, target: Buffer) -> None:
+def add_gather(call: Call, kind: int, source: Buffer, target: Buffer) -> None:
     add_step(call, kind, address_of(moves.gather), source, target).root = call.root
     call.result = target.given if target else py.NONE
+
+
+@inline
+def is_own_row(call: Call, source: Buffer, target: Buffer) -> bool:
+    """`allgather(out[rank], out=out)` needs no copy."""
+    return (
+        source.contiguous
+        and target.contiguous
+        and source.data == target.data + call.engine.rank * source.size
+    )
 
 
 class _Gathered(Struct):
@@ -63,10 +73,8 @@ def _copy_into(out: Buffer, values: Any) -> None:
 
 @compiled
 def _as_array(call: Call) -> None:
-    gathered, values = _Gathered(call.argument), adopt(call.arena, py.new_list(call.engine.size))
-    for rank in range(call.engine.size):
-        py.fill_list(values, rank, numbers.load(gathered.numbers[rank]))
-    call.result = adopt(call.arena, py.call_with(_NP_ARRAY, values))
+    gathered = _Gathered(call.argument)
+    call.result = adopt(call.arena, py.call_with(_NP_ARRAY, python_numbers.listed(call, gathered.numbers)))
     if gathered.out:
         _copy_into(gathered.out, call.result)
         call.result = gathered.out.given
@@ -103,14 +111,9 @@ def _bind_gather(call: Call, x: PyObject, out: PyObject) -> None:
     sign(call, signature_of(source))
     if receives(call):
         target = _result_with_rank_axis(call, source, out)
-        # `allgather(out[rank], out=out)` needs no copy.
-        if not (
-            source.contiguous
-            and target.contiguous
-            and source.data == target.data + call.engine.rank * source.size
-        ):
+        if not is_own_row(call, source, target):
             source = protected(call, source, target)
-    return _add_gather(call, steps.GATHER, source, target)
+    return add_gather(call, steps.GATHER, source, target)
 
 
 @compiled
@@ -130,7 +133,7 @@ def _alltoall(call: Call) -> None:
     needs_entry_for_each_rank(call, source)
     call.subject, target = source, result_for(call.arena, source, out, source.ndim, source.shape)
     sign(call, signature_of(source))
-    _add_gather(call, steps.ALLTOALL, protected(call, source, target), target)
+    add_gather(call, steps.ALLTOALL, protected(call, source, target), target)
 
 
 BARRIER = method("barrier", _barrier)

@@ -87,7 +87,7 @@ def weight_of(request: Request) -> int:
 
 
 @inline
-def _has_succeeded(request: Request) -> bool:
+def has_succeeded(request: Request) -> bool:
     return not request or (atomic_load(request.done) != 0 and request.verdict != MISMATCHED)
 
 
@@ -116,7 +116,7 @@ def bind_and_post(call: Call) -> None:
     if request:
         call.stage = OPEN
         post(shared, request)
-    if not _has_succeeded(request):
+    if not has_succeeded(request):
         address_of(forget)  # `close` must work with no descriptor to spare
         call.key = adopt(call.arena, py.new_int(request.address))
         py.set_dict_item(shared.posted, call.key, call.arena.held)
@@ -137,7 +137,7 @@ def result_if_finished(owner: PyObject, args: py.Objects, count: int) -> PyObjec
     """A builtin that takes what the door gave, and gives that back unless the message has succeeded."""
     call = queue.call_in(args[0])
     request = Request(call.argument)
-    if not _has_succeeded(request):
+    if not has_succeeded(request):
         return py.new_reference(args[0])
     forget(call)
     return py.new_reference(request.buffer.given if request and request.make_room else call.result)

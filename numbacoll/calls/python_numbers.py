@@ -37,6 +37,14 @@ def add_allgather(call: Call, mine: Buffer) -> Numbers:
     return Numbers(everyone.data)
 
 
+@compiled
+def listed(call: Call, everyone: Numbers) -> PyObject:
+    values = adopt(call.arena, py.new_list(call.engine.size))
+    for rank in range(call.engine.size):
+        py.fill_list(values, rank, numbers.load(everyone[rank]))
+    return values
+
+
 @callback
 def _identity(op: Any, like: Any) -> Any:
     """A sum or product of bools is an integer, as in Python."""

@@ -81,18 +81,29 @@ def _scan(call: Call) -> None:
     _bind_reduction(call, call.args[0], call.args[2])
 
 
+@inline
+def own_rows(call: Call, rows: int) -> int:
+    return rows // call.engine.size + (call.engine.rank < rows % call.engine.size)
+
+
+@inline
+def add_reduce_scatter(call: Call, source: Buffer, target: Buffer) -> None:
+    sign(call, signature_of(source))
+    step = add_reduce(call, source, target)
+    step.kind, step.run = steps.REDUCE_SCATTER, address_of(reductions.reduce_scatter)
+    step.rows = source.shape[0]
+
+
 @compiled
 def _reduce_scatter(call: Call) -> None:
     source = call.subject = describe(call.arena, call.args[0], X)
     take_op(call, call.args[1])
     reduction_of(call.op, source.element)
-    rows, shape, size = needs_first_axis(source), on_stack(Words, MAX_DIMENSIONS), call.engine.size
+    rows, shape = needs_first_axis(source), on_stack(Words, MAX_DIMENSIONS)
     copy_bytes(shape.address, source.shape.address, 8 * source.ndim)
-    shape[0] = rows // size + (call.engine.rank < rows % size)
+    shape[0] = own_rows(call, rows)
     target = result_for(call.arena, source, call.args[2], source.ndim, shape)
-    sign(call, signature_of(source))
-    step = add_reduce(call, protected(call, source, target), target)
-    step.kind, step.run, step.rows = steps.REDUCE_SCATTER, address_of(reductions.reduce_scatter), rows
+    add_reduce_scatter(call, protected(call, source, target), target)
     call.result = target.given
 
 

@@ -50,13 +50,18 @@ def raise_failure(shared: Shared) -> NoReturn:
 
 
 @inline
-def begin(call: Call, shared: Shared, mode: int, args: py.Objects) -> None:
-    """The first of a door's arguments is the method."""
-    call.shared, call.engine, call.mode = shared, shared.engine, mode
-    call.method, call.args = Method(py.as_word(args[0])), py.Objects(args.address + 8)
+def open_call(call: Call, shared: Shared, mode: int, method: Method) -> None:
+    call.shared, call.engine, call.mode, call.method = shared, shared.engine, mode, method
     call.signature, call.root, call.result = call.method.signature, EVERY_RANK, py.NONE
     call.has_check, call.ranks = call.method.scope == COLLECTIVE, call.engine.size
     call.uncounted = call.has_check and mode != INNER
+
+
+@inline
+def begin(call: Call, shared: Shared, mode: int, args: py.Objects) -> None:
+    """The first of a door's arguments is the method."""
+    open_call(call, shared, mode, Method(py.as_word(args[0])))
+    call.args = py.Objects(args.address + 8)
 
 
 @inline

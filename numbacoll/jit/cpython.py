@@ -3,6 +3,8 @@
 A result is a new reference, which the caller must drop or hand on, unless it says that it is borrowed.
 """
 
+import sys
+
 from .functions import constant, external, inline
 from .intrinsics import fails, on_stack, unwind
 from .structs import Array, Int32, PyObject, Struct, Words
@@ -63,6 +65,20 @@ def release_gil() -> int: ...
 
 @external("PyEval_RestoreThread")
 def take_gil(thread: int) -> None: ...
+
+
+@external("PyThread_get_thread_ident")
+def thread_number() -> int: ...
+
+
+@external("PyGILState_GetThisThreadState")
+def this_thread() -> int:
+    """0 unless Python knows it."""
+
+
+@external("PyThreadState_GetUnchecked" if sys.version_info >= (3, 13) else "_PyThreadState_UncheckedGet")
+def thread_with_gil() -> int:
+    """`this_thread()` if that has it, and otherwise anything else."""
 
 
 @external("PyGILState_Ensure")
@@ -388,10 +404,10 @@ def without_gil(function: int, first: int, second: int = 0, third: int = 0) -> N
 
 
 @inline
-def with_gil(function: int, first: int, second: int = 0) -> None:
+def with_gil(function: int, first: int, second: int = 0, third: int = 0) -> None:
     """The opposite, for a thread that may have the GIL or not."""
     state = ensure_gil()
-    raised = fails(function, first, second)
+    raised = fails(function, first, second, third)
     restore_gil(state)
     if raised:
         unwind()

@@ -23,7 +23,7 @@ from .structs import Array, Atomic, Inline, Int32, Struct, UInt16, Words
 
 _SYS_FUTEX = {"x86_64": 202, "ppc64le": 221, "s390x": 238}.get(platform.machine(), 98)
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
-_CLOCK = time.CLOCK_MONOTONIC
+_CLOCK, _COARSE_CLOCK = time.CLOCK_MONOTONIC, 6
 _AGAIN, _INTERRUPTED = errno.EAGAIN, errno.EINTR
 _PAGEMAP_SCAN, _PAGE_IS_HUGE, _PAGE = 0xC0606610, 1 << 6, mmap.PAGESIZE
 _INTERFACE_ADDRESS = 0x8915
@@ -154,11 +154,22 @@ def is_in_a_huge_page(page_map: int, address: int) -> bool:
 
 
 @inline
+def _read_clock(clock: int) -> int:
+    moment = on_stack(Timespec)
+    _clock_gettime(clock, moment)
+    return moment.seconds * SECOND + moment.nanoseconds
+
+
+@inline
 def now() -> int:
     """In nanoseconds."""
-    moment = on_stack(Timespec)
-    _clock_gettime(_CLOCK, moment)
-    return moment.seconds * SECOND + moment.nanoseconds
+    return _read_clock(_CLOCK)
+
+
+@inline
+def roughly_now() -> int:
+    """To a few milliseconds, in a quarter of the time."""
+    return _read_clock(_COARSE_CLOCK)
 
 
 @inline

@@ -8,7 +8,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(speed.allreduce, speed.patterns, speed.programs, overheads.overheads, speed.collectives),
-        *(speed.tcp, speed.crowded, speed.fusion, speed.math),
+        *(speed.messages, speed.njit, speed.tcp, speed.crowded, speed.fusion, speed.math),
         *(operations.start, operations.failures, operations.tracker),
     )
 }

@@ -15,6 +15,7 @@ from numbacoll.bench import collectives
 from numbacoll.bench.collectives import Case, Trial
 from numbacoll.bench.timing import race
 
+from .messages import COMPILED, FROM_PYTHON
 from .patterns import PATTERNS, Workload
 from .programs import PROGRAMS
 
@@ -39,7 +40,9 @@ class Library(NamedTuple):
 def workloads_for(subject: Any, libraries: list[Library]) -> list[Workload]:
     """Libraries share a case's arrays, since where malloc puts one sways a copy by a quarter."""
     if isinstance(subject, str):
-        return [(PATTERNS | PROGRAMS)[subject](library.comm) for library in libraries]
+        return [
+            (PATTERNS | PROGRAMS | FROM_PYTHON | COMPILED)[subject](library.comm) for library in libraries
+        ]
     case = Case(*subject)
     arrays = case.arrays(libraries[0].rank, libraries[0].size)
     return [library.workload(case, *arrays) for library in libraries]

@@ -13,6 +13,7 @@ from numbacoll.bench.collectives import Case
 from numbacoll.bench.timing import race
 from numbacoll.kernels.cpu import cores
 
+from .messages import COMPILED, FROM_PYTHON
 from .patterns import PATTERNS
 from .peers import MPIS, OPEN_MPI_OVER_TCP, Figure, Job, Subject, beside_every_mpi, compare
 from .programs import PROGRAMS
@@ -120,6 +121,16 @@ def collectives(options: Namespace) -> None:
 def patterns(options: Namespace) -> None:
     figures = compare(beside_every_mpi(list(PATTERNS)), 2, options.rounds, options.seconds)
     _beside_mpis("Calls as programs make them", "Case", {name: name for name in PATTERNS}, figures)
+
+
+def messages(options: Namespace) -> None:
+    figures = compare(beside_every_mpi(list(FROM_PYTHON)), 2, options.rounds, options.seconds)
+    _beside_mpis("Messages from Python", "Case", {name: name for name in FROM_PYTHON}, figures)
+
+
+def njit(options: Namespace) -> None:
+    figures = compare(beside_every_mpi(list(COMPILED)), 2, options.rounds, options.seconds)
+    _beside_mpis("Calls from compiled code", "Case", {name: name for name in COMPILED}, figures)
 
 
 def programs(options: Namespace) -> None:

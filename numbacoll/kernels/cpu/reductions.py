@@ -30,6 +30,7 @@ class Op(Struct):
     given: PyObject  # its name, or the user's reducer
     signature: int
     averages: bool
+    multiplies: bool
     has_identity: bool
     adds_bools: bool  # so a lone bool becomes an integer
     on_numbers: PyObject  # the function that combines two Python numbers
@@ -47,7 +48,7 @@ def _lasting(struct: Any) -> Any:
 
 
 @functools.cache
-def _record_of(op: ops.Op) -> Op:
+def record_of(op: ops.Op) -> Op:
     record, function = _lasting(Op.new()), ops.on_numbers(op)
     record.given, record.on_numbers = (
         PyObject(linker.keep_for_ever(op)),
@@ -55,6 +56,7 @@ def _record_of(op: ops.Op) -> Op:
     )
     record.signature = ops.signature(str(op))
     record.averages, record.adds_bools = op == "avg", op in ("sum", "prod")
+    record.multiplies = op == "prod"
     record.has_identity = ops.identity(op, dtypes.INT64) is not None
     record.reductions = _lasting(Array[Reduction].of_length(len(dtypes.NAMES)))
     return record
@@ -64,8 +66,8 @@ def _record_of(op: ops.Op) -> Op:
 def _learn_op(op: Any) -> Op:
     ops.check_name(op)
     if isinstance(op, str):
-        _built_in[op] = _record_of(op).address
-    return _record_of(op)
+        _built_in[op] = record_of(op).address
+    return record_of(op)
 
 
 @inline

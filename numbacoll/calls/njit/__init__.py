@@ -1,0 +1,6 @@
+"""The door for users' Numba functions. Their code fills in the structs of `abi`, and calls `door.enter`."""
+
+
+def register() -> None:
+    """Numba's entry point. Every program that uses Numba runs it, so it does not load the engine."""
+    from . import methods  # noqa: F401

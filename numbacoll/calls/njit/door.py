@@ -1,0 +1,110 @@
+"""`enter`: one call of a user's compiled code, as one transaction and without the GIL."""
+
+from ...arrays.arena import release
+from ...control.channel import TICK_NANOSECONDS
+from ...fused import recording
+from ...jit import cpython as py
+from ...jit.functions import callback, compiled, constant, inline
+from ...jit.intrinsics import address_of, atomic_claim, atomic_load, atomic_release, call_at, fails, on_stack
+from ...jit.system import roughly_now
+from .. import queue
+from ..call import BLOCKING, IN_STEP, OPEN, POSTED, Call
+from ..doors import unavailable
+from ..transaction import execute, open_call, recover
+from . import abi, binders, handles, numbers
+from .abi import NO_THREAD, Arguments
+from .state import Door
+
+_ERRORS = constant("errors of compiled callers", abi.ERRORS)
+
+
+@inline
+def _binder_for(method: int) -> int:
+    """Each is compiled only when it is first needed."""
+    if method >= abi.SEND:
+        return address_of(binders.message)
+    if method == abi.ALLREDUCE or method == abi.REDUCE or method == abi.SCAN:
+        return address_of(binders.reduction)
+    if method == abi.BARRIER or method == abi.BROADCAST:
+        return address_of(binders.barrier) if method == abi.BARRIER else address_of(binders.broadcast)
+    return address_of(binders.reduce_scatter) if method == abi.REDUCE_SCATTER else address_of(binders.gather)
+
+
+@compiled
+def _conduct(door: Door, call: Call, given: Arguments) -> None:
+    """The call's stage is still OPEN afterwards if Python must make it."""
+    shared = call.shared
+    if given.method == abi.WAIT:
+        handles.wait(door, call, given)
+    elif shared.has_backend or atomic_load(call.engine.standing.failed) or recording.is_recording():
+        return
+    elif call.mode == POSTED:
+        if not handles.post(door, call, given):
+            return
+    elif shared.has_unreported or shared.queue.dropped != atomic_load(shared.queue.started):
+        return
+    elif call_at(_binder_for(given.method), door, call, given):
+        call.engine.caller = call.address
+        execute(call)
+    else:
+        return
+    call.stage = IN_STEP
+    if call.has_scalars:
+        numbers.finish(door, call, given)
+
+
+@compiled
+def _settle(call: Call, raised: bool) -> None:
+    """With the GIL."""
+    error = recover(call) if raised else py.NULL
+    atomic_release(call.shared.holder, 0)
+    release(call.arena)
+    if error:
+        py.throw(error)
+
+
+@callback
+def _call_from_python(door: Door, given: Arguments) -> None:
+    door.owner.value.call(given)
+
+
+@compiled
+def transact(door: Door, given: Arguments) -> None:
+    shared, call, settle = door.shared, on_stack(Call), address_of(_settle)
+    if roughly_now() - door.last_look > TICK_NANOSECONDS:  # a loop of quick calls never looks otherwise
+        door.last_look = roughly_now()
+        queue.hear_signals()
+    body = address_of(_conduct)
+    if shared.unusable or not atomic_claim(shared.holder, 1):
+        unavailable(shared)
+    open_call(call, shared, POSTED if given.method >= abi.ISEND else BLOCKING, door.methods[given.method])
+    call.arena.free, call.arena.end, call.stage = door.scratch, door.scratch + door.scratch_bytes, OPEN
+    raised = fails(body, door, call, given)
+    if raised or call.arena.held:
+        py.with_gil(settle, call.address, raised)
+    else:
+        atomic_release(shared.holder, 0)  # the next holder's claim acquires all that this one wrote
+    if call.stage == OPEN:
+        _call_from_python(door, given)
+
+
+@compiled
+def enter(door: Door, given: Arguments) -> int:
+    """The caller may have the GIL, which other threads need meanwhile: the control thread, for one."""
+    thread = py.this_thread()
+    if not thread:  # an exception would have nowhere to be kept
+        return NO_THREAD
+    has_gil = py.thread_with_gil() == thread
+    if has_gil:
+        py.release_gil()
+    raised = fails(door.transact, door, given)
+    if raised:
+        py.take_gil(thread)
+        error, key = py.take_exception(), py.new_int(py.thread_number())
+        py.set_dict_item(_ERRORS, key, error)
+        py.decref(key)
+        py.decref(error)
+        py.release_gil()
+    if has_gil:
+        py.take_gil(thread)
+    return abi.RAISED if raised else abi.DONE

@@ -1,0 +1,114 @@
+"""isend, irecv and wait for compiled callers. A handle is a number, which is safe to drop or to use twice."""
+
+from typing import NoReturn
+
+from ... import errors
+from ...algorithms import messages
+from ...algorithms.messages import NO_PEER
+from ...arrays.arena import Arena, allocate
+from ...arrays.describe import OUT, X
+from ...jit.functions import callback, compiled, inline
+from ...jit.intrinsics import address_of, atomic_load, call_c, copy_bytes, on_stack, zero_bytes
+from ...jit.structs import Words
+from ...jit.system import free
+from ...transport.mail import boxes
+from ...transport.mail.state import MISMATCHED, RECEIVES, Request, Requests
+from .. import posting
+from ..call import IN_STEP, Call
+from . import abi
+from .abi import SCALAR, Arguments
+from .binders import BAD, describe, peer_of, tag_of
+from .state import BUFFER_BYTES, MAX_SLOTS, Door, Slot
+
+
+@inline
+def _give_back(door: Door, slot: Slot) -> None:
+    slot.number, slot.next_free, door.free_slot = 0, door.free_slot, slot
+    if slot.owner:
+        call_c(door.release, slot.owner)
+
+
+@compiled
+def _reclaim(door: Door) -> None:
+    """Those whose messages have succeeded. A wait for one of them then finds nothing left to do."""
+    for i in range(door.slot_count):
+        if door.slots[i].number and posting.has_succeeded(door.slots[i].request):
+            _give_back(door, door.slots[i])
+
+
+@compiled
+def clear(door: Door) -> int:
+    """At the close. It counts the messages that are unfinished, or whose mismatch nobody has heard of."""
+    lost = 0
+    for i in range(door.slot_count):
+        slot = door.slots[i]
+        if slot.number:
+            lost += not posting.has_succeeded(slot.request)
+            _give_back(door, slot)
+        free(slot.address)
+    door.slot_count = 0
+    return lost
+
+
+@callback
+def _too_many() -> NoReturn:
+    raise errors.Error(
+        f"compiled code has {MAX_SLOTS} posted messages that are unfinished; wait for some first"
+    )
+
+
+@compiled
+def _add_slot(door: Door, call: Call) -> None:
+    """Where many are in use, look for finished ones first; at each doubling, so that it costs little."""
+    count = door.slot_count
+    if count >= 16 and not count & (count - 1):
+        _reclaim(door)
+    if not door.free_slot and count == MAX_SLOTS:
+        call.stage = IN_STEP
+        _too_many()
+    if not door.free_slot:
+        address_of(clear)  # the close must work with no descriptor to spare
+        slot = door.slots[count] = door.free_slot = Slot(boxes.allocate(Slot.BYTES + BUFFER_BYTES))
+        slot.index, slot.number, slot.next_free, door.slot_count = count, 0, Slot(0), count + 1
+
+
+@compiled
+def post(door: Door, call: Call, given: Arguments) -> bool:
+    """As a binder."""
+    sends = given.method == abi.ISEND
+    peer, tag = peer_of(call, given.rank if sends else given.src, not sends), tag_of(given.tag, not sends)
+    if peer == BAD or tag == BAD or peer == NO_PEER:
+        return peer == NO_PEER and tag != BAD
+    if not door.free_slot:
+        _add_slot(door, call)
+    slot, arena, operand = door.free_slot, on_stack(Arena), given.x if sends else given.out
+    arena.free, arena.end = slot.address + Slot.BYTES, slot.address + Slot.BYTES + BUFFER_BYTES
+    buffer = describe(door, arena, operand, X if sends else OUT)
+    if not sends and not buffer.writeable:
+        return False
+    if operand.form >= SCALAR:
+        buffer.data = allocate(arena, buffer.size)
+        copy_bytes(buffer.data, operand.data, buffer.size)
+    zero_bytes(slot.request.address, Request.BYTES)
+    messages.fill(slot.request, buffer, peer, tag, 0 if sends else RECEIVES)
+    door.handles += 1
+    door.free_slot, door.release, slot.owner = slot.next_free, given.runtime.release, operand.owner
+    slot.number = Words(given.result.data)[0] = door.handles * MAX_SLOTS + slot.index
+    if slot.owner:
+        call_c(given.runtime.acquire, slot.owner)
+    posting.post(call.shared, slot.request)
+    return True
+
+
+@compiled
+def wait(door: Door, call: Call, given: Arguments) -> None:
+    slot, requests = door.slots[given.rank & (MAX_SLOTS - 1)], on_stack(Requests, 1)
+    if not given.rank or slot.number != given.rank:
+        return
+    if not atomic_load(slot.request.done):
+        requests[0] = slot.request
+        posting.add_wait(call, address_of(messages.await_any), requests, 1)
+        posting.attend(call)
+    _give_back(door, slot)
+    if slot.request.verdict == MISMATCHED:  # the slot still describes it
+        messages.disagree(call.engine, slot.request, Request(0))
