@@ -1,6 +1,6 @@
 """A 2-D heat solver whose whole time loop, halo exchange included, is one cached Numba function.
 
-    numbacoll run -n 2 examples/heat.py
+numbacoll run -n 2 examples/heat.py
 """
 
 import sys

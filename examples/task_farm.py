@@ -1,6 +1,6 @@
 """A task farm: rank 0 hands uneven tasks to whichever worker is free, and takes results of any size.
 
-    numbacoll run -n 3 examples/task_farm.py
+numbacoll run -n 3 examples/task_farm.py
 """
 
 import collections

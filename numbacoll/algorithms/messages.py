@@ -30,7 +30,7 @@ from ..transport.mail.state import (
     header_of,
     office_of,
 )
-from ..transport.waiting import FOR_EVER, advance, wait_until
+from ..transport.waiting import advance, wait_until
 from .engine import Engine
 from .steps import Step, long_copy
 
@@ -57,6 +57,8 @@ class MessageStep(Step):
 class WaitStep(Step):
     requests: Requests
     count: int
+    any_one: bool  # of them is enough
+    over: int  # how many from the first are known to be
 
 
 class ProbeStep(Step):
@@ -104,7 +106,7 @@ def _half(office: Office, step: MessageStep, request: Request, receives: bool) -
 
 
 @inline
-def _is_over(request: Request) -> bool:
+def is_over(request: Request) -> bool:
     return not request or atomic_load(request.done) != 0
 
 
@@ -135,7 +137,7 @@ def _await_halves(engine: Engine, send: Request, receive: Request, either: bool)
     office, halves, complaints = office_of(engine), on_stack(Requests, 2), 0
     halves[0], halves[1] = send if send else receive, receive
     _set_awaited(engine, halves, bool(send) + bool(receive), False)
-    while not (_is_over(send) or _is_over(receive) if either else _is_over(send) and _is_over(receive)):
+    while not (is_over(send) or is_over(receive) if either else is_over(send) and is_over(receive)):
         if wait_until(
             engine, office.events, office.events.value + 1, patience=_FIRST_COMPLAINT << complaints
         ):
@@ -226,7 +228,7 @@ def exchange(engine: Engine, step: MessageStep) -> None:
     _flush_for(office, receive)
     if step.carrier:
         _see_carried_through(engine, step, send, receive)
-    elif not (_is_over(send) and _is_over(receive)):
+    elif not (is_over(send) and is_over(receive)):
         _await_halves(engine, send, receive, False)
     _end_complaint(send)
     _end_complaint(receive)
@@ -251,17 +253,27 @@ def start(engine: Engine, request: Request) -> None:
 def first_done(step: WaitStep) -> int:
     """-1 if none is."""
     for i in range(step.count):
-        if _is_over(step.requests[i]):
+        if is_over(step.requests[i]):
             return i
     return -1
 
 
+@inline
+def is_satisfied(step: WaitStep) -> bool:
+    if step.any_one:
+        return first_done(step) >= 0
+    while step.over < step.count and is_over(step.requests[step.over]):
+        step.over += 1
+    return step.over == step.count
+
+
 @compiled
-def await_any(engine: Engine, step: WaitStep) -> None:
+def await_some(engine: Engine, step: WaitStep) -> None:
     office = office_of(engine)
-    _set_awaited(engine, step.requests, step.count, True)
-    while first_done(step) < 0:
-        wait_until(engine, office.events, office.events.value + 1, patience=FOR_EVER)
+    while not is_satisfied(step):
+        unfinished = Requests(step.requests.address + 8 * step.over)
+        _set_awaited(engine, unfinished, step.count - step.over, step.any_one)
+        wait_until(engine, office.events, office.events.value + 1)
     office.awaited_count = 0
 
 

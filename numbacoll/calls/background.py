@@ -39,7 +39,7 @@ class Handle(Generic[T]):
 
 class _Unreported(NamedTuple):
     error: BaseException
-    handle: Callable[[], Handle[Any] | None]
+    handle: Callable[[], Handle[Any] | None] | None
 
 
 class Background:
@@ -71,7 +71,7 @@ class Background:
         """Keep a started call's error for its handle."""
         call.arena.held.value.append(error)
         call.error = PyObject(id(error))
-        self._unreported.append(_Unreported(error, call.handle.value))
+        self._unreported.append(_Unreported(error, call.handle.value if call.handle else None))
         self._shared.has_unreported = True
 
     def forget(self, error: BaseException) -> None:
@@ -96,7 +96,7 @@ class Background:
 
     def raise_dropped(self) -> None:
         """The errors whose handles are gone, so that nothing else could raise them."""
-        self._raise_first([entry for entry in self._unreported if entry.handle() is None])
+        self._raise_first([entry for entry in self._unreported if entry.handle and entry.handle() is None])
 
     def raise_unreported(self) -> None:
         self._raise_first(list(self._unreported))

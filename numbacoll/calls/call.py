@@ -72,6 +72,8 @@ class Shared(Struct):
     queue: Inline[Queue]
 
     # Messages that have been posted, and not waited for
+    mailroom: PyObject
+    handle_type: PyObject
     posted: PyObject  # a dict, from a request's address to the list that keeps its call alive
     posted_bytes: int  # that they keep alive
     review_at: int  # past that many, look for those whose handles are gone
@@ -82,6 +84,7 @@ class Call(Work):
     engine: Engine
     method: Method
     mode: int
+    lasts: bool  # beyond its door's return
     stage: int
     args: py.Objects
     uncounted: bool  # it is a collective that `entered` does not include yet
@@ -107,7 +110,7 @@ class Call(Work):
     next: "Call"
     number: int
     key: PyObject  # in `posted`
-    handle: PyObject  # a weak reference
+    handle: PyObject  # a weak reference; of messages, only for a send that had to wait
     error: PyObject
 
 

@@ -20,10 +20,10 @@ from ..jit.structs import PyObject
 from ..numerics.ops import signature
 from ..transport.connections import Connections
 from ..transport.shm import abandonment
-from . import composite, descriptions, doors, messages, mismatch, objects, posting, queue
+from . import composite, descriptions, doors, handles, messages, mismatch, objects, posting, queue
 from .background import Background, Handle
 from .call import BINDING, COLLECTIVE, IN_STEP, MESSAGE, OPEN, OUTSIDE, POSTED, STARTED, Call, Shared
-from .mailroom import Mailroom, MessageHandle
+from .mailroom import Mailroom
 
 T = TypeVar("T")
 
@@ -91,15 +91,8 @@ class Dispatcher:
         return handle
 
     @functools.cached_property
-    def _posted(self) -> Callable[..., list[Any]]:
-        return doors.posted.builtin(self.shared.address)
-
-    def post(self, method: int, x: Any, peer: Any, tag: Any) -> Handle[Any]:
-        """isend or irecv."""
-        handle: MessageHandle[Any] = MessageHandle()
-        handle._mailroom, handle._communicator = self.mailroom, self.communicator()
-        handle._call = self._posted(method, x, peer, tag, weakref.ref(handle))
-        return handle
+    def post(self) -> Callable[..., Handle[Any]]:
+        return handles.post.builtin(self.shared.address)
 
     def collectively(self, name: str, function: Callable[[Turn], T]) -> T:
         """A collective that Python makes: one transaction, after the started calls."""
@@ -261,7 +254,7 @@ class Dispatcher:
         """So that the close can tell of those that were never received."""
         if self.connections.post.has_correspondents() and not self.channel.standing.failed.value:
             with contextlib.suppress(errors.Error, OSError):
-                self.inner(posting.POLL, ())
+                self.inner(posting.POLL)
 
     def _disown(self, reason: str) -> None:
         self.unusable, self.shared.unusable = reason, True

@@ -17,8 +17,8 @@ from ..jit.intrinsics import (
     unwind,
 )
 from ..jit.structs import PyObject, Words
-from . import posting, queue
-from .call import BLOCKING, IN_STEP, INNER, OPEN, POSTED, RECORDED, STARTED, Call, Shared
+from . import queue
+from .call import BLOCKING, IN_STEP, INNER, OPEN, RECORDED, STARTED, Call, Shared
 from .transaction import begin, bind, conduct, lower_if_needed, recover
 
 
@@ -28,15 +28,18 @@ def unavailable(shared: Shared) -> NoReturn:
 
 
 @inline
-def _transact(call: Call, body: int) -> PyObject:
-    """Hold the communicator for `body(call)`, and release the call's arena."""
+def transact(call: Call, body: int) -> PyObject:
+    """Hold the communicator for `body(call)`, and release the call's arena.
+
+    It gives the result; or for a call that lasts, the list that keeps it alive.
+    """
     shared = call.shared
     if shared.unusable or not atomic_claim(shared.holder, 1):
         release(call.arena)
         unavailable(shared)
     error = recover(call) if fails(body, call) else py.NULL
     atomic_release(shared.holder, 0)  # the next holder's claim acquires all that this one wrote
-    result = py.NULL if error else py.new_reference(call.arena.held if call.handle else call.result)
+    result = py.NULL if error else py.new_reference(call.arena.held if call.lasts else call.result)
     release(call.arena)
     if error:
         py.throw(error)
@@ -68,11 +71,11 @@ def _after_started_calls(call: Call) -> None:
 @compiled
 def blocking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     if recording.is_recording():
-        return _recorded(owner, args, count)
+        return recorded(owner, args, count)
     call = on_stack(Call)
     begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
     begin(call, Shared(py.as_word(owner)), BLOCKING, args)
-    return _transact(call, address_of(_after_started_calls))
+    return transact(call, address_of(_after_started_calls))
 
 
 @early
@@ -90,7 +93,7 @@ def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 
 
 @compiled
-def _lasting_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Call:
+def lasting_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Call:
     """One that lives as long as its arena's list, at the start of the first item there."""
     arena = on_stack(Arena)
     call = Call(allocate(arena, Call.BYTES))
@@ -99,6 +102,7 @@ def _lasting_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> C
         copies[i] = keep(arena, args[i])
     copy_bytes(call.arena.address, arena.address, Arena.BYTES)
     begin(call, Shared(py.as_word(owner)), mode, copies)
+    call.lasts = True
     return call
 
 
@@ -121,9 +125,9 @@ def _bind_and_record(call: Call) -> None:
 
 
 @compiled
-def _recorded(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+def recorded(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     body = address_of(_bind_and_record)
-    return _without_transaction(_lasting_call(owner, RECORDED, args, count), body)
+    return _without_transaction(lasting_call(owner, RECORDED, args, count), body)
 
 
 @compiled
@@ -132,30 +136,11 @@ def _bind_and_start(call: Call) -> None:
     queue.add(call)
 
 
-@inline
-def _with_handle(owner: PyObject, args: py.Objects, count: int, mode: int, body: int) -> PyObject:
-    """The last argument is a weak reference to the handle. It gives the list that keeps the call alive."""
-    is_recording = recording.is_recording()
-    body = address_of(_bind_and_record) if is_recording else body
-    call = _lasting_call(owner, mode, args, count)
-    call.handle = args[count - 1]
-    return _without_transaction(call, body) if is_recording else _transact(call, body)
-
-
 @compiled
 def started(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    return _with_handle(owner, args, count, STARTED, address_of(_bind_and_start))
-
-
-@compiled
-def posted(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    return _with_handle(owner, args, count, POSTED, address_of(posting.bind_and_post))
-
-
-@compiled
-def overtaking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """For a call on posted messages, which does not wait for started calls."""
-    call = on_stack(Call)
-    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-    begin(call, Shared(py.as_word(owner)), POSTED, args)
-    return _transact(call, address_of(posting.bind_and_attend))
+    """Its last argument is a weak reference to the handle."""
+    is_recording = recording.is_recording()
+    body = address_of(_bind_and_record) if is_recording else address_of(_bind_and_start)
+    call = lasting_call(owner, STARTED, args, count)
+    call.handle = args[count - 1]
+    return _without_transaction(call, body) if is_recording else transact(call, body)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .. import errors
+from ..algorithms.messages import NO_PEER
 from ..jit.structs import PyObject
 from ..transport.connections import Connections
 from ..transport.mail.post import text_of
-from ..transport.mail.state import ANY_SOURCE, MISMATCHED, RECEIVES, Request
+from ..transport.mail.state import ANY_SOURCE, MISMATCHED, Request
 from ..transport.shm import abandonment
-from . import doors, mismatch, posting
+from . import handles, mismatch, posting
 from .background import Background, Handle
 from .call import Call, Shared
 
@@ -32,15 +33,16 @@ class Mailroom:
         self.channel = connections.channel
         self._posted: dict[int, list[Any]] = {}
         self._losses: list[str] = []
+        shared.mailroom, shared.handle_type = PyObject(id(self)), PyObject(id(MessageHandle))
         shared.posted, shared.review_at = PyObject(id(self._posted)), _REVIEW_BYTES
 
     @functools.cached_property
-    def attend(self) -> Callable[[int, tuple[list[Any], ...]], int]:
-        return doors.overtaking.builtin(self._shared.address)
+    def attend(self) -> Callable[[int, tuple[object, ...]], int]:
+        return handles.attend.builtin(self._shared.address)
 
     @functools.cached_property
-    def result_if_finished(self) -> Callable[[list[Any]], Any]:
-        return posting.result_if_finished.builtin(None)
+    def results_of(self) -> Callable[[int, tuple[object, ...]], list[Any] | None]:
+        return handles.results_of.builtin(self._shared.address)
 
     def _note_error(self, call: Call) -> None:
         if (request := Request(call.argument)).verdict == MISMATCHED and not call.error:
@@ -54,11 +56,15 @@ class Mailroom:
         self._background.forget(call.error.value)
         return call.error.value
 
+    def is_over(self, held: list[Any]) -> bool:
+        request = Request(_call_in(held).argument)
+        return not request or bool(request.done.value)
+
     def cannot_come(self, held: list[Any]) -> bool:
         """Whether every rank that could finish it has left."""
         if not (departed := self.channel.liveness.departed):
             return False
-        peer = Request(_call_in(held).argument).peer
+        peer = NO_PEER if self.is_over(held) else Request(_call_in(held).argument).peer
         return len(departed) == self.channel.size - 1 if peer == ANY_SOURCE else peer in departed
 
     # For the communicator's holder
@@ -75,7 +81,8 @@ class Mailroom:
         self.note_errors()
         total, middle = 0, Request(0)
         for address, held in reversed(self._posted.items()):
-            if not (request := Request(address)).traits & RECEIVES and _call_in(held).handle.value() is None:
+            request, handle = Request(address), _call_in(held).handle
+            if handle and handle.value() is None:
                 total += posting.weight_of(request)
                 if not middle and total > DROPPED_BYTES // 2:
                     middle = request
@@ -113,21 +120,15 @@ class MessageHandle(Handle[T]):
 
     def done(self) -> bool:
         mailroom = self._mailroom
-        if mailroom.result_if_finished(self._call) is not self._call:
-            return True
         try:
-            method = posting.WAIT if mailroom.cannot_come(self._call) else posting.POLL
-            return mailroom.attend(method, (self._call,)) == 0
+            method = posting.WAIT_ANY if mailroom.cannot_come(self._call) else posting.POLL
+            return mailroom.attend(method, (self,)) == 0
         except errors.Busy:
-            return False
+            return mailroom.is_over(self._call)
         except errors.Error:  # `wait` raises it too
             return True
 
     def wait(self) -> T:
-        mailroom, held = self._mailroom, self._call
-        if (result := mailroom.result_if_finished(held)) is not held:
-            return result
-        mailroom.attend(posting.WAIT, (held,))
-        if (result := mailroom.result_if_finished(held)) is not held:
-            return result
-        raise mailroom.error_of(held)
+        if results := self._mailroom.results_of(posting.WAIT_ALL, (self,)):
+            return results[0]
+        raise self._mailroom.error_of(self._call)

@@ -2,33 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from . import posting
 from .background import Handle
-from .mailroom import Mailroom, MessageHandle
+from .mailroom import MessageHandle
 
 T = TypeVar("T")
 
 _LONGEST_NAP = 0.002
 
 
-def _one_mailroom(handles: list[Handle[Any]]) -> Mailroom | None:
-    """If all are messages of one communicator, whose own wait then serves."""
-    first = getattr(handles[0], "_mailroom", None)
-    for handle in handles:
-        if type(handle) is not MessageHandle or handle._mailroom is not first:
-            break
-    else:
-        return first
+def _poll(handles: Sequence[Handle[Any]], is_enough: Callable[[list[bool]], bool]) -> list[bool]:
+    """Which are done, once that is enough. After the shortest timeout, it waits for the first left."""
     if strangers := [handle for handle in handles if not isinstance(handle, Handle)]:
         raise TypeError(f"only handles can be waited for, not {type(strangers[0]).__name__}")
-    return None
-
-
-def _poll(handles: list[Handle[Any]], is_enough: Callable[[list[bool]], bool]) -> list[bool]:
-    """Which are done, once that is enough. After the shortest timeout, it waits for the first left."""
     began = time.monotonic()
     timeout = min(handle._timeout() or math.inf for handle in handles)
     while not is_enough(done := [handle.done() for handle in handles]):
@@ -41,16 +30,21 @@ def _poll(handles: list[Handle[Any]], is_enough: Callable[[list[bool]], bool]) -
 
 def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
     """Every handle's result, in order. It raises the first error, and the rest can still be waited for."""
-    handles = list(handles)
-    if handles and not _one_mailroom(handles):
-        _poll(handles, all)
-    return [handle.wait() for handle in handles]
+    given = tuple(handles)
+    if not given:
+        return []
+    first = given[0]
+    if type(first) is MessageHandle and (results := first._mailroom.results_of(posting.WAIT_ALL, given)):
+        return results
+    _poll(given, all)
+    return [handle.wait() for handle in given]
 
 
 def wait_any(handles: Iterable[Handle[Any]]) -> int:
     """The index of the first that has finished, whose `wait()` then returns at once."""
-    if not (handles := list(handles)):
+    if not (given := tuple(handles)):
         raise ValueError("wait_any needs at least one handle")
-    if mailroom := _one_mailroom(handles):
-        return mailroom.attend(posting.WAIT, tuple(handle._call for handle in handles))
-    return _poll(handles, any).index(True)
+    mailrooms = {getattr(handle, "_mailroom", None) for handle in given}
+    if (mailroom := mailrooms.pop()) and not mailrooms:
+        return mailroom.attend(posting.WAIT_ANY, given)
+    return _poll(given, any).index(True)

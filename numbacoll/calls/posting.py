@@ -93,14 +93,14 @@ def has_succeeded(request: Request) -> bool:
 
 @callback
 def _review(shared: Shared) -> Request:
-    return shared.owner.value.mailroom.review()
+    return shared.mailroom.value.review()
 
 
 @compiled
 def _hold_back(call: Call) -> None:
     requests = on_stack(Requests, 1)
     requests[0] = _review(call.shared)
-    add_wait(call, address_of(messages.await_any), requests, 1)
+    add_wait(call, address_of(messages.await_some), requests, 1, True)
     while requests[0]:
         py.without_gil(address_of(attend), call.address)
         requests[0] = _review(call.shared)
@@ -132,43 +132,37 @@ def forget(call: Call) -> None:
         py.delete_dict_item(call.shared.posted, call.key)
 
 
-@compiled
-def result_if_finished(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """A builtin that takes what the door gave, and gives that back unless the message has succeeded."""
-    call = queue.call_in(args[0])
+@inline
+def result_of(call: Call) -> PyObject:
+    """Once it has succeeded."""
     request = Request(call.argument)
-    if not has_succeeded(request):
-        return py.new_reference(args[0])
-    forget(call)
-    return py.new_reference(request.buffer.given if request and request.make_room else call.result)
+    if call.key:
+        forget(call)
+    return request.buffer.given if request and request.make_room else call.result
 
 
-# Waiting. These take what the door gave, for each of the messages.
+# Waiting. The door gives these their requests.
 
 
 @inline
-def add_wait(call: Call, run: int, requests: Requests, count: int) -> None:
+def add_wait(call: Call, run: int, requests: Requests, count: int, any_one: bool = False) -> None:
     step = WaitStep(add_step(call, steps.MESSAGE, run, NO_BUFFER, NO_BUFFER, WaitStep.BYTES).address)
-    step.requests, step.count = requests, count
+    step.requests, step.count, step.any_one = requests, count, any_one
 
 
 @compiled
-def _bind_wait(call: Call, run: int) -> None:
-    count = py.tuple_size(call.args[0])
-    requests = Requests(allocate(call.arena, 8 * count))
-    for i in range(count):
-        requests[i] = Request(queue.call_in(py.tuple_item(call.args[0], i)).argument)
-    add_wait(call, run, requests, count)
+def _wait_any(call: Call) -> None:
+    add_wait(call, address_of(messages.await_some), Requests(0), 0, True)
 
 
 @compiled
-def _wait(call: Call) -> None:
-    _bind_wait(call, address_of(messages.await_any))
+def _wait_all(call: Call) -> None:
+    add_wait(call, address_of(messages.await_some), Requests(0), 0, False)
 
 
 @compiled
 def _poll(call: Call) -> None:
-    _bind_wait(call, address_of(messages.poll))
+    add_wait(call, address_of(messages.poll), Requests(0), 0, True)
 
 
 @compiled
@@ -176,7 +170,7 @@ def attend(call: Call) -> None:
     """Without the GIL. While there are started calls, the thread that runs them advances the messages."""
     started, step, began = call.shared.queue, WaitStep(call.first.address), 0
     call.stage = OPEN
-    while messages.first_done(step) < 0 and not _has_engine(call.shared):
+    while not messages.is_satisfied(step) and not _has_engine(call.shared):
         queue.wake(started)
         if step.run == address_of(messages.poll):
             return
@@ -184,21 +178,13 @@ def attend(call: Call) -> None:
         futex_wait(started.done.rung, rung, min((now() - began) // 4, TICK_NANOSECONDS))
         get_up(started.done)
         queue.hear_signals()
-    if messages.first_done(step) < 0:
+    if not messages.is_satisfied(step):
         call.engine.caller = call.address
         execute(call)
 
 
-@compiled
-def bind_and_attend(call: Call) -> None:
-    """It gives the index of a message that has finished, or -1."""
-    bind(call)
-    py.without_gil(address_of(attend), call.address)
-    call.stage = IN_STEP
-    call.result = adopt(call.arena, py.new_int(messages.first_done(WaitStep(call.first.address))))
-
-
 ISEND = method("isend", _isend, MAIL, OUTSIDE)  # takes `x, dst, tag`
 IRECV = method("irecv", _irecv, MAIL, OUTSIDE)
-WAIT = method("wait", _wait, MAIL)
+WAIT_ANY = method("wait_any", _wait_any, MAIL)
+WAIT_ALL = method("wait", _wait_all, MAIL)
 POLL = method("done", _poll, MAIL)

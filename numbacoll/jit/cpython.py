@@ -154,6 +154,19 @@ def is_subtype(kind: PyObject, parent: PyObject) -> Int32: ...
 def get_attribute(thing: PyObject, name: PyObject) -> PyObject: ...
 
 
+@external("PyObject_SetAttr")
+def set_attribute(thing: PyObject, name: PyObject, value: PyObject) -> Int32: ...
+
+
+@external("PyType_GenericAlloc")
+def allocate_object(kind: PyObject, items: int) -> PyObject:
+    """It gives null if that raises."""
+
+
+@external("PyWeakref_NewRef", failure=0)
+def weak_reference(thing: PyObject, callback: PyObject) -> PyObject: ...
+
+
 @external("PyObject_HasAttr")
 def has_attribute(thing: PyObject, name: PyObject) -> Int32: ...
 

@@ -3,6 +3,7 @@
 from typing import NoReturn
 
 from ..control import shortage
+from ..jit import cpython as py
 from ..jit.functions import callback, compiled, early, inline
 from ..jit.intrinsics import atomic_load
 from ..jit.system import now
@@ -24,6 +25,9 @@ def next_look(transport: Transport) -> int:
 def look_around(transport: Transport, peer: int) -> int:
     """Give the time. Once in a tick, let Python raise if the call cannot go on; `peer` is holding it up."""
     moment = now()
+    if transport.has_gil:
+        transport.has_gil = False
+        py.release_gil()
     if not transport.last_look:
         transport.last_look = moment
     elif moment >= next_look(transport):

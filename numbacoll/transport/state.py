@@ -71,6 +71,7 @@ class Queue(Struct):
     ring: Ring  # null between hosts
     position: int  # this end's counter in the ring
     limit: int  # how far it may go, by the last look at the other end's
+    told: int  # the reader's position, as the writer knows it
     loans: int
 
 
@@ -174,6 +175,7 @@ class Transport(Struct):
     message_sockets: Inline[Atomic]  # how many the control thread has opened
 
     # Waiting
+    has_gil: bool  # the caller keeps it until the call turns out to be long
     spins: int  # how often to spin before yielding the core
     progress: int  # it grows with every sync and byte, which tells a slow call from a stuck one
     last_look: int  # when it looked for signals and news; 0 until the call has read the clock

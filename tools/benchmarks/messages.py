@@ -20,7 +20,7 @@ SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20]
 
 def _rows(comm: Any, size: int) -> tuple[list[np.ndarray], Callable[[Callable[[], Any]], Callable[[], bool]]]:
     """Two rows to send between two halos, and what checks an exchange of them with the other rank."""
-    grid = np.zeros((4, size // 8), np.float64)
+    grid = np.ones((4, size // 8))
 
     def checker(run: Callable[[], Any]) -> Callable[[], bool]:
         def is_right() -> bool:

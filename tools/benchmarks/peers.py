@@ -26,7 +26,10 @@ _OPEN_MPI = ["mpirun", "--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "b
 MPIS = {
     "Open MPI": Mpi("peers", [*_OPEN_MPI, "self,sm"], {}),
     "MPICH": Mpi("mpich", ["mpiexec", "-launcher", "fork"], {}),
-    "Intel MPI": Mpi("intel-mpi", ["mpiexec", "-bootstrap", "fork"], {"I_MPI_FABRICS": "shm"}),
+    # numba-mpi does not find the library that mpi4py would otherwise load.
+    "Intel MPI": Mpi(
+        "intel-mpi", ["mpiexec", "-bootstrap", "fork"], {"I_MPI_FABRICS": "shm", "MPI4PY_MPIABI": "mpich"}
+    ),
 }
 OPEN_MPI_OVER_TCP = Mpi("peers", [*_OPEN_MPI, "self,tcp", "--mca", "btl_tcp_if_include", "lo"], {})
 
@@ -47,6 +50,7 @@ def _once(job: Job, ranks: int, budget: float) -> list[list[float]]:
         if job.mpi:
             programs: Path = environment.prepare(job.mpi.group)
             env |= job.mpi.env | {"PATH": f"{programs}{os.pathsep}{env['PATH']}"}
+            env["LD_LIBRARY_PATH"] = str(programs.parent / "lib")
             launcher = [*job.mpi.launcher, "-n", str(ranks), str(programs / "python")]
             launcher += ["-m", "mpi4py"]  # so that one rank's exception ends the job
         if "xgboost" in job.libraries:

@@ -1,7 +1,6 @@
-"""`enter`: one call of a user's compiled code, as one transaction and without the GIL."""
+"""`enter`: one call of a user's compiled code, as one transaction. It does not need the GIL."""
 
 from ...arrays.arena import release
-from ...control.channel import TICK_NANOSECONDS
 from ...fused import recording
 from ...jit import cpython as py
 from ...jit.functions import callback, compiled, constant, inline
@@ -16,6 +15,7 @@ from .abi import NO_THREAD, Arguments
 from .state import Door
 
 _ERRORS = constant("errors of compiled callers", abi.ERRORS)
+_LOOK_NANOSECONDS = 4_000_000  # a loop of quick calls lets signals and the control thread in only this often
 
 
 @inline
@@ -69,9 +69,10 @@ def _call_from_python(door: Door, given: Arguments) -> None:
 
 
 @compiled
-def transact(door: Door, given: Arguments) -> None:
-    shared, call, settle = door.shared, on_stack(Call), address_of(_settle)
-    if roughly_now() - door.last_look > TICK_NANOSECONDS:  # a loop of quick calls never looks otherwise
+def transact(door: Door, given: Arguments, thread: int) -> None:
+    """`thread` is the caller's if that has the GIL. A quick call keeps it, which saves a fifth of its time."""
+    shared, engine, call, settle = door.shared, door.shared.engine, on_stack(Call), address_of(_settle)
+    if roughly_now() - door.last_look > _LOOK_NANOSECONDS:
         door.last_look = roughly_now()
         queue.hear_signals()
     body = address_of(_conduct)
@@ -79,7 +80,15 @@ def transact(door: Door, given: Arguments) -> None:
         unavailable(shared)
     open_call(call, shared, POSTED if given.method >= abi.ISEND else BLOCKING, door.methods[given.method])
     call.arena.free, call.arena.end, call.stage = door.scratch, door.scratch + door.scratch_bytes, OPEN
+    if thread and queue.is_idle(shared.queue):
+        engine.has_gil = True
+    elif thread:
+        py.release_gil()
     raised = fails(body, door, call, given)
+    if engine.has_gil:
+        engine.has_gil = False
+    elif thread:
+        py.take_gil(thread)
     if raised or call.arena.held:
         py.with_gil(settle, call.address, raised)
     else:
@@ -90,21 +99,15 @@ def transact(door: Door, given: Arguments) -> None:
 
 @compiled
 def enter(door: Door, given: Arguments) -> int:
-    """The caller may have the GIL, which other threads need meanwhile: the control thread, for one."""
     thread = py.this_thread()
     if not thread:  # an exception would have nowhere to be kept
         return NO_THREAD
-    has_gil = py.thread_with_gil() == thread
-    if has_gil:
-        py.release_gil()
-    raised = fails(door.transact, door, given)
-    if raised:
-        py.take_gil(thread)
-        error, key = py.take_exception(), py.new_int(py.thread_number())
-        py.set_dict_item(_ERRORS, key, error)
-        py.decref(key)
-        py.decref(error)
-        py.release_gil()
-    if has_gil:
-        py.take_gil(thread)
-    return abi.RAISED if raised else abi.DONE
+    if not fails(door.transact, door, given, thread if py.thread_with_gil() == thread else 0):
+        return abi.DONE
+    state = py.ensure_gil()
+    error, key = py.take_exception(), py.new_int(py.thread_number())
+    py.set_dict_item(_ERRORS, key, error)
+    py.decref(key)
+    py.decref(error)
+    py.restore_gil(state)
+    return abi.RAISED

@@ -25,7 +25,7 @@ _MAX_ELEMENTS = 1024
 _METHODS = (
     *(moves.BARRIER, reductions.ALLREDUCE, reductions.REDUCE, reductions.SCAN, moves.BROADCAST),
     *(moves.ALLGATHER, moves.GATHER, moves.ALLTOALL, reductions.REDUCE_SCATTER),
-    *(messages.SEND, messages.RECV, messages.SENDRECV, posting.ISEND, posting.IRECV, posting.WAIT),
+    *(messages.SEND, messages.RECV, messages.SENDRECV, posting.ISEND, posting.IRECV, posting.WAIT_ALL),
 )
 
 
@@ -121,8 +121,8 @@ class Doorkeeper:
             abi.GATHER: (x, rank, out),
             abi.ALLTOALL: (x, out),
             abi.REDUCE_SCATTER: (x, op, out),
-            abi.ISEND: (x, rank, tag),
-            abi.IRECV: (out, src, tag),
+            abi.ISEND: (x, rank, tag, None),
+            abi.IRECV: (out, src, tag, None),
         }.get(given.method, (x, rank, out, src, tag))
         # Compiled code posts every message that can be posted, so Python is only asked to raise.
         make: Callable[..., Any] = (

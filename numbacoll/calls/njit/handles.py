@@ -107,7 +107,7 @@ def wait(door: Door, call: Call, given: Arguments) -> None:
         return
     if not atomic_load(slot.request.done):
         requests[0] = slot.request
-        posting.add_wait(call, address_of(messages.await_any), requests, 1)
+        posting.add_wait(call, address_of(messages.await_some), requests, 1)
         posting.attend(call)
     _give_back(door, slot)
     if slot.request.verdict == MISMATCHED:  # the slot still describes it

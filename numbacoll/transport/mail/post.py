@@ -92,7 +92,7 @@ class Post:
 
     def awaited(self) -> list[Request]:
         requests = self.office.awaited.first(self.office.awaited_count)
-        return [request for request in requests if not request.done.value]
+        return [request for request in requests if request and not request.done.value]
 
     def text(self) -> str:
         awaited = self.awaited()

@@ -14,6 +14,7 @@ from . import abandonment
 from .bells import ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
+_SHORT_STEP = 16 << 10
 _LOAN_STEP = 4 << 20
 _STAGED_STEP = 128 << 10  # it stays in the L2 cache
 
@@ -34,6 +35,15 @@ def _next_bytes(transport: Transport, transfer: Transfer, wanted: int) -> int:
             queue.limit = atomic_load(queue.ring.written)
     until_wrap = transport.ring_bytes - (queue.position & (transport.ring_bytes - 1))
     return min(min(wanted, queue.limit - queue.position), until_wrap)
+
+
+@inline
+def _step(transfer: Transfer) -> int:
+    return (
+        _SHORT_STEP
+        if transfer.sends and transfer.buffer and transfer.buffer.size < 2 * RING_STEP
+        else RING_STEP
+    )
 
 
 @compiled
@@ -74,7 +84,7 @@ def advance(transport: Transport, transfer: Transfer) -> int:
 
     # A receiver cannot tell what follows a frame until it has all of it.
     payload = 0 if frame_left and (_is_on_loan(transfer) or not transfer.sends) else transfer.left
-    count = _next_bytes(transport, transfer, min(frame_left + payload, RING_STEP))
+    count = _next_bytes(transport, transfer, min(frame_left + payload, _step(transfer)))
     if not count:
         return 0
     flat = queue.ring.address + Ring.BYTES + (queue.position & (transport.ring_bytes - 1))
@@ -92,6 +102,9 @@ def advance(transport: Transport, transfer: Transfer) -> int:
         transfer.offset += count - framed
     transfer.left -= count - framed
     queue.position += count
-    atomic_store(queue.ring.written if transfer.sends else queue.ring.taken, queue.position)
-    ring(transfer.link.seat.bell)
+    # A writer waits only once the ring seems full, so it need not hear of every few bytes.
+    if transfer.sends or queue.position - queue.told >= transport.ring_bytes >> 3:
+        queue.told = queue.position
+        atomic_store(queue.ring.written if transfer.sends else queue.ring.taken, queue.position)
+        ring(transfer.link.seat.bell)
     return count

@@ -1,0 +1,96 @@
+"""The builtins behind isend, irecv and their handles. In Python, they would take longer than the message."""
+
+from ..algorithms import messages
+from ..algorithms.messages import WaitStep
+from ..arrays.arena import STACK_WORDS, adopt, allocate, begin_with
+from ..fused import recording
+from ..jit import cpython as py
+from ..jit.functions import compiled, inline, text
+from ..jit.intrinsics import address_of, on_stack
+from ..jit.structs import PyObject, Words
+from ..transport.mail.state import RECEIVES, Request, Requests
+from . import doors, posting, queue
+from .call import IN_STEP, POSTED, Call, Shared
+from .transaction import begin, bind
+
+_CALL, _MAILROOM, _COMMUNICATOR = text("_call"), text("_mailroom"), text("_communicator")
+
+
+@compiled
+def post(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """It takes the method, its three arguments, and the communicator, which the handle keeps open."""
+    if recording.is_recording():
+        return doors.recorded(owner, args, count)  # which refuses
+    body, shared = address_of(posting.bind_and_post), Shared(py.as_word(owner))
+    call = doors.lasting_call(owner, POSTED, args, 2)
+    call.args = py.Objects(args.address + 8)  # only the array is needed once it is bound
+    held = doors.transact(call, body)
+    handle = py.allocate_object(shared.handle_type, 0)
+    if handle:
+        py.set_attribute(handle, _CALL, held)
+        py.set_attribute(handle, _MAILROOM, shared.mailroom)
+        py.set_attribute(handle, _COMMUNICATOR, args[4])
+    if handle and call.key and not Request(call.argument).traits & RECEIVES:
+        call.handle = adopt(call.arena, py.weak_reference(handle, py.NULL))
+    py.decref(held)
+    return handle
+
+
+@inline
+def _call_of(handle: PyObject) -> Call:
+    held = py.get_attribute(handle, _CALL)
+    py.decref(held)
+    return queue.call_in(held)
+
+
+@inline
+def _request_of(handle: PyObject) -> Request:
+    return Request(_call_of(handle).argument)
+
+
+@compiled
+def _bind_and_attend(call: Call) -> None:
+    """It gives the index of a message that has finished, or -1."""
+    bind(call)
+    handles, step = call.args[0], WaitStep(call.first.address)
+    step.count = py.tuple_size(handles)
+    step.requests = Requests(allocate(call.arena, 8 * step.count))
+    for i in range(step.count):
+        step.requests[i] = _request_of(py.tuple_item(handles, i))
+    py.without_gil(address_of(posting.attend), call.address)
+    call.stage = IN_STEP
+    call.result = adopt(call.arena, py.new_int(messages.first_done(step)))
+
+
+@compiled
+def attend(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """It takes one of the methods that wait, and a tuple of handles."""
+    call, body = on_stack(Call), address_of(_bind_and_attend)
+    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
+    begin(call, Shared(py.as_word(owner)), POSTED, args)
+    return doors.transact(call, body)
+
+
+@compiled
+def results_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """It takes `WAIT_ALL` and a tuple of anything, and gives the list of their results.
+
+    It gives None instead unless all are handles of this communicator's messages, and those succeed.
+    """
+    shared, handles, is_over = Shared(py.as_word(owner)), args[1], True
+    for i in range(py.tuple_size(handles)):
+        handle = py.tuple_item(handles, i)
+        if py.type_of(handle) != shared.handle_type or _call_of(handle).shared != shared:
+            return py.new_reference(py.NONE)
+        is_over = is_over and messages.is_over(_request_of(handle))
+    if not is_over:
+        py.decref(attend(owner, args, count))
+    address_of(posting.forget)  # so that nothing below can fail
+    results = py.new_list(py.tuple_size(handles))
+    for i in range(py.tuple_size(handles)):
+        call = _call_of(py.tuple_item(handles, i))
+        if not posting.has_succeeded(Request(call.argument)):
+            py.decref(results)
+            return py.new_reference(py.NONE)
+        py.fill_list(results, i, py.new_reference(posting.result_of(call)))
+    return results
