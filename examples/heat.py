@@ -13,7 +13,7 @@ import numbacoll as nc
 SIZE, TOLERANCE, MOST_STEPS = 64, 1e-3, 20_000
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, fastmath={"nnan", "nsz"})  # those let the maximum vectorise, and change no bit
 def relax(u: np.ndarray, new: np.ndarray) -> float:
     """One explicit step. It gives the largest change."""
     largest = 0.0

@@ -221,7 +221,7 @@ class Communicator:
 
     def isend(self, x: Any, dst: Rank | None, *, tag: Tag = 0) -> Handle[None]:
         """Post a send. Leave `x` alone until the handle's `wait()` returns."""
-        return self._dispatcher.post(ISEND, x, dst, tag, self)
+        return self._dispatcher.send(ISEND, x, dst, tag, self)
 
     @overload
     def irecv(self, out: None, src: Rank | None, *, tag: Tag = ...) -> Handle[Any]: ...

@@ -5,7 +5,7 @@ from typing import NoReturn
 from ..arrays import views
 from ..arrays.buffers import NO_BUFFER, Buffer, signature_of
 from ..jit.functions import callback, compiled, inline
-from ..jit.intrinsics import atomic_add, atomic_load, on_stack
+from ..jit.intrinsics import atomic_load, on_stack
 from ..jit.structs import PyObject
 from ..jit.system import SECOND, free, yield_core
 from ..transport.mail import matching, rounds
@@ -201,7 +201,7 @@ def disagree(engine: Engine, send: Request, receive: Request) -> NoReturn:
 
 @inline
 def _flush_for(office: Office, request: Request) -> None:
-    if request and request.box:
+    if request and request.box and request.box.records.first:
         flush(office, request.box)
 
 
@@ -242,7 +242,7 @@ def exchange(engine: Engine, step: MessageStep) -> None:
     step.received = receive.buffer if receive else NO_BUFFER
 
 
-@compiled
+@inline
 def start(engine: Engine, request: Request) -> None:
     """isend or irecv, by the thread that has the engine."""
     rounds.post(office_of(engine), request, False)
@@ -289,7 +289,7 @@ def probe(engine: Engine, step: ProbeStep) -> None:
     office, request, requests = office_of(engine), on_stack(Request), on_stack(Requests, 1)
     request.peer, request.tag, requests[0], office.probe = step.src, step.tag, request, request
     _set_awaited(engine, requests, 1, True)
-    atomic_add(engine.unfinished, 1)
+    engine.unfinished += 1
     box = matching.box_with_early(office, step.src, step.tag)
     if not box:
         advance(engine, True)
@@ -297,7 +297,7 @@ def probe(engine: Engine, step: ProbeStep) -> None:
     while not box and step.waits:
         wait_until(engine, office.events, office.events.value + 1)
         box = matching.box_with_early(office, step.src, step.tag)
-    atomic_add(engine.unfinished, -1)
+    engine.unfinished -= 1
     office.probe, office.awaited_count = NO_REQUEST, 0
     if box:
         step.src, step.found = box.peer, header_of(matching.early_in(box, step.tag))

@@ -15,25 +15,25 @@ T = TypeVar("T", covariant=True)
 class Handle(Generic[T]):
     """A call that is running in the background, or a message that has been posted."""
 
-    __slots__ = ("__weakref__", "_background", "_call", "_communicator")
-    _background: "Background"
+    __slots__ = ("__weakref__", "_call", "_communicator", "_keeper")
     _call: list[Any]
     _communicator: object  # which stays open while this is held
+    _keeper: Any  # its `Background`, or for a message its `Mailroom`
 
     def _timeout(self) -> float | None:
-        return self._background.channel.timeout
+        return self._keeper.channel.timeout
 
     def done(self) -> bool:
         if not (finished := queue.is_finished(PyObject(id(self._call)))):
-            self._background.hurry()
+            self._keeper.hurry()
         return finished
 
     def wait(self) -> T:
         """Give what the blocking call would have returned, or raise what it would have raised."""
         try:
-            return self._background.result_of(self._call)
+            return self._keeper.result_of(self._call)
         except BaseException as error:
-            self._background.raised(error, self.done())
+            self._keeper.raised(error, self.done())
             raise
 
 

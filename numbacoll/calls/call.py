@@ -74,6 +74,7 @@ class Shared(Struct):
     # Messages that have been posted, and not waited for
     mailroom: PyObject
     handle_type: PyObject
+    sent: PyObject  # the one handle of all sends that have finished at once; it has no call
     posted: PyObject  # a dict, from a request's address to the list that keeps its call alive
     posted_bytes: int  # that they keep alive
     review_at: int  # past that many, look for those whose handles are gone

@@ -86,13 +86,17 @@ class Dispatcher:
 
     def start(self, method: int, *args: Any) -> Handle[Any]:
         handle: Handle[Any] = Handle()
-        handle._background, handle._communicator = self.background, self.communicator()
+        handle._keeper, handle._communicator = self.background, self.communicator()
         handle._call = self._started(method, *args, weakref.ref(handle))
         return handle
 
     @functools.cached_property
     def post(self) -> Callable[..., Handle[Any]]:
         return handles.post.builtin(self.shared.address)
+
+    @functools.cached_property
+    def send(self) -> Callable[..., Handle[None]]:
+        return handles.send.builtin(self.shared.address)
 
     def collectively(self, name: str, function: Callable[[Turn], T]) -> T:
         """A collective that Python makes: one transaction, after the started calls."""

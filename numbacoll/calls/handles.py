@@ -5,15 +5,34 @@ from ..algorithms.messages import WaitStep
 from ..arrays.arena import STACK_WORDS, adopt, allocate, begin_with
 from ..fused import recording
 from ..jit import cpython as py
-from ..jit.functions import compiled, inline, text
-from ..jit.intrinsics import address_of, on_stack
+from ..jit.functions import compiled, inline
+from ..jit.intrinsics import address_of, on_stack, unwind
 from ..jit.structs import PyObject, Words
 from ..transport.mail.state import RECEIVES, Request, Requests
 from . import doors, posting, queue
+from .background import Handle
 from .call import IN_STEP, POSTED, Call, Shared
 from .transaction import begin, bind
 
-_CALL, _MAILROOM, _COMMUNICATOR = text("_call"), text("_mailroom"), text("_communicator")
+
+class _Handle(py.Header):
+    """The slots of one, which Python sorts by name."""
+
+    call: PyObject
+    communicator: PyObject
+    keeper: PyObject
+
+
+def _check_slots() -> None:
+    sample: Handle[None] = Handle()
+    sample._call, sample._communicator, sample._keeper = [], object(), object()
+    given = sample._call, sample._communicator, sample._keeper
+    seen = _Handle(id(sample))
+    if [seen.call.address, seen.communicator.address, seen.keeper.address] != list(map(id, given)):
+        raise ImportError("numbacoll does not know how this build of Python lays out its objects")
+
+
+_check_slots()
 
 
 @compiled
@@ -24,28 +43,40 @@ def post(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     body, shared = address_of(posting.bind_and_post), Shared(py.as_word(owner))
     call = doors.lasting_call(owner, POSTED, args, 2)
     call.args = py.Objects(args.address + 8)  # only the array is needed once it is bound
-    held = doors.transact(call, body)
-    handle = py.allocate_object(shared.handle_type, 0)
-    if handle:
-        py.set_attribute(handle, _CALL, held)
-        py.set_attribute(handle, _MAILROOM, shared.mailroom)
-        py.set_attribute(handle, _COMMUNICATOR, args[4])
-    if handle and call.key and not Request(call.argument).traits & RECEIVES:
-        call.handle = adopt(call.arena, py.weak_reference(handle, py.NULL))
-    py.decref(held)
-    return handle
+    held, handle = doors.transact(call, body), _Handle(py.allocate_object(shared.handle_type, 0).address)
+    if not handle:
+        py.decref(held)
+        unwind()
+    handle.call, handle.communicator = held, py.new_reference(args[4])
+    handle.keeper = py.new_reference(shared.mailroom)
+    if call.key and not Request(call.argument).traits & RECEIVES:
+        call.handle = adopt(call.arena, py.weak_reference(PyObject(handle.address), py.NULL))
+    return PyObject(handle.address)
+
+
+@compiled
+def send(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """`post` for an isend, which is often over at once, and then needs no call or handle of its own."""
+    if not recording.is_recording():
+        call, body = on_stack(Call), address_of(bind)
+        begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
+        begin(call, Shared(py.as_word(owner)), POSTED, args)
+        py.decref(doors.transact(call, body))
+        if call.result == py.TRUE:
+            return py.new_reference(call.shared.sent)
+    return post(owner, args, count)
 
 
 @inline
 def _call_of(handle: PyObject) -> Call:
-    held = py.get_attribute(handle, _CALL)
-    py.decref(held)
-    return queue.call_in(held)
+    held = _Handle(handle.address).call
+    return queue.call_in(held) if py.list_size(held) else Call(0)
 
 
 @inline
 def _request_of(handle: PyObject) -> Request:
-    return Request(_call_of(handle).argument)
+    call = _call_of(handle)
+    return Request(call.argument if call else 0)
 
 
 @compiled
@@ -80,7 +111,7 @@ def results_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     shared, handles, is_over = Shared(py.as_word(owner)), args[1], True
     for i in range(py.tuple_size(handles)):
         handle = py.tuple_item(handles, i)
-        if py.type_of(handle) != shared.handle_type or _call_of(handle).shared != shared:
+        if py.type_of(handle) != shared.handle_type or _Handle(handle.address).keeper != shared.mailroom:
             return py.new_reference(py.NONE)
         is_over = is_over and messages.is_over(_request_of(handle))
     if not is_over:
@@ -89,8 +120,8 @@ def results_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     results = py.new_list(py.tuple_size(handles))
     for i in range(py.tuple_size(handles)):
         call = _call_of(py.tuple_item(handles, i))
-        if not posting.has_succeeded(Request(call.argument)):
+        if call and not posting.has_succeeded(Request(call.argument)):
             py.decref(results)
             return py.new_reference(py.NONE)
-        py.fill_list(results, i, py.new_reference(posting.result_of(call)))
+        py.fill_list(results, i, py.new_reference(posting.result_of(call) if call else py.NONE))
     return results

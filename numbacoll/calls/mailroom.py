@@ -34,6 +34,9 @@ class Mailroom:
         self._posted: dict[int, list[Any]] = {}
         self._losses: list[str] = []
         shared.mailroom, shared.handle_type = PyObject(id(self)), PyObject(id(MessageHandle))
+        self._sent: MessageHandle[None] = MessageHandle()
+        self._sent._call, self._sent._keeper = [], self
+        shared.sent = PyObject(id(self._sent))
         shared.posted, shared.review_at = PyObject(id(self._posted)), _REVIEW_BYTES
 
     @functools.cached_property
@@ -112,14 +115,13 @@ class Mailroom:
 
 
 class MessageHandle(Handle[T]):
-    __slots__ = ("_mailroom",)
-    _mailroom: Mailroom
-
-    def _timeout(self) -> float | None:
-        return self._mailroom.channel.timeout
+    __slots__ = ()
+    _keeper: Mailroom
 
     def done(self) -> bool:
-        mailroom = self._mailroom
+        if not self._call:
+            return True
+        mailroom = self._keeper
         try:
             method = posting.WAIT_ANY if mailroom.cannot_come(self._call) else posting.POLL
             return mailroom.attend(method, (self,)) == 0
@@ -129,6 +131,6 @@ class MessageHandle(Handle[T]):
             return True
 
     def wait(self) -> T:
-        if results := self._mailroom.results_of(posting.WAIT_ALL, (self,)):
+        if results := self._keeper.results_of(posting.WAIT_ALL, (self,)):
             return results[0]
-        raise self._mailroom.error_of(self._call)
+        raise self._keeper.error_of(self._call)

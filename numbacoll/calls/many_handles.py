@@ -34,7 +34,7 @@ def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
     if not given:
         return []
     first = given[0]
-    if type(first) is MessageHandle and (results := first._mailroom.results_of(posting.WAIT_ALL, given)):
+    if type(first) is MessageHandle and (results := first._keeper.results_of(posting.WAIT_ALL, given)):
         return results
     _poll(given, all)
     return [handle.wait() for handle in given]
@@ -44,7 +44,7 @@ def wait_any(handles: Iterable[Handle[Any]]) -> int:
     """The index of the first that has finished, whose `wait()` then returns at once."""
     if not (given := tuple(handles)):
         raise ValueError("wait_any needs at least one handle")
-    mailrooms = {getattr(handle, "_mailroom", None) for handle in given}
+    mailrooms = {handle._keeper if type(handle) is MessageHandle else None for handle in given}
     if (mailroom := mailrooms.pop()) and not mailrooms:
         return mailroom.attend(posting.WAIT_ANY, given)
     return _poll(given, any).index(True)

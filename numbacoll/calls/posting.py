@@ -35,9 +35,14 @@ def _only_blocking(call: Call) -> NoReturn:
 
 
 @inline
-def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -> Request:
+def _refuse_if_carried(call: Call, buffer: Buffer) -> None:
     if call.shared.has_backend or (buffer and buffer.device):
         _only_blocking(call)
+
+
+@inline
+def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -> Request:
+    _refuse_if_carried(call, buffer)
     request = Request(allocate(call.arena, Request.BYTES))
     messages.fill(request, buffer, peer, tag, traits)
     call.argument = request.address
@@ -46,9 +51,15 @@ def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -
 
 @compiled
 def _isend(call: Call) -> None:
+    """In a call that does not last, it gives True if that was enough."""
     dst, tag = dst_of(call, call.args[1]), tag_of(call.args[2], True)
-    if dst != NO_PEER:
-        _add_request(call, describe(call.arena, call.args[0], X, only_moves=True), dst, tag, 0)
+    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, call.args[0], X, only_moves=True)
+    if source and call.lasts:
+        _add_request(call, source, dst, tag, 0)
+    elif not call.lasts:
+        _refuse_if_carried(call, source)
+        call.stage = OPEN
+        call.result = py.TRUE if not source or send_at_once(call.shared, source, dst, tag) else py.FALSE
 
 
 @compiled
@@ -79,6 +90,17 @@ def post(shared: Shared, request: Request) -> None:
     else:
         rounds.defer(office_of(shared.engine), request)
         waiting.wake(shared.engine)
+
+
+@inline
+def send_at_once(shared: Shared, buffer: Buffer, dst: int, tag: int) -> bool:
+    """False if it must be posted instead."""
+    if not _has_engine(shared) or not rounds.goes_at_once(office_of(shared.engine), dst, buffer):
+        return False
+    request = on_stack(Request)
+    messages.fill(request, buffer, dst, tag, 0)
+    messages.start(shared.engine, request)
+    return True
 
 
 @compiled

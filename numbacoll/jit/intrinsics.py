@@ -127,13 +127,18 @@ def stream_whole_line(target: int, source: int) -> None:
     """To the start of a line, which allows wider stores."""
 
 
-def _prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
-    call_symbol(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, address, I8), I32(0), I32(2), I32(1))
+def _prefetch(b: ir.IRBuilder, address: ir.Value, writes: int = 0) -> None:
+    call_symbol(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, address, I8), I32(writes), I32(2), I32(1))
 
 
 @intrinsic(_prefetch)
 def prefetch(address: int) -> None:
     """Into the L2 cache. Any address is safe."""
+
+
+@intrinsic(lambda b, address: _prefetch(b, address, 1))
+def prefetch_to_write(address: int) -> None:
+    """It also takes the line from other cores."""
 
 
 def stack_space(b: ir.IRBuilder, size: int, alignment: int) -> ir.Value:

@@ -171,7 +171,8 @@ class Transport(Struct):
 
     # Messages
     office: int  # the address of its `Office`
-    unfinished: Inline[Atomic]  # requests
+    unfinished: int  # requests
+    deferred: Inline[Atomic]  # another thread has left some for this one to post
     message_sockets: Inline[Atomic]  # how many the control thread has opened
 
     # Waiting

@@ -22,7 +22,8 @@ def advance(transport: Transport, reads_all: bool = False) -> bool:
     """Whether anything moved. If it `reads_all`, it takes in messages that nothing is waiting for too."""
     transfers.forget_waits(transport)
     moved = bool(transport.pending) and transfers.advance(transport)
-    if atomic_load(transport.unfinished) or (reads_all and rounds.correspondents_of(transport)):
+    has_mail = transport.unfinished or atomic_load(transport.deferred)
+    if has_mail or (reads_all and rounds.correspondents_of(transport)):
         moved |= rounds.advance(transport, reads_all)
     return moved
 

@@ -18,19 +18,21 @@ REPEATS, HEAT_STEPS = 200, 200  # of one compiled run
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20]
 
 
-def _rows(comm: Any, size: int) -> tuple[list[np.ndarray], Callable[[Callable[[], Any]], Callable[[], bool]]]:
-    """Two rows to send between two halos, and what checks an exchange of them with the other rank."""
+def _rows(comm: Any, size: int, sides: int) -> tuple[list[np.ndarray], Callable[..., Workload]]:
+    """Two rows between two halos, and what makes a workload of their exchange with the other rank."""
     grid = np.ones((4, size // 8))
 
-    def checker(run: Callable[[], Any]) -> Callable[[], bool]:
+    def workload(run: Callable[[], Any], calls: int = 1) -> Workload:
         def is_right() -> bool:
             grid[...] = np.arange(4)[:, None] + 10 * comm.rank
             run()
-            return (grid[0] == 12 - 10 * comm.rank).all() and (grid[3] == 11 - 10 * comm.rank).all()
+            return (grid[0] == 12 - 10 * comm.rank).all() and (
+                sides == 1 or (grid[3] == 11 - 10 * comm.rank).all()
+            )
 
-        return is_right
+        return Workload(run, is_right, calls)
 
-    return list(grid), checker
+    return list(grid), workload
 
 
 def ping_pong(comm: Any, size: int) -> Workload:
@@ -55,25 +57,29 @@ def ping_pong(comm: Any, size: int) -> Workload:
     return Workload(run, is_right)
 
 
-def halo(comm: Any, size: int) -> Workload:
-    """A periodic line, on which the other rank is both neighbours."""
-    (top, first, last, bottom), checker = _rows(comm, size)
+def halo(comm: Any, size: int, sides: int = 1) -> Workload:
+    """With two sides, the line is periodic, and the other rank is both neighbours."""
+    (top, first, last, bottom), workload = _rows(comm, size, sides)
     peer = 1 - comm.rank
     if is_ours(comm):
         receive, send, wait_all = comm.irecv, comm.isend, nc.wait_all
     else:
         receive, send, wait_all = comm.Irecv, comm.Isend, mpi().Request.Waitall
 
-    def run() -> None:
-        posted = [
-            receive(top, peer, tag=1),
-            receive(bottom, peer, tag=2),
-            send(last, peer, tag=1),
-            send(first, peer, tag=2),
-        ]
-        wait_all(posted)
+    def one_side() -> None:
+        wait_all([receive(top, peer), send(last, peer)])
 
-    return Workload(run, checker(run))
+    def two_sides() -> None:
+        wait_all(
+            [
+                receive(top, peer, tag=1),
+                receive(bottom, peer, tag=2),
+                send(last, peer, tag=1),
+                send(first, peer, tag=2),
+            ]
+        )
+
+    return workload(one_side if sides == 1 else two_sides)
 
 
 def _numba_mpi() -> Any:
@@ -100,26 +106,30 @@ def compiled_allreduce(comm: Any, size: int) -> Workload:
     return Workload(run, lambda: (out.fill(0), run(), (out == 3).all())[-1], REPEATS)
 
 
-def compiled_halo(comm: Any, size: int) -> Workload:
-    rows, checker = _rows(comm, size)
+def compiled_halo(comm: Any, size: int, sides: int = 1) -> Workload:
+    rows, workload = _rows(comm, size, sides)
     their = None if is_ours(comm) else _numba_mpi()
 
     @numba.njit
     def ours(comm: Any, peer: int, top: Any, first: Any, last: Any, bottom: Any) -> None:
         for _ in range(REPEATS):
-            a, b = comm.irecv(top, peer, tag=1), comm.irecv(bottom, peer, tag=2)
-            c, d = comm.isend(last, peer, tag=1), comm.isend(first, peer, tag=2)
-            a.wait(), b.wait(), c.wait(), d.wait()
+            a, b = comm.irecv(top, peer, tag=1), comm.isend(last, peer, tag=1)
+            if sides == 2:
+                c, d = comm.irecv(bottom, peer, tag=2), comm.isend(first, peer, tag=2)
+                c.wait(), d.wait()
+            a.wait(), b.wait()
 
     @numba.njit
     def theirs(peer: int, top: Any, first: Any, last: Any, bottom: Any) -> None:
         for _ in range(REPEATS):
-            a, b = their.irecv(top, peer, 1)[1], their.irecv(bottom, peer, 2)[1]
-            c, d = their.isend(last, peer, 1)[1], their.isend(first, peer, 2)[1]
-            their.wait(a), their.wait(b), their.wait(c), their.wait(d)
+            a, b = their.irecv(top, peer, 1)[1], their.isend(last, peer, 1)[1]
+            if sides == 2:
+                c, d = their.irecv(bottom, peer, 2)[1], their.isend(first, peer, 2)[1]
+                their.wait(c), their.wait(d)
+            their.wait(a), their.wait(b)
 
     run = functools.partial(functools.partial(ours, comm) if is_ours(comm) else theirs, 1 - comm.rank, *rows)
-    return Workload(run, checker(run), REPEATS)
+    return workload(run, REPEATS)
 
 
 def heat(comm: Any, is_compiled: bool) -> Workload:
@@ -174,10 +184,15 @@ def _at(
     return {f"{label}, {size_name(size)}": functools.partial(pattern, size=size) for size in sizes}
 
 
-FROM_PYTHON = _at(SIZES, "Ping-pong", ping_pong) | _at(SIZES, "Halo exchange", halo)
+FROM_PYTHON = {
+    **_at(SIZES, "Ping-pong", ping_pong),
+    **_at(SIZES, "Halo exchange", halo),
+    **_at(SIZES[:1], "Halo exchange on two sides", functools.partial(halo, sides=2)),
+}
 COMPILED = {
     **_at(SIZES[:2], "Compiled `allreduce`", compiled_allreduce),
     **_at(SIZES[:2], "Compiled halo exchange", compiled_halo),
+    **_at(SIZES[:1], "Compiled halo exchange on two sides", functools.partial(compiled_halo, sides=2)),
     "A step of the heat solver, beside numba-mpi": functools.partial(heat, is_compiled=True),
     "A step of the heat solver, beside mpi4py": functools.partial(heat, is_compiled=False),
 }

@@ -70,7 +70,7 @@ def _call_from_python(door: Door, given: Arguments) -> None:
 
 @compiled
 def transact(door: Door, given: Arguments, thread: int) -> None:
-    """`thread` is the caller's if that has the GIL. A quick call keeps it, which saves a fifth of its time."""
+    """`thread` is the caller's if that has the GIL. A quick call keeps it, which saves a fifth."""
     shared, engine, call, settle = door.shared, door.shared.engine, on_stack(Call), address_of(_settle)
     if roughly_now() - door.last_look > _LOOK_NANOSECONDS:
         door.last_look = roughly_now()

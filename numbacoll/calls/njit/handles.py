@@ -1,4 +1,7 @@
-"""isend, irecv and wait for compiled callers. A handle is a number, which is safe to drop or to use twice."""
+"""isend, irecv and wait for compiled callers. A handle is a number, which is safe to drop or to use twice.
+
+It is 0 for a message that was over at once, and then its `wait` does not come here.
+"""
 
 from typing import NoReturn
 
@@ -86,6 +89,8 @@ def post(door: Door, call: Call, given: Arguments) -> bool:
     buffer = describe(door, arena, operand, X if sends else OUT)
     if not sends and not buffer.writeable:
         return False
+    if sends and posting.send_at_once(call.shared, buffer, peer, tag):
+        return True
     if operand.form >= SCALAR:
         buffer.data = allocate(arena, buffer.size)
         copy_bytes(buffer.data, operand.data, buffer.size)
@@ -103,7 +108,7 @@ def post(door: Door, call: Call, given: Arguments) -> bool:
 @compiled
 def wait(door: Door, call: Call, given: Arguments) -> None:
     slot, requests = door.slots[given.rank & (MAX_SLOTS - 1)], on_stack(Requests, 1)
-    if not given.rank or slot.number != given.rank:
+    if slot.number != given.rank:
         return
     if not atomic_load(slot.request.done):
         requests[0] = slot.request

@@ -248,5 +248,6 @@ for _name in list(_PARAMETERS)[:-1]:
 @imputils.lower_builtin("numbacoll.wait", HandleType)
 def _wait(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
     handle = context.make_helper(b, signature.args[0], args[0])
-    enter(context, b, handle.comm, "wait", rank=Typed(types.int64, handle.number))
+    with b.if_then(b.icmp_signed("!=", handle.number, I64(0))):
+        enter(context, b, handle.comm, "wait", rank=Typed(types.int64, handle.number))
     return imputils.impl_ret_borrowed(context, b, signature.return_type, handle.result)

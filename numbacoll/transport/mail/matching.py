@@ -9,6 +9,7 @@ from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import call_at, copy_bytes
 from ...jit.system import free
 from ...kernels.cpu.copies import write
+from ..shm import lending
 from . import lines
 from .boxes import box_for
 from .lines import Line
@@ -97,7 +98,7 @@ def hear_answer(office: Office, box: Box, header: Header) -> None:
         finish_part(office, request)
 
 
-@compiled
+@inline
 def admit(office: Office, box: Box) -> None:
     """Let sends go, as far as the peer has room for them."""
     while box.backlog.first and box.spent - box.credited < office.allowance:
@@ -122,12 +123,13 @@ def _bind(request: Request, box: Box) -> None:
     box.interest += 1
 
 
-@compiled
+@inline
 def post_send(office: Office, request: Request) -> None:
     _bind(request, box_for(office, request.peer))
     is_small = not request.buffer or request.buffer.size <= EAGER_BYTES
     request.traits |= EAGER if is_small and not request.traits & CARRIED else AWAITS
     request.parts = 1
+    request.meanwhile = lending.RECEIVES if office.transport.unfinished > 1 else lending.IDLES
     lines.append(request.box.backlog, request)
     admit(office, request.box)
 
@@ -203,7 +205,7 @@ def _first_for(line: Line, tag: int) -> Request:
     return request
 
 
-@compiled
+@inline
 def receive_for(office: Office, box: Box, tag: int) -> Request:
     """Take the first of those posted that matches off its line. Null if there is none."""
     named, wild = _first_for(box.posted, tag), _first_for(office.wildcards, tag)
@@ -224,17 +226,21 @@ def early_in(box: Box, tag: int) -> Early:
 
 
 @compiled
-def box_with_early(office: Office, peer: int, tag: int) -> Box:
-    """One that has such a message, or null. Of several, the one that has gone unserved the longest."""
-    if peer != ANY_SOURCE:
-        box = box_for(office, peer)
-        return box if early_in(box, tag) else Box(0)
+def _next_in_turn(office: Office, tag: int) -> Box:
+    """Of those that have such a message, the one that has gone unserved the longest."""
     found = Box(0)
     for i in range(office.box_count):
         box = office.boxes[i]
         if (not found or box.served < found.served) and early_in(box, tag):
             found = box
     return found
+
+
+@inline
+def box_with_early(office: Office, peer: int, tag: int) -> Box:
+    """Null if no such message has come."""
+    box = _next_in_turn(office, tag) if peer == ANY_SOURCE else box_for(office, peer)
+    return box if box and early_in(box, tag) else Box(0)
 
 
 @compiled
@@ -247,7 +253,7 @@ def list_early(office: Office, box: Box, early: Early) -> None:
     office.events.value += 1  # for a probe
 
 
-@compiled
+@inline
 def post_receive(office: Office, request: Request, is_blocking: bool) -> None:
     """A blocking one promises, where it can, so that the send need not wait for an answer."""
     request.parts, request.stamp = 1, _tick(office)

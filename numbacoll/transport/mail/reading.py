@@ -1,7 +1,7 @@
 """Reading records from a peer, and taking each payload to where it belongs."""
 
 from ...arrays.buffers import NO_BUFFER, Buffer
-from ...jit.functions import compiled, inline
+from ...jit.functions import inline
 from ...jit.intrinsics import copy_bytes
 from ...jit.system import SECOND, now
 from ...kernels.cpu.copies import should_stream
@@ -92,7 +92,7 @@ def _end_record(office: Office, box: Box) -> None:
         matching.list_early(office, box, early)
 
 
-@compiled
+@inline
 def read_record(office: Office, box: Box) -> int:
     """Go on with the next one as far as that needs no waiting, and give the count of bytes."""
     moved = 0

@@ -2,7 +2,7 @@
 
 from ...arrays.buffers import NO_BUFFER
 from ...jit.functions import compiled, inline
-from ...jit.intrinsics import atomic_add, atomic_load, atomic_release, copy_bytes
+from ...jit.intrinsics import atomic_release, copy_bytes
 from ...kernels.cpu.copies import address_in
 from ..shm import lending, rings
 from ..state import Transfer
@@ -32,7 +32,7 @@ def finish_part(office: Office, request: Request) -> None:
     if not request.parts:
         request.box.interest -= 1
         office.events.value += 1
-        atomic_add(office.transport.unfinished, -1)
+        office.transport.unfinished -= 1
         atomic_release(request.done, 1)  # last, since its owner may free it from now on
 
 
@@ -87,8 +87,9 @@ def _begin(office: Office, box: Box, record: Record) -> None:
     transfer.left = header.length if carries else 0
     if lending.is_possible(transport, transfer):
         start = address_in(request.buffer, 0)
-        meanwhile = lending.RECEIVES if atomic_load(transport.unfinished) > 1 else lending.IDLES
-        header.loan = start if start and lending.pays(transport, start, header.length, meanwhile) else 0
+        header.loan = (
+            start if start and lending.pays(transport, start, header.length, request.meanwhile) else 0
+        )
 
 
 @inline

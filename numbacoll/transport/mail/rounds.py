@@ -1,15 +1,17 @@
 """Posting a request, and the round of all boxes that every wait makes while any is unfinished."""
 
+from ...arrays.buffers import Buffer
 from ...jit.functions import compiled, inline
-from ...jit.intrinsics import atomic_add, atomic_claim, atomic_load, atomic_release
+from ...jit.intrinsics import atomic_claim, atomic_load, atomic_release, atomic_store
 from ...jit.system import yield_core
+from ..shm import rings
 from ..state import Transport
 from ..transfers import note_wait
 from . import lines, matching
 from .boxes import meet_correspondents
 from .reading import AT_THE_GATE, HEADER, read_record
 from .records import flush
-from .state import ANY_SOURCE, RECEIVES, Box, Office, Request, office_of
+from .state import ANY_SOURCE, EAGER_BYTES, RECEIVES, Box, Office, Request, header_bytes, office_of
 
 
 @inline
@@ -18,8 +20,9 @@ def _lock(office: Office) -> None:
         yield_core()
 
 
-@inline
+@compiled
 def _match(office: Office, request: Request, is_blocking: bool) -> None:
+    office.transport.unfinished += 1
     if request.traits & RECEIVES:
         matching.post_receive(office, request, is_blocking)
     else:
@@ -30,6 +33,7 @@ def _match(office: Office, request: Request, is_blocking: bool) -> None:
 def _post_deferred(office: Office) -> None:
     _lock(office)
     request, office.deferred.first = Request(office.deferred.first.address), lines.Item(0)
+    atomic_store(office.transport.deferred, 0)
     atomic_release(office.lock, 0)
     while request:
         after = Request(request.next.address)
@@ -39,7 +43,7 @@ def _post_deferred(office: Office) -> None:
 
 @inline
 def catch_up(office: Office) -> None:
-    if office.deferred.first:  # a stale look only leaves it for the next round
+    if atomic_load(office.transport.deferred):
         _post_deferred(office)
 
 
@@ -48,16 +52,27 @@ def defer(office: Office, request: Request) -> None:
     """Post it while another thread runs the engine, which the caller should then wake."""
     _lock(office)
     lines.append(office.deferred, request)
+    atomic_store(office.transport.deferred, 1)
     atomic_release(office.lock, 0)
-    atomic_add(office.transport.unfinished, 1)
 
 
-@compiled
+@inline
 def post(office: Office, request: Request, is_blocking: bool) -> None:
     """Its records are only queued, so that those of two halves can be flushed together."""
     catch_up(office)
-    atomic_add(office.transport.unfinished, 1)
     _match(office, request, is_blocking)
+
+
+@inline
+def goes_at_once(office: Office, peer: int, buffer: Buffer) -> bool:
+    """Whether that send would finish as it is posted, so that nothing of it need last."""
+    box = office.by_rank[peer]
+    if not box or buffer.size > EAGER_BYTES or not box.outflow.queue.ring or office.deferred.first:
+        return False
+    if box.writing or box.records.first or box.backlog.first or box.spent - box.credited >= office.allowance:
+        return False
+    size = header_bytes(buffer.ndim, buffer.element.text_bytes) + buffer.size
+    return rings.passable(office.transport, box.outflow, size) == size
 
 
 @inline
@@ -94,7 +109,7 @@ def advance(transport: Transport, reads_all: bool) -> bool:
             count = read_record(office, box)
             if count:
                 moved, office.next_box = moved + count, place
-            count = count if box.stage == HEADER else 0
+            count = count if box.stage == HEADER and not box.records.first else 0  # the peer may be idle
         if box.writing or box.records.first:
             moved += flush(office, box)
         if box.stage == AT_THE_GATE:

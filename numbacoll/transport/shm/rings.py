@@ -5,16 +5,26 @@ other end's load acquires them.
 """
 
 from ...jit.functions import compiled, inline
-from ...jit.intrinsics import atomic_add, atomic_load, atomic_store, copy_bytes, on_stack
+from ...jit.intrinsics import (
+    CACHE_LINE,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    copy_bytes,
+    on_stack,
+    prefetch,
+    prefetch_to_write,
+)
 from ...jit.system import IoVector, last_error, read_process
 from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, write
 from .. import news
-from ..state import Ring, Transfer, Transport
+from ..state import Queue, Ring, Transfer, Transport
 from . import abandonment
 from .bells import ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
 _SHORT_STEP = 16 << 10
+_AHEAD_BYTES = 2 << 10
 _LOAN_STEP = 4 << 20
 _STAGED_STEP = 128 << 10  # it stays in the L2 cache
 
@@ -25,7 +35,12 @@ def _is_on_loan(transfer: Transfer) -> bool:
 
 
 @inline
-def _next_bytes(transport: Transport, transfer: Transfer, wanted: int) -> int:
+def _address(transport: Transport, queue: Queue, position: int) -> int:
+    return queue.ring.address + Ring.BYTES + (position & (transport.ring_bytes - 1))
+
+
+@inline
+def passable(transport: Transport, transfer: Transfer, wanted: int) -> int:
     """How many of them can pass now. The other end's counter is read only if the last look was too short."""
     queue = transfer.queue
     if queue.limit - queue.position < wanted:
@@ -33,6 +48,8 @@ def _next_bytes(transport: Transport, transfer: Transfer, wanted: int) -> int:
             queue.limit = atomic_load(queue.ring.taken) + transport.ring_bytes
         else:
             queue.limit = atomic_load(queue.ring.written)
+            for place in range(queue.position, min(queue.limit, queue.position + _AHEAD_BYTES), CACHE_LINE):
+                prefetch(_address(transport, queue, place))
     until_wrap = transport.ring_bytes - (queue.position & (transport.ring_bytes - 1))
     return min(min(wanted, queue.limit - queue.position), until_wrap)
 
@@ -84,10 +101,10 @@ def advance(transport: Transport, transfer: Transfer) -> int:
 
     # A receiver cannot tell what follows a frame until it has all of it.
     payload = 0 if frame_left and (_is_on_loan(transfer) or not transfer.sends) else transfer.left
-    count = _next_bytes(transport, transfer, min(frame_left + payload, _step(transfer)))
+    count = passable(transport, transfer, min(frame_left + payload, _step(transfer)))
     if not count:
         return 0
-    flat = queue.ring.address + Ring.BYTES + (queue.position & (transport.ring_bytes - 1))
+    flat = _address(transport, queue, queue.position)
     framed = min(count, frame_left)
     if framed:
         frame = transfer.frame_end - frame_left
@@ -107,4 +124,7 @@ def advance(transport: Transport, transfer: Transfer) -> int:
         queue.told = queue.position
         atomic_store(queue.ring.written if transfer.sends else queue.ring.taken, queue.position)
         ring(transfer.link.seat.bell)
+    if transfer.sends and count <= _AHEAD_BYTES:
+        for place in range(queue.position + CACHE_LINE, queue.position + count + 2 * CACHE_LINE, CACHE_LINE):
+            prefetch_to_write(_address(transport, queue, place))
     return count
