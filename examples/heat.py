@@ -13,15 +13,16 @@ import numbacoll as nc
 SIZE, TOLERANCE, MOST_STEPS = 64, 1e-3, 20_000
 
 
-@numba.njit(cache=True, fastmath={"nnan", "nsz"})  # those let the maximum vectorise, and change no bit
-def relax(u: np.ndarray, new: np.ndarray) -> float:
-    """One explicit step. It gives the largest change."""
-    largest = 0.0
-    for i in range(1, u.shape[0] - 1):
-        for j in range(1, u.shape[1] - 1):
-            new[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
-            largest = max(largest, abs(new[i, j] - u[i, j]))
-    return largest
+@numba.njit(cache=True)
+def relax(u: np.ndarray, new: np.ndarray) -> int:
+    """One explicit step. It counts the cells that are still changing."""
+    changing = 0
+    for i in range(u.shape[0] - 2):
+        for j in range(u.shape[1] - 2):
+            mean = 0.25 * (u[i, j + 1] + u[i + 2, j + 1] + u[i + 1, j] + u[i + 1, j + 2])
+            changing += abs(mean - u[i + 1, j + 1]) > TOLERANCE
+            new[i + 1, j + 1] = mean
+    return changing
 
 
 @numba.njit(cache=True)
@@ -34,9 +35,9 @@ def solve(
         from_above, from_below = comm.irecv(u[0], above), comm.irecv(u[-1], below)
         up, down = comm.isend(u[1], above), comm.isend(u[-2], below)
         from_above.wait(), from_below.wait(), up.wait(), down.wait()
-        change = comm.allreduce(relax(u, new), "max")
+        changing = comm.allreduce(relax(u, new))
         u, new = new, u
-        if change < TOLERANCE:
+        if not changing:
             return u, step
     return u, most
 

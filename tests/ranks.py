@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import cloudpickle
 
@@ -70,4 +71,19 @@ def command(*args, env=None, **options):
     line = [sys.executable, "-m", "numbacoll", *map(str, args)]
     return subprocess.run(
         line, env=os.environ | (env or {}), capture_output=True, text=True, timeout=200, **options
+    )
+
+
+def mpirun(size, *args):
+    """Run a Python script under Open MPI."""
+    launcher = [
+        Path(sys.executable).with_name("mpirun"),
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "-n",
+        str(size),
+    ]
+    options = ["--mca", "btl", "self,sm", "--mca", "pml", "ob1"]
+    return subprocess.run(
+        [*launcher, *options, sys.executable, *args], capture_output=True, text=True, timeout=200
     )

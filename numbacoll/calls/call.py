@@ -75,7 +75,7 @@ class Shared(Struct):
     mailroom: PyObject
     handle_type: PyObject
     sent: PyObject  # the one handle of all sends that have finished at once; it has no call
-    posted: PyObject  # a dict, from a request's address to the list that keeps its call alive
+    posted: "Call"  # the newest; each holds a reference to its own arena
     posted_bytes: int  # that they keep alive
     review_at: int  # past that many, look for those whose handles are gone
 
@@ -92,6 +92,7 @@ class Call(Work):
 
     # Its binder fills these in.
     signature: int
+    keeps_gil: bool  # see `keeping_gil`
     has_check: bool  # its steps run as a collective
     resume: int  # for an uneven call: the address of `resume(call)`, which binds the second steps
     finish: int  # the address of `finish(call)`, if the result is not known until the steps have run
@@ -110,7 +111,9 @@ class Call(Work):
     # For a started call, or a posted message
     next: "Call"
     number: int
-    key: PyObject  # in `posted`
+    previous: "Call"
+    weight: int  # the bytes that it keeps alive
+    is_listed: bool  # among the posted
     handle: PyObject  # a weak reference; of messages, only for a send that had to wait
     error: PyObject
 

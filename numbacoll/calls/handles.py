@@ -9,6 +9,7 @@ from ..jit.functions import compiled, inline
 from ..jit.intrinsics import address_of, on_stack, unwind
 from ..jit.structs import PyObject, Words
 from ..transport.mail.state import RECEIVES, Request, Requests
+from ..transport.news import keeping_gil
 from . import doors, posting, queue
 from .background import Handle
 from .call import IN_STEP, POSTED, Call, Shared
@@ -49,7 +50,7 @@ def post(owner: PyObject, args: py.Objects, count: int) -> PyObject:
         unwind()
     handle.call, handle.communicator = held, py.new_reference(args[4])
     handle.keeper = py.new_reference(shared.mailroom)
-    if call.key and not Request(call.argument).traits & RECEIVES:
+    if call.is_listed and not Request(call.argument).traits & RECEIVES:
         call.handle = adopt(call.arena, py.weak_reference(PyObject(handle.address), py.NULL))
     return PyObject(handle.address)
 
@@ -81,16 +82,20 @@ def _request_of(handle: PyObject) -> Request:
 
 @compiled
 def _bind_and_attend(call: Call) -> None:
-    """It gives the index of a message that has finished, or -1."""
+    """If any one is enough, it gives the index of a message that has finished, or -1."""
     bind(call)
     handles, step = call.args[0], WaitStep(call.first.address)
     step.count = py.tuple_size(handles)
     step.requests = Requests(allocate(call.arena, 8 * step.count))
     for i in range(step.count):
         step.requests[i] = _request_of(py.tuple_item(handles, i))
-    py.without_gil(address_of(posting.attend), call.address)
+    if queue.is_idle(call.shared.queue):
+        keeping_gil(call.engine, address_of(posting.attend), call.address)
+    else:
+        py.without_gil(address_of(posting.attend), call.address)
     call.stage = IN_STEP
-    call.result = adopt(call.arena, py.new_int(messages.first_done(step)))
+    if step.any_one:
+        call.result = adopt(call.arena, py.new_int(messages.first_done(step)))
 
 
 @compiled

@@ -31,13 +31,12 @@ class Mailroom:
     def __init__(self, shared: Shared, connections: Connections, background: Background) -> None:
         self._shared, self._post, self._background = shared, connections.post, background
         self.channel = connections.channel
-        self._posted: dict[int, list[Any]] = {}
         self._losses: list[str] = []
         shared.mailroom, shared.handle_type = PyObject(id(self)), PyObject(id(MessageHandle))
         self._sent: MessageHandle[None] = MessageHandle()
         self._sent._call, self._sent._keeper = [], self
         shared.sent = PyObject(id(self._sent))
-        shared.posted, shared.review_at = PyObject(id(self._posted)), _REVIEW_BYTES
+        shared.review_at = _REVIEW_BYTES
 
     @functools.cached_property
     def attend(self) -> Callable[[int, tuple[object, ...]], int]:
@@ -72,23 +71,29 @@ class Mailroom:
 
     # For the communicator's holder
 
+    def _posted(self) -> list[Call]:
+        """The newest first."""
+        calls = [self._shared.posted]
+        while calls[-1]:
+            calls.append(calls[-1].next)
+        return calls[:-1]
+
     def note_errors(self) -> None:
         """Let go of the messages that have finished, and keep their errors."""
-        for address, held in list(self._posted.items()):
-            if Request(address).done.value:
-                self._note_error(call := _call_in(held))
+        for call in reversed(self._posted()):
+            if Request(call.argument).done.value:
+                self._note_error(call)
                 posting.forget(call)
 
     def review(self) -> Request:
         """A send to wait for, if those without a handle keep too much alive. Null otherwise."""
         self.note_errors()
         total, middle = 0, Request(0)
-        for address, held in reversed(self._posted.items()):
-            request, handle = Request(address), _call_in(held).handle
-            if handle and handle.value() is None:
-                total += posting.weight_of(request)
+        for call in self._posted():
+            if call.handle and call.handle.value() is None:
+                total += call.weight
                 if not middle and total > DROPPED_BYTES // 2:
-                    middle = request
+                    middle = Request(call.argument)
         held_bytes = self._shared.posted_bytes
         self._shared.review_at = held_bytes + max(_REVIEW_BYTES, held_bytes // 2)
         return middle if total > DROPPED_BYTES else Request(0)
@@ -98,11 +103,13 @@ class Mailroom:
         self.note_errors()
         if self._post.is_lending():
             abandonment.declare(self._shared.engine)
-        if unfinished := [text_of(Request(address)) for address in list(self._posted)[:3]]:
-            self.note_loss(f"posted messages unfinished: {len(self._posted)} ({'; '.join(unfinished)})")
+        if unfinished := self._posted()[::-1]:
+            texts = "; ".join(text_of(Request(call.argument)) for call in unfinished[:3])
+            self.note_loss(f"posted messages unfinished: {len(unfinished)} ({texts})")
+        for call in unfinished:
+            posting.forget(call)
         if unreceived := self._post.clear():
             self.note_loss(f"messages that it never received: {unreceived}")
-        self._posted.clear()
 
     def note_loss(self, text: str) -> None:
         if not self.channel.liveness.failure:

@@ -96,6 +96,7 @@ def _bind_arrays(call: Call, tag: int) -> None:
         _not_recordable()
     if is_carried and (makes_room or (src == ANY_SOURCE and dst != NO_PEER)):
         _needs_out()
+    call.keeps_gil = not is_carried
     if source and target:
         require_one_device(source, target)
         source = protected(call, source, target)

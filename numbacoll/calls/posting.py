@@ -5,7 +5,7 @@ from typing import NoReturn
 from ..algorithms import messages, steps
 from ..algorithms.messages import NO_PEER, WaitStep
 from ..algorithms.steps import add_step
-from ..arrays.arena import adopt, allocate
+from ..arrays.arena import allocate
 from ..arrays.buffers import NO_BUFFER, Buffer
 from ..arrays.describe import OUT, X, describe, writeable
 from ..control.channel import TICK_NANOSECONDS
@@ -103,8 +103,8 @@ def send_at_once(shared: Shared, buffer: Buffer, dst: int, tag: int) -> bool:
     return True
 
 
-@compiled
-def weight_of(request: Request) -> int:
+@inline
+def _weight_of(request: Request) -> int:
     return _CALL_BYTES + (0 if request.make_room else request.buffer.size)
 
 
@@ -140,25 +140,36 @@ def bind_and_post(call: Call) -> None:
         post(shared, request)
     if not has_succeeded(request):
         address_of(forget)  # `close` must work with no descriptor to spare
-        call.key = adopt(call.arena, py.new_int(request.address))
-        py.set_dict_item(shared.posted, call.key, call.arena.held)
-        shared.posted_bytes += weight_of(request)
+        call.next, call.is_listed = shared.posted, True
+        if shared.posted:
+            shared.posted.previous = call
+        shared.posted = call
+        py.incref(call.arena.held)
+        call.weight = _weight_of(request)
+        shared.posted_bytes += call.weight
     call.stage = IN_STEP
 
 
 @compiled
 def forget(call: Call) -> None:
     """Once its request has finished, the handle alone keeps it."""
-    if call.key and py.dict_item(call.shared.posted, call.key):
-        call.shared.posted_bytes -= weight_of(Request(call.argument))
-        py.delete_dict_item(call.shared.posted, call.key)
+    if call.is_listed:
+        call.is_listed = False
+        call.shared.posted_bytes -= call.weight
+        if call.previous:
+            call.previous.next = call.next
+        else:
+            call.shared.posted = call.next
+        if call.next:
+            call.next.previous = call.previous
+        py.decref(call.arena.held)
 
 
 @inline
 def result_of(call: Call) -> PyObject:
     """Once it has succeeded."""
     request = Request(call.argument)
-    if call.key:
+    if call.is_listed:
         forget(call)
     return request.buffer.given if request and request.make_room else call.result
 

@@ -13,6 +13,7 @@ from ..jit import cpython as py
 from ..jit.functions import callback, compiled, early, inline, text
 from ..jit.intrinsics import address_of, atomic_load, atomic_store, call_at, on_stack
 from ..jit.structs import PyObject
+from ..transport.news import keeping_gil
 from ..transport.shm import abandonment
 from .call import (
     BINDING,
@@ -116,7 +117,9 @@ def execute(call: Call) -> None:
 def conduct(call: Call) -> None:
     """A blocking call, once the engine is this thread's."""
     bind(call)
-    if call.first or call.has_check:
+    if call.keeps_gil:
+        keeping_gil(call.engine, address_of(execute), call.address)
+    elif call.first or call.has_check:
         py.without_gil(address_of(execute), call.address)
     if call.resume:
         call.first, call.has_check = steps.Step(0), False

@@ -154,10 +154,6 @@ def is_subtype(kind: PyObject, parent: PyObject) -> Int32: ...
 def get_attribute(thing: PyObject, name: PyObject) -> PyObject: ...
 
 
-@external("PyObject_SetAttr")
-def set_attribute(thing: PyObject, name: PyObject, value: PyObject) -> Int32: ...
-
-
 @external("PyType_GenericAlloc")
 def allocate_object(kind: PyObject, items: int) -> PyObject:
     """It gives null if that raises."""
@@ -385,10 +381,6 @@ def dict_item(table: PyObject, key: PyObject) -> PyObject:
 
 @external("PyDict_SetItem")
 def set_dict_item(table: PyObject, key: PyObject, item: PyObject) -> Int32: ...
-
-
-@external("PyDict_DelItem")
-def delete_dict_item(table: PyObject, key: PyObject) -> Int32: ...
 
 
 @external("PyDict_Next")

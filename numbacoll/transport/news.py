@@ -5,7 +5,7 @@ from typing import NoReturn
 from ..control import shortage
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, early, inline
-from ..jit.intrinsics import atomic_load
+from ..jit.intrinsics import atomic_load, fails, unwind
 from ..jit.system import now
 from .state import Transport
 
@@ -13,6 +13,29 @@ from .state import Transport
 @callback
 def _attend(transport: Transport, peer: int) -> None:
     transport.owner.value.attend(peer)
+
+
+@inline
+def let_go_of_gil(transport: Transport) -> None:
+    if transport.has_gil:
+        transport.has_gil = False
+        py.release_gil()
+
+
+@inline
+def keeping_gil(transport: Transport, function: int, first: int, second: int = 0, third: int = 0) -> None:
+    """`without_gil`, but it lets go only once the call stops spinning, or turns out to be long.
+
+    That saves a small message a tenth of its time. The function must not make a call of its own.
+    """
+    transport.has_gil = True
+    raised = fails(function, first, second, third)
+    if transport.has_gil:
+        transport.has_gil = False
+    else:
+        py.take_gil(py.this_thread())
+    if raised:
+        unwind()
 
 
 @inline
@@ -25,9 +48,7 @@ def next_look(transport: Transport) -> int:
 def look_around(transport: Transport, peer: int) -> int:
     """Give the time. Once in a tick, let Python raise if the call cannot go on; `peer` is holding it up."""
     moment = now()
-    if transport.has_gil:
-        transport.has_gil = False
-        py.release_gil()
+    let_go_of_gil(transport)
     if not transport.last_look:
         transport.last_look = moment
     elif moment >= next_look(transport):

@@ -176,7 +176,7 @@ class Transport(Struct):
     message_sockets: Inline[Atomic]  # how many the control thread has opened
 
     # Waiting
-    has_gil: bool  # the caller keeps it until the call turns out to be long
+    has_gil: bool  # see `keeping_gil`
     spins: int  # how often to spin before yielding the core
     progress: int  # it grows with every sync and byte, which tells a slow call from a stuck one
     last_look: int  # when it looked for signals and news; 0 until the call has read the clock

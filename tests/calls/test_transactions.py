@@ -46,6 +46,13 @@ def _ring(comm, x, step):
     return (comm.sendrecv(x, (comm.rank + 1) % 3, np.zeros_like(x), (comm.rank - 1) % 3) == step).all()
 
 
+def _posted(comm, x, step):
+    after, before = (comm.rank + 1) % 3, (comm.rank - 1) % 3
+    got, _ = nc.wait_all([comm.irecv(None, before), comm.isend(x, after)])
+    comm.send_object(step, after, tag=1)
+    return (got == step).all() and comm.recv_object(nc.ANY, tag=1) == step
+
+
 def _program(comm, x, step):
     with comm.record() as program:
         comm.allreduce(x)

@@ -1,8 +1,6 @@
 """The data-movement calls beside mpi4py's, in one mpirun. It also shows that mpirun needs no setting."""
 
-import subprocess
-import sys
-from pathlib import Path
+from ranks import mpirun
 
 PROGRAM = """
 from mpi4py import MPI
@@ -37,9 +35,5 @@ with nc.init() as comm:
 
 
 def test_results_equal_mpi4pys(script):
-    mpirun = [Path(sys.executable).with_name("mpirun"), "--allow-run-as-root", "--oversubscribe", "-n", "3"]
-    options = ["--mca", "btl", "self,sm", "--mca", "pml", "ob1"]
-    result = subprocess.run(
-        [*mpirun, *options, sys.executable, script(PROGRAM)], capture_output=True, text=True, timeout=200
-    )
+    result = mpirun(3, script(PROGRAM))
     assert (result.returncode, result.stdout) == (0, "equal\n" * 3), result.stderr

@@ -22,6 +22,8 @@ def use(comm: nc.Communicator, x: NDArray[np.float32], out: NDArray[np.int8], lo
     assert_type(comm.allgatherv(x), list[NDArray[np.float32]])
     assert_type(comm.iallreduce(x).wait(), NDArray[np.float32])
     assert_type(comm.sendrecv(x, 1, out, None), NDArray[np.int8])
+    assert_type(nc.wait_all([comm.irecv(out, nc.ANY)])[0], NDArray[np.int8])
+    assert_type(comm.probe().src + comm.scan(1), int)
     assert_type(comm.empty(3, np.float32), NDArray[np.float32])
     assert_type(nc.scaled_add(x, x, b=0.5), NDArray[np.float32])
     comm.allreduce(x, nc.reducer(lambda a, b: a + b))

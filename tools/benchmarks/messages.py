@@ -139,25 +139,24 @@ def heat(comm: Any, is_compiled: bool) -> Workload:
 
     their, peer = None if is_ours(comm) else _numba_mpi(), 1 - comm.rank
     halo_row, own_row = (0, 1) if comm.rank else (-1, -2)
-    largest = None if is_ours(comm) else their.Operator.MAX
 
     @numba.njit
     def with_numba_mpi(u: np.ndarray) -> np.ndarray:
-        new, mine, change = u.copy(), np.empty(1), np.empty(1)
+        new, mine, changing = u.copy(), np.empty(1, np.int64), np.empty(1, np.int64)
         for _ in range(HEAT_STEPS):
             a, b = their.irecv(u[halo_row], peer, 0)[1], their.isend(u[own_row], peer, 0)[1]
             their.wait(a), their.wait(b)
             mine[0] = relax(u, new)
-            their.allreduce(mine, change, largest)
+            their.allreduce(mine, changing)
             u, new = new, u
         return u
 
     def with_mpi4py(u: np.ndarray) -> np.ndarray:
-        new, change, in_place, op = u.copy(), np.empty(1), mpi().IN_PLACE, mpi().MAX
+        new, changing, in_place = u.copy(), np.empty(1, np.int64), mpi().IN_PLACE
         for _ in range(HEAT_STEPS):
             comm.Sendrecv(u[own_row], peer, 0, u[halo_row], peer)
-            change[0] = relax(u, new)
-            comm.Allreduce(in_place, change, op)
+            changing[0] = relax(u, new)
+            comm.Allreduce(in_place, changing)
             u, new = new, u
         return u
 

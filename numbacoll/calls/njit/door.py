@@ -6,6 +6,7 @@ from ...jit import cpython as py
 from ...jit.functions import callback, compiled, constant, inline
 from ...jit.intrinsics import address_of, atomic_claim, atomic_load, atomic_release, call_at, fails, on_stack
 from ...jit.system import roughly_now
+from ...transport.news import keeping_gil
 from .. import queue
 from ..call import BLOCKING, IN_STEP, OPEN, POSTED, Call
 from ..doors import unavailable
@@ -54,6 +55,14 @@ def _conduct(door: Door, call: Call, given: Arguments) -> None:
 
 
 @compiled
+def _conduct_with_gil(door: Door, call: Call, given: Arguments) -> None:
+    if queue.is_idle(call.shared.queue):
+        keeping_gil(call.engine, address_of(_conduct), door.address, call.address, given.address)
+    else:
+        py.without_gil(address_of(_conduct), door.address, call.address, given.address)
+
+
+@compiled
 def _settle(call: Call, raised: bool) -> None:
     """With the GIL."""
     error = recover(call) if raised else py.NULL
@@ -69,26 +78,17 @@ def _call_from_python(door: Door, given: Arguments) -> None:
 
 
 @compiled
-def transact(door: Door, given: Arguments, thread: int) -> None:
-    """`thread` is the caller's if that has the GIL. A quick call keeps it, which saves a fifth."""
-    shared, engine, call, settle = door.shared, door.shared.engine, on_stack(Call), address_of(_settle)
+def transact(door: Door, given: Arguments, has_gil: bool) -> None:
+    shared, call, settle = door.shared, on_stack(Call), address_of(_settle)
     if roughly_now() - door.last_look > _LOOK_NANOSECONDS:
         door.last_look = roughly_now()
         queue.hear_signals()
-    body = address_of(_conduct)
+    body = address_of(_conduct_with_gil) if has_gil else address_of(_conduct)
     if shared.unusable or not atomic_claim(shared.holder, 1):
         unavailable(shared)
     open_call(call, shared, POSTED if given.method >= abi.ISEND else BLOCKING, door.methods[given.method])
     call.arena.free, call.arena.end, call.stage = door.scratch, door.scratch + door.scratch_bytes, OPEN
-    if thread and queue.is_idle(shared.queue):
-        engine.has_gil = True
-    elif thread:
-        py.release_gil()
     raised = fails(body, door, call, given)
-    if engine.has_gil:
-        engine.has_gil = False
-    elif thread:
-        py.take_gil(thread)
     if raised or call.arena.held:
         py.with_gil(settle, call.address, raised)
     else:
@@ -102,7 +102,7 @@ def enter(door: Door, given: Arguments) -> int:
     thread = py.this_thread()
     if not thread:  # an exception would have nowhere to be kept
         return NO_THREAD
-    if not fails(door.transact, door, given, thread if py.thread_with_gil() == thread else 0):
+    if not fails(door.transact, door, given, py.thread_with_gil() == thread):
         return abi.DONE
     state = py.ensure_gil()
     error, key = py.take_exception(), py.new_int(py.thread_number())

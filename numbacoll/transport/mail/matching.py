@@ -28,6 +28,7 @@ from .state import (
     FACING,
     MATCHED,
     MISMATCHED,
+    OBJECT,
     PROMISE,
     RECEIVES,
     STUCK,
@@ -129,7 +130,8 @@ def post_send(office: Office, request: Request) -> None:
     is_small = not request.buffer or request.buffer.size <= EAGER_BYTES
     request.traits |= EAGER if is_small and not request.traits & CARRIED else AWAITS
     request.parts = 1
-    request.meanwhile = lending.RECEIVES if office.transport.unfinished > 1 else lending.IDLES
+    is_busy = office.transport.unfinished > 1 and not request.traits & OBJECT
+    request.meanwhile = lending.RECEIVES if is_busy else lending.IDLES
     lines.append(request.box.backlog, request)
     admit(office, request.box)
 

@@ -37,7 +37,7 @@ def _hear_envelope(office: Office, box: Box, header: Header) -> None:
     early = box.coming = Early(allocate(Early.BYTES + matching.bytes_with(header)))
     early.payload = early.address + Early.BYTES + size
     copy_bytes(early.address + Early.BYTES, header.address, size)
-    _read_into(box, NO_BUFFER, early.payload, matching.bytes_with(header) - size, Frame(0))
+    _read_into(box, NO_BUFFER, early.payload, matching.bytes_with(header) - size, header)
 
 
 @inline

@@ -4,7 +4,8 @@ from ...arrays.buffers import Buffer
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_claim, atomic_load, atomic_release, atomic_store
 from ...jit.system import yield_core
-from ..shm import rings
+from ..news import let_go_of_gil
+from ..shm import lending, rings
 from ..state import Transport
 from ..transfers import note_wait
 from . import lines, matching
@@ -71,6 +72,10 @@ def goes_at_once(office: Office, peer: int, buffer: Buffer) -> bool:
         return False
     if box.writing or box.records.first or box.backlog.first or box.spent - box.credited >= office.allowance:
         return False
+    if office.transport.unfinished and lending.pays_for_a_short_one(
+        office.transport, box.outflow, buffer.size, lending.RECEIVES
+    ):
+        return False
     size = header_bytes(buffer.ndim, buffer.element.text_bytes) + buffer.size
     return rings.passable(office.transport, box.outflow, size) == size
 
@@ -112,6 +117,8 @@ def advance(transport: Transport, reads_all: bool) -> bool:
             count = count if box.stage == HEADER and not box.records.first else 0  # the peer may be idle
         if box.writing or box.records.first:
             moved += flush(office, box)
+        if moved > EAGER_BYTES:
+            let_go_of_gil(transport)
         if box.stage == AT_THE_GATE:
             transport.must_nap = True
         elif _is_wanted(office, box):

@@ -14,6 +14,7 @@ from ..state import Transfer, Transport
 IDLES, COPIES, RECEIVES = range(3)  # what else a sender does meanwhile
 
 _LEAST_BYTES = 512 << 10
+_LEAST_IN_A_SWAP = 48 << 10
 _ALWAYS_BYTES = 32 << 20  # from here, a loan was level between near cores, and quicker between distant ones
 _RING_IS_SLOW = int(linker.target()[0] == "icelake-server")
 
@@ -29,3 +30,10 @@ def pays(transport: Transport, start: int, length: int, meanwhile: int) -> bool:
     if length >= _ALWAYS_BYTES or (_RING_IS_SLOW and meanwhile != IDLES):
         return True
     return meanwhile == RECEIVES and is_in_a_huge_page(transport.page_map, start + length // 2)
+
+
+@inline
+def pays_for_a_short_one(transport: Transport, transfer: Transfer, length: int, meanwhile: int) -> bool:
+    """For a message, which always has a frame to say so."""
+    is_swap = _RING_IS_SLOW and meanwhile == RECEIVES and length >= _LEAST_IN_A_SWAP
+    return is_swap and transport.cross_memory and bool(transfer.queue.ring)

@@ -23,8 +23,8 @@ from . import abandonment
 from .bells import ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
-_SHORT_STEP = 16 << 10
-_AHEAD_BYTES = 2 << 10
+_SHORT_STEP = 16 << 10  # for less than two such steps; a message of 64 KiB took a quarter less time
+_AHEAD_BYTES = 2 << 10  # lines of a small transfer, that cross between the cores together and early
 _LOAN_STEP = 4 << 20
 _STAGED_STEP = 128 << 10  # it stays in the L2 cache
 
