@@ -28,6 +28,9 @@ def collectives(comm: nc.Communicator) -> None:
     assert [len(part) for part in comm.allgatherv(np.ones(comm.rank))] == ranks.tolist()
     assert comm.allgather_object({"rank": comm.rank}) == [{"rank": rank} for rank in ranks]
     assert comm.iallreduce({"x": np.ones(2), "n": 1}).wait()["n"] == size
+    posted = [comm.irecv(None, nc.ANY, tag=1), comm.isend(strided, (comm.rank + 1) % size, tag=1)]
+    assert (nc.wait_all(posted)[0] == strided).all()
+    assert comm.scan(1) == comm.rank + 1
     try:
         comm.allreduce(np.ones(1 + comm.rank))
     except nc.MismatchError:

@@ -76,6 +76,7 @@ class Shared(Struct):
     handle_type: PyObject
     sent: PyObject  # the one handle of all sends that have finished at once; it has no call
     posted: "Call"  # the newest; each holds a reference to its own arena
+    posted_receives: int
     posted_bytes: int  # that they keep alive
     review_at: int  # past that many, look for those whose handles are gone
 

@@ -2,6 +2,7 @@
 
 from typing import NoReturn
 
+from .. import errors
 from ..algorithms import messages, steps
 from ..algorithms.messages import NO_PEER, WaitStep
 from ..algorithms.steps import add_step
@@ -23,6 +24,7 @@ from .addressing import dst_of, src_of, tag_of
 from .call import IN_STEP, MAIL, OPEN, OUTSIDE, Call, Shared, method
 from .transaction import bind, execute, raise_failure
 
+MAX_RECEIVES = 1 << 16
 _CALL_BYTES = 4096  # about what a posted call holds besides its array
 
 
@@ -121,11 +123,17 @@ def _review(shared: Shared) -> Request:
 @compiled
 def _hold_back(call: Call) -> None:
     requests = on_stack(Requests, 1)
+    forget_succeeded(call.shared)
     requests[0] = _review(call.shared)
     add_wait(call, address_of(messages.await_some), requests, 1, True)
     while requests[0]:
         py.without_gil(address_of(attend), call.address)
         requests[0] = _review(call.shared)
+
+
+@callback
+def _too_many() -> NoReturn:
+    raise errors.Error(f"{MAX_RECEIVES} posted receives are unfinished; wait for some first")
 
 
 @compiled
@@ -135,6 +143,10 @@ def bind_and_post(call: Call) -> None:
     if shared.posted_bytes > shared.review_at:
         _hold_back(call)
     request = Request(call.argument)
+    if request and request.traits & RECEIVES and shared.posted_receives == MAX_RECEIVES:
+        forget_succeeded(shared)
+        if shared.posted_receives == MAX_RECEIVES:
+            _too_many()
     if request:
         call.stage = OPEN
         post(shared, request)
@@ -147,6 +159,7 @@ def bind_and_post(call: Call) -> None:
         py.incref(call.arena.held)
         call.weight = _weight_of(request)
         shared.posted_bytes += call.weight
+        shared.posted_receives += request.traits & RECEIVES != 0
     call.stage = IN_STEP
 
 
@@ -156,6 +169,7 @@ def forget(call: Call) -> None:
     if call.is_listed:
         call.is_listed = False
         call.shared.posted_bytes -= call.weight
+        call.shared.posted_receives -= Request(call.argument).traits & RECEIVES != 0
         if call.previous:
             call.previous.next = call.next
         else:
@@ -163,6 +177,16 @@ def forget(call: Call) -> None:
         if call.next:
             call.next.previous = call.previous
         py.decref(call.arena.held)
+
+
+@compiled
+def forget_succeeded(shared: Shared) -> None:
+    call = shared.posted
+    while call:
+        after = call.next
+        if has_succeeded(Request(call.argument)):
+            forget(call)
+        call = after
 
 
 @inline

@@ -84,7 +84,7 @@ def _refusal(comm, x, step):
     return (x == step).all()
 
 
-CALLS = [_object, _nest, _uneven, _started, _ring, _program, _shared, _split, _mismatch, _refusal]
+CALLS = [_object, _nest, _uneven, _started, _ring, _posted, _program, _shared, _split, _mismatch, _refusal]
 
 
 def _go_on_after_an_alarm(comm, call, steps, prepare):
@@ -97,7 +97,7 @@ def _go_on_after_an_alarm(comm, call, steps, prepare):
                 wrong += [] if call(comm, x, step) else [step]
     except Alarm:
         with contextlib.suppress(nc.Error):
-            if call is not _ring:  # a collective and a message would wait for each other
+            if call not in (_ring, _posted):  # a collective and a message would wait for each other
                 comm.barrier()
     except nc.MismatchError:
         wrong += [] if (x == step).all() else [step]

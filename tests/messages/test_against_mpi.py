@@ -26,7 +26,8 @@ def pattern(seed, size):
                 how = rng.choice(["named", "named", "any tag", "any source"])
                 tag = waiting[0] if how == "any tag" else rng.choice(waiting)
                 waiting.remove(tag)
-                chosen.append(("receive", None if how == "any source" else src, None if how == "any tag" else tag))
+                wanted = None if how == "any source" else src, None if how == "any tag" else tag
+                chosen.append(("receive", *wanted))
             receives[dst].append(chosen)
     for rank in range(size):
         lines, actions[rank] = [line for line in (actions[rank], *receives[rank]) if line], []
@@ -61,7 +62,8 @@ def ours(comm, actions, rng):
 def theirs(actions):
     def irecv(src, tag):
         room = np.empty(70_000)
-        return mpi.Irecv(room, MPI.ANY_SOURCE if src is None else src, MPI.ANY_TAG if tag is None else tag), room
+        wanted = MPI.ANY_SOURCE if src is None else src, MPI.ANY_TAG if tag is None else tag
+        return mpi.Irecv(room, *wanted), room
 
     results = []
     for request, room in play(actions, lambda x, dst, tag: (mpi.Isend(x, dst, tag), None), irecv, len):

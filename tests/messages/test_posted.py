@@ -185,6 +185,18 @@ def test_sends_past_the_limit_wait_without_holding_up_answers(on_hosts, layout):
     on_hosts(layout, work)
 
 
+def test_receives_that_nobody_waits_for_are_limited():
+    out = np.zeros(1)
+    with nc.init() as comm:
+        with pytest.raises(nc.Error, match="65536 posted receives are unfinished"):
+            while True:
+                comm.irecv(out, 0)
+        comm.send(np.ones(1), 0)
+        assert out[0] == 1 and not comm.irecv(out, 0).done()
+        with pytest.warns(RuntimeWarning, match="unfinished: 65536"):
+            comm.close()
+
+
 def test_what_was_never_waited_for_or_received_is_told_at_the_close(run_ranks):
     def work(comm):
         if comm.rank == 0:
