@@ -1,17 +1,16 @@
-"""The steps of messages: a blocking call's two halves, a wait for posted ones, and a probe."""
+"""The step of a blocking message, which sees its two halves through."""
 
 from typing import NoReturn
 
 from ..arrays import views
 from ..arrays.buffers import NO_BUFFER, Buffer, signature_of
 from ..jit.functions import callback, compiled, inline
-from ..jit.intrinsics import atomic_load, on_stack
+from ..jit.intrinsics import on_stack
 from ..jit.structs import PyObject
-from ..jit.system import SECOND, free, yield_core
+from ..jit.system import SECOND, free
 from ..transport.mail import matching, rounds
 from ..transport.mail.boxes import box_for
 from ..transport.mail.matching import NO_REQUEST
-from ..transport.mail.records import flush
 from ..transport.mail.state import (
     ANY_SOURCE,
     AWAITS,
@@ -23,15 +22,14 @@ from ..transport.mail.state import (
     RECEIVES,
     TWO_WAY,
     UNDECIDED,
-    Header,
     Office,
     Request,
     Requests,
-    header_of,
     office_of,
 )
-from ..transport.waiting import advance, wait_until
+from ..transport.waiting import wait_until
 from .engine import Engine
+from .requests import flush_for, is_over, set_awaited
 from .steps import Step, long_copy
 
 NO_PEER = -1
@@ -52,20 +50,6 @@ class MessageStep(Step):
     carrier: PyObject  # if another library moves the data: a `Carrier`
     sender: int  # once it has run: the rank that it received from
     received: Buffer
-
-
-class WaitStep(Step):
-    requests: Requests
-    count: int
-    any_one: bool  # of them is enough
-    over: int  # how many from the first are known to be
-
-
-class ProbeStep(Step):
-    src: int  # once it has run: that of the message
-    tag: int
-    waits: bool
-    found: Header
 
 
 class MessageDisagreement(Exception):
@@ -106,18 +90,6 @@ def _half(office: Office, step: MessageStep, request: Request, receives: bool) -
 
 
 @inline
-def is_over(request: Request) -> bool:
-    return not request or atomic_load(request.done) != 0
-
-
-@inline
-def _set_awaited(engine: Engine, requests: Requests, count: int, any_one: bool) -> None:
-    office = office_of(engine)
-    office.awaited, office.awaited_count, office.awaits_any = requests, count, any_one
-    engine.awaited = engine.rank if requests[0].peer == ANY_SOURCE else requests[0].peer
-
-
-@inline
 def _is_undecided(request: Request) -> bool:
     return bool(request) and request.verdict == UNDECIDED and request.peer != ANY_SOURCE
 
@@ -136,7 +108,7 @@ def _complain(office: Office, send: Request, receive: Request) -> None:
 def _await_halves(engine: Engine, send: Request, receive: Request, either: bool) -> None:
     office, halves, complaints = office_of(engine), on_stack(Requests, 2), 0
     halves[0], halves[1] = send if send else receive, receive
-    _set_awaited(engine, halves, bool(send) + bool(receive), False)
+    set_awaited(engine, halves, bool(send) + bool(receive), False)
     while not (is_over(send) or is_over(receive) if either else is_over(send) and is_over(receive)):
         if wait_until(
             engine, office.events, office.events.value + 1, patience=_FIRST_COMPLAINT << complaints
@@ -200,12 +172,6 @@ def disagree(engine: Engine, send: Request, receive: Request) -> NoReturn:
 
 
 @inline
-def _flush_for(office: Office, request: Request) -> None:
-    if request and request.box and request.box.records.first:
-        flush(office, request.box)
-
-
-@inline
 def _end_complaint(request: Request) -> None:
     if request:
         request.box.stuck = NO_REQUEST
@@ -224,8 +190,8 @@ def exchange(engine: Engine, step: MessageStep) -> None:
         rounds.post(office, receive, True)
     if send:
         rounds.post(office, send, True)
-    _flush_for(office, send)
-    _flush_for(office, receive)
+    flush_for(office, send)
+    flush_for(office, receive)
     if step.carrier:
         _see_carried_through(engine, step, send, receive)
     elif not (is_over(send) and is_over(receive)):
@@ -240,64 +206,3 @@ def exchange(engine: Engine, step: MessageStep) -> None:
     if _has(send, MISMATCHED) or _has(receive, MISMATCHED):
         disagree(engine, send, receive)
     step.received = receive.buffer if receive else NO_BUFFER
-
-
-@inline
-def start(engine: Engine, request: Request) -> None:
-    """isend or irecv, by the thread that has the engine."""
-    rounds.post(office_of(engine), request, False)
-    _flush_for(office_of(engine), request)
-
-
-@inline
-def first_done(step: WaitStep) -> int:
-    """-1 if none is."""
-    for i in range(step.count):
-        if is_over(step.requests[i]):
-            return i
-    return -1
-
-
-@inline
-def is_satisfied(step: WaitStep) -> bool:
-    if step.any_one:
-        return first_done(step) >= 0
-    while step.over < step.count and is_over(step.requests[step.over]):
-        step.over += 1
-    return step.over == step.count
-
-
-@compiled
-def await_some(engine: Engine, step: WaitStep) -> None:
-    office = office_of(engine)
-    while not is_satisfied(step):
-        unfinished = Requests(step.requests.address + 8 * step.over)
-        _set_awaited(engine, unfinished, step.count - step.over, step.any_one)
-        wait_until(engine, office.events, office.events.value + 1)
-    office.awaited_count = 0
-
-
-@compiled
-def poll(engine: Engine, step: WaitStep) -> None:
-    """One round. A caller that finds nothing will ask again, so others get the core meanwhile."""
-    if not advance(engine, True):
-        yield_core()
-
-
-@compiled
-def probe(engine: Engine, step: ProbeStep) -> None:
-    office, request, requests = office_of(engine), on_stack(Request), on_stack(Requests, 1)
-    request.peer, request.tag, requests[0], office.probe = step.src, step.tag, request, request
-    _set_awaited(engine, requests, 1, True)
-    engine.unfinished += 1
-    box = matching.box_with_early(office, step.src, step.tag)
-    if not box:
-        advance(engine, True)
-        box = matching.box_with_early(office, step.src, step.tag)
-    while not box and step.waits:
-        wait_until(engine, office.events, office.events.value + 1)
-        box = matching.box_with_early(office, step.src, step.tag)
-    engine.unfinished -= 1
-    office.probe, office.awaited_count = NO_REQUEST, 0
-    if box:
-        step.src, step.found = box.peer, header_of(matching.early_in(box, step.tag))

@@ -1,7 +1,6 @@
 """The builtins behind isend, irecv and their handles. In Python, they would take longer than the message."""
 
-from ..algorithms import messages
-from ..algorithms.messages import WaitStep
+from ..algorithms.requests import WaitStep, first_done, is_over
 from ..arrays.arena import STACK_WORDS, adopt, allocate, begin_with
 from ..fused import recording
 from ..jit import cpython as py
@@ -95,7 +94,7 @@ def _bind_and_attend(call: Call) -> None:
         py.without_gil(address_of(posting.attend), call.address)
     call.stage = IN_STEP
     if step.any_one:
-        call.result = adopt(call.arena, py.new_int(messages.first_done(step)))
+        call.result = adopt(call.arena, py.new_int(first_done(step)))
 
 
 @compiled
@@ -113,13 +112,13 @@ def results_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 
     It gives None instead unless all are handles of this communicator's messages, and those succeed.
     """
-    shared, handles, is_over = Shared(py.as_word(owner)), args[1], True
+    shared, handles, all_over = Shared(py.as_word(owner)), args[1], True
     for i in range(py.tuple_size(handles)):
         handle = py.tuple_item(handles, i)
         if py.type_of(handle) != shared.handle_type or _Handle(handle.address).keeper != shared.mailroom:
             return py.new_reference(py.NONE)
-        is_over = is_over and messages.is_over(_request_of(handle))
-    if not is_over:
+        all_over = all_over and is_over(_request_of(handle))
+    if not all_over:
         py.decref(attend(owner, args, count))
     address_of(posting.forget)  # so that nothing below can fail
     results = py.new_list(py.tuple_size(handles))

@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 from .. import errors
 from ..algorithms import messages, steps
-from ..algorithms.messages import NO_PEER, MessageStep, ProbeStep
+from ..algorithms.messages import NO_PEER, MessageStep
+from ..algorithms.requests import ProbeStep, probe
 from ..algorithms.steps import add_copy, add_step
 from ..arrays import objects
 from ..arrays.arena import adopt
@@ -175,7 +176,7 @@ def _give_envelope(call: Call) -> None:
 def _probe(call: Call) -> None:
     src, tag, waits = src_of(call, call.args[0]), tag_of(call.args[1], False), flag(call.args[2], _WAIT)
     if src != NO_PEER:
-        run = address_of(messages.probe)
+        run = address_of(probe)
         step = ProbeStep(add_step(call, steps.MESSAGE, run, NO_BUFFER, NO_BUFFER, ProbeStep.BYTES).address)
         step.src, step.tag, step.waits, call.finish = src, tag, waits, address_of(_give_envelope)
 

@@ -4,7 +4,8 @@ from typing import NoReturn
 
 from .. import errors
 from ..algorithms import messages, steps
-from ..algorithms.messages import NO_PEER, WaitStep
+from ..algorithms.messages import NO_PEER
+from ..algorithms.requests import WaitStep, await_some, is_satisfied, poll_requests, post_request
 from ..algorithms.steps import add_step
 from ..arrays.arena import allocate
 from ..arrays.buffers import NO_BUFFER, Buffer
@@ -88,7 +89,7 @@ def _has_engine(shared: Shared) -> bool:
 def post(shared: Shared, request: Request) -> None:
     """For the communicator's holder."""
     if _has_engine(shared):
-        messages.start(shared.engine, request)
+        post_request(shared.engine, request)
     else:
         rounds.defer(office_of(shared.engine), request)
         waiting.wake(shared.engine)
@@ -101,7 +102,7 @@ def send_at_once(shared: Shared, buffer: Buffer, dst: int, tag: int) -> bool:
         return False
     request = on_stack(Request)
     messages.fill(request, buffer, dst, tag, 0)
-    messages.start(shared.engine, request)
+    post_request(shared.engine, request)
     return True
 
 
@@ -125,7 +126,7 @@ def _hold_back(call: Call) -> None:
     requests = on_stack(Requests, 1)
     forget_succeeded(call.shared)
     requests[0] = _review(call.shared)
-    add_wait(call, address_of(messages.await_some), requests, 1, True)
+    add_wait(call, address_of(await_some), requests, 1, True)
     while requests[0]:
         py.without_gil(address_of(attend), call.address)
         requests[0] = _review(call.shared)
@@ -209,17 +210,17 @@ def add_wait(call: Call, run: int, requests: Requests, count: int, any_one: bool
 
 @compiled
 def _wait_any(call: Call) -> None:
-    add_wait(call, address_of(messages.await_some), Requests(0), 0, True)
+    add_wait(call, address_of(await_some), Requests(0), 0, True)
 
 
 @compiled
 def _wait_all(call: Call) -> None:
-    add_wait(call, address_of(messages.await_some), Requests(0), 0, False)
+    add_wait(call, address_of(await_some), Requests(0), 0, False)
 
 
 @compiled
 def _poll(call: Call) -> None:
-    add_wait(call, address_of(messages.poll), Requests(0), 0, True)
+    add_wait(call, address_of(poll_requests), Requests(0), 0, True)
 
 
 @compiled
@@ -227,15 +228,15 @@ def attend(call: Call) -> None:
     """Without the GIL. While there are started calls, the thread that runs them advances the messages."""
     started, step, began = call.shared.queue, WaitStep(call.first.address), 0
     call.stage = OPEN
-    while not messages.is_satisfied(step) and not _has_engine(call.shared):
+    while not is_satisfied(step) and not _has_engine(call.shared):
         queue.wake(started)
-        if step.run == address_of(messages.poll):
+        if step.run == address_of(poll_requests):
             return
         began, rung = began if began else now(), get_drowsy(started.done)
         futex_wait(started.done.rung, rung, min((now() - began) // 4, TICK_NANOSECONDS))
         get_up(started.done)
         queue.hear_signals()
-    if not messages.is_satisfied(step):
+    if not is_satisfied(step):
         call.engine.caller = call.address
         execute(call)
 

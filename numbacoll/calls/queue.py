@@ -21,7 +21,7 @@ from ..jit.intrinsics import (
     unwind,
 )
 from ..jit.structs import PyObject
-from ..jit.system import SECOND, futex_wait, futex_wake, now, yield_core
+from ..jit.system import SECOND, futex_wait, futex_wake, lock, now, yield_core
 from ..transport.shm.bells import get_drowsy, get_up, ring
 from ..transport.waiting import YIELD_NANOSECONDS
 from .call import IN_STEP, Call, Queue, Shared
@@ -32,16 +32,10 @@ _NAPS = 20  # with no new call, before it sleeps until it is woken
 
 
 @inline
-def _lock(queue: Queue) -> None:
-    while not atomic_claim(queue.lock, 1):
-        yield_core()
-
-
-@inline
 def _drop_finished(queue: Queue) -> None:
     """With the GIL. The count goes first, since freeing a call's arrays may run any code."""
     if atomic_load(queue.finished) != queue.dropped:
-        _lock(queue)  # a free-threaded Python has no GIL
+        lock(queue.lock)  # a free-threaded Python has no GIL
         count = atomic_load(queue.finished) - queue.dropped
         queue.dropped += count
         atomic_release(queue.lock, 0)
@@ -84,7 +78,7 @@ def add(call: Call) -> None:
     _drop_finished(queue)
     py.append(queue.owners, call.arena.held)
     call.stage, call.number = IN_STEP, atomic_load(queue.started)
-    _lock(queue)
+    lock(queue.lock)
     if queue.first:
         queue.last.next = call
     else:
@@ -116,7 +110,7 @@ def _run_next(queue: Queue) -> bool:
         return False
     interruption = py.NULL
     if atomic_load(queue.finished) != atomic_load(queue.started):
-        _lock(queue)
+        lock(queue.lock)
         call = queue.first
         queue.first = call.next
         atomic_release(queue.lock, 0)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ..errors import Error
 from .functions import external, inline
-from .intrinsics import on_stack
+from .intrinsics import atomic_claim, on_stack
 from .structs import Array, Atomic, Inline, Int32, Struct, UInt16, Words
 
 _SYS_FUTEX = {"x86_64": 202, "ppc64le": 221, "s390x": 238}.get(platform.machine(), 98)
@@ -178,6 +178,13 @@ def poll(entries: Array[Inline[PollEntry]], count: int, nanoseconds: int) -> Non
     timeout = on_stack(Timespec)
     timeout.nanoseconds = nanoseconds
     _ppoll(entries, count, timeout, 0)
+
+
+@inline
+def lock(word: Atomic) -> None:
+    """For a few instructions. `atomic_release(word, 0)` unlocks it."""
+    while not atomic_claim(word, 1):
+        yield_core()
 
 
 @inline

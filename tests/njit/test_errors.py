@@ -97,6 +97,28 @@ def test_an_unsupported_call_fails_to_compile_with_a_short_message(call, message
     assert len(str(caught.value).splitlines()) <= 14, str(caught.value)
 
 
+def test_a_call_in_a_prange_is_refused_since_that_swallows_errors(script):
+    path = script("""
+import numba
+
+def total(comm):
+    count = 0
+    for i in numba.prange(64):
+        count += add(comm) if HIDDEN else comm.allreduce(1)
+    return count
+
+add = numba.njit(lambda comm: comm.allreduce(1))
+with nc.init() as comm:
+    for HIDDEN in (False, True):
+        try:
+            numba.njit(total, parallel=True)(comm), comm.barrier()
+        except (numba.TypingError, nc.AbortedError) as error:
+            print(type(error).__name__, "cannot be called in a prange" in str(error))
+""")
+    result = command("run", "-n", 1, path, env={"NUMBA_NUM_THREADS": "2"})
+    assert result.stdout == "[0] TypingError True\n[0] AbortedError True\n", result.stdout + result.stderr
+
+
 def test_dropped_handles_keep_their_arrays_and_take_bounded_memory():
     @numba.njit
     def flood(comm, count, receives):

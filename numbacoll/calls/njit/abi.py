@@ -15,6 +15,7 @@ ABSENT, ARRAY, READ_ONLY, SCALAR, NUMBER = range(5)
 ANY, NOBODY = -(2**62), -(2**62) + 1  # as a peer, the latter is None
 
 DONE, RAISED, NO_THREAD = range(3)  # what the door gives
+IN_PRANGE = "a communicator cannot be called in a prange, which would swallow its errors; call it outside"
 ERRORS: dict[int, BaseException] = {}  # by thread: what it has raised, until that reaches Python
 
 

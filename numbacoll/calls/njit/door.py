@@ -1,5 +1,7 @@
 """`enter`: one call of a user's compiled code, as one transaction. It does not need the GIL."""
 
+import sys
+
 from ...arrays.arena import release
 from ...fused import recording
 from ...jit import cpython as py
@@ -97,10 +99,18 @@ def transact(door: Door, given: Arguments, has_gil: bool) -> None:
         _call_from_python(door, given)
 
 
+@callback
+def _refuse_thread(door: Door) -> None:
+    """It has come from a prange, through a function that was compiled before."""
+    door.shared.owner.value.channel.abort(abi.IN_PRANGE)
+    print(f"numbacoll: {abi.IN_PRANGE}", file=sys.stderr)
+
+
 @compiled
 def enter(door: Door, given: Arguments) -> int:
     thread = py.this_thread()
     if not thread:  # an exception would have nowhere to be kept
+        _refuse_thread(door)
         return NO_THREAD
     if not fails(door.transact, door, given, py.thread_with_gil() == thread):
         return abi.DONE

@@ -42,7 +42,7 @@ class Raised(Exception):
 
 def _raise(status: int) -> None:
     if status == NO_THREAD:
-        raise RuntimeError("a communicator can be called only from a thread of Python's, so not in a prange")
+        raise RuntimeError(abi.IN_PRANGE)
     raise Raised
 
 

@@ -8,6 +8,7 @@ from typing import NoReturn
 from ... import errors
 from ...algorithms import messages
 from ...algorithms.messages import NO_PEER
+from ...algorithms.requests import await_some
 from ...arrays.arena import Arena, allocate
 from ...arrays.describe import OUT, X
 from ...jit.functions import callback, compiled, inline
@@ -112,7 +113,7 @@ def wait(door: Door, call: Call, given: Arguments) -> None:
         return
     if not atomic_load(slot.request.done):
         requests[0] = slot.request
-        posting.add_wait(call, address_of(messages.await_some), requests, 1)
+        posting.add_wait(call, address_of(await_some), requests, 1)
         posting.attend(call)
     _give_back(door, slot)
     if slot.request.verdict == MISMATCHED:  # the slot still describes it

@@ -18,6 +18,7 @@ from numba.np.numpy_support import as_dtype
 
 from ...jit.intrinsics import I64
 from ...numerics import ops
+from . import abi
 from .entering import NONE, ZERO, Typed, enter, word_of
 from .numba_types import REDUCER, CommunicatorType, HandleType, read
 
@@ -112,6 +113,8 @@ def _result(method: str, kinds: Kinds) -> Any:
 
 class _Method(types.BoundFunction):
     def get_call_type(self, context: Any, args: Any, kwargs: Any) -> Any:
+        if any("parfor_gufunc" in frame.func_id.func_name for frame in context.callstack):
+            raise errors.TypingError(abi.IN_PRANGE)
         method = self.template.method
         python = inspect.signature(_PARAMETERS[method])
         try:

@@ -2,8 +2,8 @@
 
 from ...arrays.buffers import Buffer
 from ...jit.functions import compiled, inline
-from ...jit.intrinsics import atomic_claim, atomic_load, atomic_release, atomic_store
-from ...jit.system import yield_core
+from ...jit.intrinsics import atomic_load, atomic_release, atomic_store
+from ...jit.system import lock
 from ..news import let_go_of_gil
 from ..shm import lending, rings
 from ..state import Transport
@@ -13,12 +13,6 @@ from .boxes import meet_correspondents
 from .reading import AT_THE_GATE, HEADER, read_record
 from .records import flush
 from .state import ANY_SOURCE, EAGER_BYTES, RECEIVES, Box, Office, Request, header_bytes, office_of
-
-
-@inline
-def _lock(office: Office) -> None:
-    while not atomic_claim(office.lock, 1):
-        yield_core()
 
 
 @compiled
@@ -32,7 +26,7 @@ def _match(office: Office, request: Request, is_blocking: bool) -> None:
 
 @compiled
 def _post_deferred(office: Office) -> None:
-    _lock(office)
+    lock(office.lock)
     request, office.deferred.first = Request(office.deferred.first.address), lines.Item(0)
     atomic_store(office.transport.deferred, 0)
     atomic_release(office.lock, 0)
@@ -51,7 +45,7 @@ def catch_up(office: Office) -> None:
 @compiled
 def defer(office: Office, request: Request) -> None:
     """Post it while another thread runs the engine, which the caller should then wake."""
-    _lock(office)
+    lock(office.lock)
     lines.append(office.deferred, request)
     atomic_store(office.transport.deferred, 1)
     atomic_release(office.lock, 0)

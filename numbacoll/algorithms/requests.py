@@ -1,0 +1,113 @@
+"""The steps of posted messages: posting one, waiting for some, and probing."""
+
+from ..jit.functions import compiled, inline
+from ..jit.intrinsics import atomic_load, on_stack
+from ..jit.system import yield_core
+from ..transport.mail import matching, rounds
+from ..transport.mail.matching import NO_REQUEST
+from ..transport.mail.records import flush
+from ..transport.mail.state import (
+    ANY_SOURCE,
+    Header,
+    Office,
+    Request,
+    Requests,
+    header_of,
+    office_of,
+)
+from ..transport.waiting import advance, wait_until
+from .engine import Engine
+from .steps import Step
+
+
+class WaitStep(Step):
+    requests: Requests
+    count: int
+    any_one: bool  # of them is enough
+    over: int  # how many from the first are known to be
+
+
+class ProbeStep(Step):
+    src: int  # once it has run: that of the message
+    tag: int
+    waits: bool
+    found: Header
+
+
+@inline
+def is_over(request: Request) -> bool:
+    return not request or atomic_load(request.done) != 0
+
+
+@inline
+def set_awaited(engine: Engine, requests: Requests, count: int, any_one: bool) -> None:
+    office = office_of(engine)
+    office.awaited, office.awaited_count, office.awaits_any = requests, count, any_one
+    engine.awaited = engine.rank if requests[0].peer == ANY_SOURCE else requests[0].peer
+
+
+@inline
+def flush_for(office: Office, request: Request) -> None:
+    if request and request.box and request.box.records.first:
+        flush(office, request.box)
+
+
+@inline
+def post_request(engine: Engine, request: Request) -> None:
+    """isend or irecv, by the thread that has the engine."""
+    rounds.post(office_of(engine), request, False)
+    flush_for(office_of(engine), request)
+
+
+@inline
+def first_done(step: WaitStep) -> int:
+    """-1 if none is."""
+    for i in range(step.count):
+        if is_over(step.requests[i]):
+            return i
+    return -1
+
+
+@inline
+def is_satisfied(step: WaitStep) -> bool:
+    if step.any_one:
+        return first_done(step) >= 0
+    while step.over < step.count and is_over(step.requests[step.over]):
+        step.over += 1
+    return step.over == step.count
+
+
+@compiled
+def await_some(engine: Engine, step: WaitStep) -> None:
+    office = office_of(engine)
+    while not is_satisfied(step):
+        unfinished = Requests(step.requests.address + 8 * step.over)
+        set_awaited(engine, unfinished, step.count - step.over, step.any_one)
+        wait_until(engine, office.events, office.events.value + 1)
+    office.awaited_count = 0
+
+
+@compiled
+def poll_requests(engine: Engine, step: WaitStep) -> None:
+    """One round. A caller that finds nothing will ask again, so others get the core meanwhile."""
+    if not advance(engine, True):
+        yield_core()
+
+
+@compiled
+def probe(engine: Engine, step: ProbeStep) -> None:
+    office, request, requests = office_of(engine), on_stack(Request), on_stack(Requests, 1)
+    request.peer, request.tag, requests[0], office.probe = step.src, step.tag, request, request
+    set_awaited(engine, requests, 1, True)
+    engine.unfinished += 1
+    box = matching.box_with_early(office, step.src, step.tag)
+    if not box:
+        advance(engine, True)
+        box = matching.box_with_early(office, step.src, step.tag)
+    while not box and step.waits:
+        wait_until(engine, office.events, office.events.value + 1)
+        box = matching.box_with_early(office, step.src, step.tag)
+    engine.unfinished -= 1
+    office.probe, office.awaited_count = NO_REQUEST, 0
+    if box:
+        step.src, step.found = box.peer, header_of(matching.early_in(box, step.tag))
