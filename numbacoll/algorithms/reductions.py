@@ -54,9 +54,8 @@ def _with_the_check(engine: Engine, step: ReduceStep, first: int, count: int) ->
     publish(engine, source.size)
     if step.target and count:
         for rank in range(engine.size):
-            set_value(engine, rank, posted(engine, rank) + offset)
-        if source.contiguous:  # the copy's cache lines are with the readers now
-            set_value(engine, engine.rank, source.data + offset)
+            is_own = rank == engine.rank and source.contiguous  # its slot's lines are with the readers now
+            set_value(engine, rank, (source.data if is_own else posted(engine, rank)) + offset)
         fold_and_deliver(engine, step, 0, count)
 
 

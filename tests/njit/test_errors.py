@@ -112,7 +112,8 @@ with nc.init() as comm:
     for HIDDEN in (False, True):
         try:
             numba.njit(total, parallel=True)(comm), comm.barrier()
-        except (numba.TypingError, nc.AbortedError) as error:
+        except (numba.TypingError, nc.AbortedError, SystemError) as error:
+            error = error.__cause__ if isinstance(error, SystemError) else error  # Numba's doing
             print(type(error).__name__, "cannot be called in a prange" in str(error))
 """)
     result = command("run", "-n", 1, path, env={"NUMBA_NUM_THREADS": "2"})

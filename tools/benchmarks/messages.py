@@ -18,9 +18,15 @@ REPEATS, HEAT_STEPS = 200, 200  # of one compiled run
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20]
 
 
+@functools.cache
+def _grid(size: int) -> np.ndarray:
+    """The libraries share it, since where malloc puts an array sways a copy by a quarter."""
+    return np.ones((4, size // 8))
+
+
 def _rows(comm: Any, size: int, sides: int) -> tuple[list[np.ndarray], Callable[..., Workload]]:
     """Two rows between two halos, and what makes a workload of their exchange with the other rank."""
-    grid = np.ones((4, size // 8))
+    grid = _grid(size)
 
     def workload(run: Callable[[], Any], calls: int = 1) -> Workload:
         def is_right() -> bool:
@@ -37,7 +43,7 @@ def _rows(comm: Any, size: int, sides: int) -> tuple[list[np.ndarray], Callable[
 
 def ping_pong(comm: Any, size: int) -> Workload:
     """One round trip."""
-    x, back, peer = np.ones(size // 8, np.float64), np.zeros(size // 8, np.float64), 1 - comm.rank
+    (x, back, *_), peer = _grid(size), 1 - comm.rank
     send, receive = (comm.send, comm.recv) if is_ours(comm) else (comm.Send, comm.Recv)
 
     def serve() -> None:
@@ -49,7 +55,7 @@ def ping_pong(comm: Any, size: int) -> Workload:
         send(back, peer)
 
     def is_right() -> bool:
-        x.fill(7)
+        x.fill(7), back.fill(0)
         run()
         return (back == 7).all()
 
