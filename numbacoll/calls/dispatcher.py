@@ -193,6 +193,8 @@ class Dispatcher:
             self.background.failed(call, error if own else self.failure())
         elif self.channel.liveness.failure:
             self.background.failure_is_known = True
+            if not self.unusable and self.connections.post.is_lending():  # the caller may now reuse the array
+                abandonment.declare(self.engine)
         return error
 
     def _bring_in_step(self, call: Call, error: BaseException) -> tuple[BaseException, bool]:

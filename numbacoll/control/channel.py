@@ -170,15 +170,16 @@ class Channel:
 
         if cycle := await deadlock.find(self.rank, mine, ask):
             lines = [
-                f"\n  {self.node.name(rank)} waits for {name_ranks(peers)} in {plain(self._where(doing))}"
+                f"\n  {self.node.name(rank)} waits for {name_ranks(peers)} in {self._where(doing)}"
                 for rank, (doing, peers) in list(cycle.items())[:16]
             ]
             more = f"\n  and {len(cycle) - 16} more" * (len(cycle) > 16)
             self._fail(errors.DeadlockError, f"ranks wait for each other{''.join(lines)}{more}", list(cycle))
 
-    def _where(self, doing: Activity) -> str:
+    def _where(self, doing: Activity, comma: str = "") -> str:
         is_counted = doing.needs is None and doing.entered >= 1
-        return f"collective #{doing.entered}, {doing.call}" if is_counted else str(doing.call)
+        call = plain(str(doing.call))
+        return f"collective #{doing.entered}, {call}{comma}" if is_counted else call
 
     def hurry_if_dead(self, awaited: int) -> None:
         """Then nothing more will come, so the last look need not wait."""
@@ -227,7 +228,7 @@ class Channel:
                 stall_diagnosis.culprits(self._survey() | {self.rank: self.activity()}, self.rank)
                 or suspects()
             )
-            where = self._where(doing) + "," * (self._where(doing) != doing.call)
+            where = self._where(doing, ",")
             self.liveness.lost.update(late)
             awaited = self.names(late) or "work that every rank has begun"
             text = f"{where} waited {self.timeout:g} s for {awaited}"

@@ -96,7 +96,7 @@ async def admit_local(peer: Wire, key: bytes) -> None:
 async def _dial_local(address: str, key: bytes, request: Message) -> Wire:
     """Nobody can listen in on a Unix socket, and the kernel names its user, so no challenge is needed.
 
-    Without those round trips, a world of 128 ranks on two cores forms in two thirds of the time.
+    Without those round trips, a world of 128 ranks on two cores forms in three quarters of the time.
     """
     with shortage.told_apart():
         wire = Wire(socket.socket(socket.AF_UNIX))

@@ -1,9 +1,11 @@
 """isend, irecv, their handles, and the memory that they may take."""
 
 import collections
+import contextlib
 import gc
 import os
 import signal
+import threading
 import time
 import warnings
 
@@ -183,6 +185,33 @@ def test_sends_past_the_limit_wait_without_holding_up_answers(on_hosts, layout):
             nc.wait_all(handles)
 
     on_hosts(layout, work)
+
+
+def test_an_array_that_is_reused_after_a_failure_never_reaches_its_receiver(run_ranks):
+    reused = threading.Event()
+
+    def work(comm):
+        x = np.ones(5_000_000)
+        if comm.rank:
+            handle = comm.irecv(x, 0)
+            comm.recv_object(0, tag=1)  # so the envelope has been answered
+            reused.wait(30)
+            with contextlib.suppress(nc.Error):
+                return handle.wait().min()
+            return 1
+        handle = comm.isend(x, 1)
+        comm.send_object(None, 1, tag=1)
+        time.sleep(0.2)
+        wait_until(lambda: handle.done() or comm._dispatcher.connections.post.is_lending())
+        comm._channel.liveness._spread = lambda: None  # the news is slow
+        comm.abort("enough")
+        with contextlib.suppress(nc.AbortedError):
+            handle.wait()
+        x[:] = -1
+        reused.set()
+        return time.sleep(0.5)
+
+    assert run_ranks(work, 2, threads=True)[1] == 1
 
 
 def test_receives_that_nobody_waits_for_are_limited():
