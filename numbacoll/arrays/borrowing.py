@@ -13,9 +13,10 @@ from . import dlpack, gpu
 from .arena import Arena, adopt
 from .buffers import Buffer, Element, element_named, lay_out, takes
 from .device import HOST
-from .dlpack import COMPLEX, ON_CPU, ON_CUDA, ON_MANAGED, ON_PINNED, ExchangeTable, Tensor, Versioned
+from .dlpack import COMPLEX, ON_CPU, ON_CUDA, ON_MANAGED, ON_PINNED, Tensor, Versioned
 from .gpu import LEGACY, PER_THREAD
 from .kinds import Kind
+from .tensor_fields import is_ordinary
 from .views import Label
 
 _IS_NEG, _IS_CONJ = text("is_neg"), text("is_conj")
@@ -44,9 +45,11 @@ def _clear_error() -> None:
     py.clear_exception()
 
 
-@inline
+@compiled
 def _lies_in_its_storage(arena: Arena, buffer: Buffer) -> bool:
     """PyTorch exports a tensor whose storage is freed, too small or imaginary as if it were whole."""
+    if not buffer.size or buffer.is_new:
+        return True
     storage = adopt(arena, py.call_method(buffer.given, _STORAGE))
     start = py.try_call_method(storage, _START)
     if not start:
@@ -72,15 +75,13 @@ def _take(arena: Arena, buffer: Buffer, tensor: Tensor) -> bool:
     buffer.device_index = tensor.device_index if buffer.device else 0
     buffer.data = tensor.data + tensor.byte_offset
     lay_out(arena, buffer, tensor.ndim, tensor.shape, tensor.strides, buffer.element.size)
-    if not buffer.size or not tensor.data:
-        return not buffer.size
-    return not buffer.is_tensor or buffer.is_new or _lies_in_its_storage(arena, buffer)
+    return not buffer.size or tensor.data != 0
 
 
 @compiled
-def read_tensor(arena: Arena, buffer: Buffer, table: ExchangeTable) -> bool:
+def read_tensor(arena: Arena, buffer: Buffer, kind: Kind) -> bool:
     """False unless it is an ordinary one. `read_capsule` then deals with it, or says what is wrong."""
-    x, tensor, stream = buffer.given, on_stack(Tensor), on_stack(Words, 1)
+    x, table, tensor, stream = buffer.given, kind.table, on_stack(Tensor), on_stack(Words, 1)
     if call_c(table.export, x, tensor):
         py.clear_exception()
         return False
@@ -92,7 +93,9 @@ def read_tensor(arena: Arena, buffer: Buffer, table: ExchangeTable) -> bool:
             return False
         buffer.stream = stream[0] if stream[0] else LEGACY
     buffer.array, buffer.writeable = x, True
-    return buffer.is_new or not (
+    if buffer.is_new or is_ordinary(kind.fields, x, buffer.high):
+        return True
+    return _lies_in_its_storage(arena, buffer) and not (
         py.method_word(x, _IS_NEG) or (tensor.code == COMPLEX and py.method_word(x, _IS_CONJ))
     )
 
@@ -215,7 +218,7 @@ def read_capsule(arena: Arena, buffer: Buffer, kind: Kind) -> None:
     guessed = _export_as_before(arena, x, kind) if guess else py.NULL
     capsule = buffer.array = adopt(arena, guessed if guessed else _export(x, kind.is_tensor, buffer.address))
     tensor = _tensor_in(buffer, capsule)
-    if not _take(arena, buffer, tensor):
+    if not _take(arena, buffer, tensor) or (kind.is_tensor and not _lies_in_its_storage(arena, buffer)):
         _refuse(buffer, tensor)
     may_be_a_copy = buffer.size and not (kind.is_tensor or kind.is_immutable or _is_versioned(capsule))
     if kind.is_immutable or (may_be_a_copy and _is_a_copy(arena, buffer)):

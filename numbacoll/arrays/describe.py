@@ -174,7 +174,7 @@ def _read_other(arena: Arena, buffer: Buffer) -> None:
     elif kind.reader == kinds.DLPACK or (
         kind.reader != kinds.NDARRAY and py.has_attribute(x, borrowing.EXPORT)
     ):
-        if not (kind.table and borrowing.read_tensor(arena, buffer, kind.table)):
+        if not (kind.table and borrowing.read_tensor(arena, buffer, kind)):
             borrowing.read_capsule(arena, buffer, kind)
     elif buffer.only_moves and kind.reader != kinds.NDARRAY and py.has_buffer(x):
         _read_ndarray(arena, buffer, adopt(arena, _through_buffer_protocol(buffer)))

@@ -37,9 +37,9 @@ class Family(NamedTuple):
         if self.torch and self.kind in (CPU, CUDA):
             import torch
 
-            kind = getattr(torch, dtypes.name(dtype))
-            device = torch.device(CPU if self.kind == CPU else f"cuda:{self.number}")
-            return lambda shape: torch.empty(size=shape, dtype=kind, device=device)
+            device = CPU if self.kind == CPU else f"cuda:{self.number}"
+            model = torch.empty(0, dtype=getattr(torch, dtypes.name(dtype)), device=device)
+            return lambda shape: model.new_empty(size=shape)  # a quarter less time than `torch.empty`
         if self.kind == CPU:
             return lambda shape: np.empty(shape, dtype)
         if self.kind == CUDA:

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..jit import cpython as py
 from ..jit.functions import callback, constant, inline
-from ..jit.structs import PyObject, Struct
-from . import dlpack, trees
+from ..jit.structs import Inline, PyObject, Struct
+from . import dlpack, tensor_fields, trees
 from .intake import NUMBERS
 
 # How `describe` gets at an argument's memory.
@@ -21,6 +21,7 @@ class Kind(Struct):
     reader: int
     is_tensor: bool
     table: dlpack.ExchangeTable  # for a tensor, if it has one
+    fields: Inline[tensor_fields.Fields]
     is_opaque_tensor: bool  # a subclass that may give its memory any meaning
     is_immutable: bool  # whatever it says through DLPack
     last_gpu: int  # for another exporter: 1 more than the GPU that its last array was on, or 0
@@ -47,6 +48,7 @@ def _classify(cls: Any) -> Kind:
     kind.is_float = issubclass(cls, float | np.float32 | np.float16)
     if torch and cls in (torch.Tensor, torch.nn.Parameter):  # other subclasses may redefine their values
         kind.table = dlpack.table_of(cls)
+        tensor_fields.find(torch, kind.fields)
     if torch and issubclass(cls, torch.Tensor):
         kind.is_tensor = True
         kind.is_opaque_tensor = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
