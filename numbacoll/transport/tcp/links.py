@@ -62,6 +62,9 @@ class Sockets:
 
     def _adopt(self, purpose: int, rank: int, peer: Wire) -> None:
         self._sockets.append(peer.sock)
+        if self._node.members[rank].machine == self._node.member.machine:
+            # Loopback has no congestion. Under BBR's pacing, an allreduce of 1 MiB took 2.4 times as long.
+            peer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._state(purpose, rank).value = peer.sock.fileno() + 1
         self._transport.message_sockets.value += purpose == MESSAGES  # only now, for whoever counts them
 
