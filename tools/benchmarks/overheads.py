@@ -36,20 +36,21 @@ def _cases(comm: nc.Communicator) -> dict[str, Pair]:
     wide = np.zeros(24 * (COUNT + 2), np.float32)
     lengths = [wide[: 1 + i] for i in np.random.default_rng(0).permutation(COUNT)]
     shapes = [x.reshape(shape) for shape in _shapes()]
+    one_shape = [shapes[len(shapes) // 2].view() for _ in shapes]
     steps = [wide[:: 2 + i % 30][i : i + 24] for i in range(COUNT)]
 
     def swap(x: Any) -> Any:
         return comm.sendrecv(x, peer, out if x is plain[0] else tensor_out, peer)
 
     return {
-        "`allreduce`, a new length": (comm.allreduce, [wide[: COUNT // 2]] * COUNT, lengths),
-        "`allreduce`, a new shape": (comm.allreduce, [shapes[len(shapes) // 2]] * len(shapes), shapes),
-        "`allreduce`, new strides": (comm.allreduce, [steps[15]] * COUNT, steps),
+        "`allreduce`, a new length": (comm.allreduce, [wide[: COUNT // 2] for _ in lengths], lengths),
+        "`allreduce`, a new shape": (comm.allreduce, one_shape, shapes),
+        "`allreduce`, new strides": (comm.allreduce, [steps[15].view() for _ in steps], steps),
         "`allreduce`, an `ndarray` subclass": (comm.allreduce, plain, [x.view(Subclass)] * COUNT),
         "`allreduce`, a tensor": (comm.allreduce, plain, tensors),
         "`sendrecv`, two tensors": (swap, plain, tensors),
         "`allgather` of a tensor into a new one": (comm.allgather, plain, tensors),
-        "`scaled_add`, a new shape": (lambda x: nc.scaled_add(x, x, b=0.5), [x] * len(shapes), shapes),
+        "`scaled_add`, a new shape": (lambda x: nc.scaled_add(x, x, b=0.5), one_shape, shapes),
         "`scaled_add`, two tensors": (lambda x: nc.scaled_add(x, x, b=0.5), plain, tensors),
         "`a + b + c` into `out`, four tensors": (lambda x: add3(x, x, x, out=x), plain, tensors),
         "`a + b + c` of tensors into a new one": (lambda x: add3(x, x, x), plain, tensors),
