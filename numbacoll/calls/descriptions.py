@@ -33,6 +33,8 @@ def text_of(call: Call) -> str:
     settings += ["pickle=True"] * call.pickles
     if call.nest:
         subject = _nest_text(call.nest)
+    elif call.subject and call.subject.part_count:
+        subject = f"[{', '.join(map(views.text_of, views.parts_of(call.subject)))}]"
     elif call.subject and not name.startswith("scatter"):  # only the root of a scatter has an array
         subject = (views.pattern_of if call.resume else views.text_of)(call.subject)
     elif call.has_scalars:

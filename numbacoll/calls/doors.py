@@ -93,6 +93,15 @@ def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 
 
 @compiled
+def rehearsed(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """It only checks the arguments, which any thread may do at any time."""
+    call = on_stack(Call)
+    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
+    begin(call, Shared(py.as_word(owner)), INNER, args)
+    return _without_transaction(call, address_of(bind))
+
+
+@compiled
 def lasting_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Call:
     """One that lives as long as its arena's list, at the start of the first item there."""
     arena = on_stack(Arena)

@@ -45,3 +45,20 @@ def explain(
 def of_message(notes: Mapping[int, str], name: Callable[[int], str]) -> MismatchError:
     lines = [f"\n  {name(rank)}: {plain(note)}" for rank, note in sorted(notes.items())]
     return MismatchError("the two ends of a message disagree" + "".join(lines), notes)
+
+
+def of_sizes(
+    number: int,
+    call: str,
+    sent: Sequence[Sequence[int]],
+    expected: Sequence[Sequence[int]],
+    name: Callable[[int], str],
+) -> MismatchError:
+    """Each table has a rank's counts by peer. At fault are the ranks that are in every bad pair; else all."""
+    pairs = [(a, b) for a, row in enumerate(sent) for b, count in enumerate(row) if count != expected[b][a]]
+    lines = [
+        f"\n  {name(a)} sends {sent[a][b]} elements to {name(b)}, which expects {expected[b][a]}"
+        for a, b in pairs[:_MAX_LINES]
+    ]
+    faulty = set.intersection(*map(set, pairs)) or set().union(*pairs)
+    return MismatchError(f"ranks disagree on collective #{number}, {call}{''.join(lines)}", faulty)
