@@ -1,7 +1,7 @@
 """The steps of posted messages: posting one, waiting for some, and probing."""
 
 from ..jit.functions import compiled, inline
-from ..jit.intrinsics import atomic_load, on_stack
+from ..jit.intrinsics import atomic_add, atomic_load, on_stack
 from ..jit.system import yield_core
 from ..transport.mail import matching, rounds
 from ..transport.mail.matching import NO_REQUEST
@@ -15,7 +15,7 @@ from ..transport.mail.state import (
     header_of,
     office_of,
 )
-from ..transport.waiting import advance, wait_until
+from ..transport.waiting import advance, wait_until, wake
 from .engine import Engine
 from .steps import Step
 
@@ -80,11 +80,26 @@ def is_satisfied(step: WaitStep) -> bool:
 @compiled
 def await_some(engine: Engine, step: WaitStep) -> None:
     office = office_of(engine)
-    while not is_satisfied(step):
+    events = atomic_load(office.events)  # first; see `interrupt`
+    while not is_satisfied(step) and not atomic_load(office.interrupters):
         unfinished = Requests(step.requests.address + 8 * step.over)
         set_awaited(engine, unfinished, step.count - step.over, step.any_one)
-        wait_until(engine, office.events, office.events.value + 1)
+        wait_until(engine, office.events, events + 1)
+        events = atomic_load(office.events)
     office.awaited_count = 0
+
+
+@compiled
+def interrupt(engine: Engine, change: int) -> None:
+    """From another thread: 1 when it wants the engine, and -1 once it has it.
+
+    The event comes last. So a waiter either sees the count, or has read `events` before it grew.
+    """
+    office = office_of(engine)
+    atomic_add(office.interrupters, change)
+    if change > 0:
+        atomic_add(office.events, 1)
+        wake(engine)
 
 
 @compiled

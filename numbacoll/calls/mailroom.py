@@ -62,6 +62,10 @@ class Mailroom:
         request = Request(_call_in(held).argument)
         return not request or bool(request.done.value)
 
+    def peer_of(self, held: list[Any]) -> int:
+        """Of a message that has finished."""
+        return Request(_call_in(held).argument).box.peer
+
     def cannot_come(self, held: list[Any]) -> bool:
         """Whether every rank that could finish it has left."""
         if not (departed := self.channel.liveness.departed):

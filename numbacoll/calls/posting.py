@@ -12,13 +12,13 @@ from ..arrays.buffers import NO_BUFFER, Buffer
 from ..arrays.describe import OUT, X, describe, writeable
 from ..control.channel import TICK_NANOSECONDS
 from ..jit import cpython as py
-from ..jit.functions import callback, compiled, inline
+from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import address_of, atomic_load, on_stack
 from ..jit.structs import PyObject
 from ..jit.system import futex_wait, now
 from ..transport import waiting
 from ..transport.mail import rounds
-from ..transport.mail.state import MISMATCHED, RECEIVES, Request, Requests, office_of
+from ..transport.mail.state import MISMATCHED, RECEIVES, REFUSED, Request, Requests, office_of
 from ..transport.shm.bells import get_drowsy, get_up
 from . import arrivals, queue
 from .addressing import dst_of, src_of, tag_of
@@ -26,6 +26,7 @@ from .call import IN_STEP, MAIL, OPEN, OUTSIDE, Call, Shared, method
 from .transaction import bind, execute, raise_failure
 
 MAX_RECEIVES = 1 << 16
+_REFUSED_RECEIVE = text("a refused irecv")
 _CALL_BYTES = 4096  # about what a posted call holds besides its array
 
 
@@ -76,6 +77,16 @@ def _irecv(call: Call) -> None:
         _add_request(call, target, src, tag, RECEIVES)
 
 
+@compiled
+def _refused(call: Call) -> None:
+    """It takes a bad message's place. For the array, it takes the reason as bytes."""
+    receives, reason = call.method.name == _REFUSED_RECEIVE, call.args[0]
+    peer = src_of(call, call.args[1]) if receives else dst_of(call, call.args[1])
+    traits = REFUSED | (RECEIVES if receives else 0)
+    request = _add_request(call, NO_BUFFER, peer, tag_of(call.args[2], not receives), traits)
+    request.text, request.text_bytes = py.bytes_start(reason), py.bytes_size(reason)
+
+
 @inline
 def _has_engine(shared: Shared) -> bool:
     """A started call that has failed may have left it in any state."""
@@ -108,7 +119,7 @@ def send_at_once(shared: Shared, buffer: Buffer, dst: int, tag: int) -> bool:
 
 @inline
 def _weight_of(request: Request) -> int:
-    return _CALL_BYTES + (0 if request.make_room else request.buffer.size)
+    return _CALL_BYTES + (request.buffer.size if request.buffer and not request.make_room else 0)
 
 
 @inline
@@ -243,6 +254,8 @@ def attend(call: Call) -> None:
 
 ISEND = method("isend", _isend, MAIL, OUTSIDE)  # takes `x, dst, tag`
 IRECV = method("irecv", _irecv, MAIL, OUTSIDE)
+REFUSED_SEND = method("a refused isend", _refused, MAIL, OUTSIDE)
+REFUSED_RECEIVE = method(_REFUSED_RECEIVE.value, _refused, MAIL, OUTSIDE)
 WAIT_ANY = method("wait_any", _wait_any, MAIL)
 WAIT_ALL = method("wait", _wait_all, MAIL)
 POLL = method("done", _poll, MAIL)

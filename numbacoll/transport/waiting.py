@@ -76,7 +76,7 @@ def wait_until(
             waited = moment - idle_since
             if waited >= patience:
                 return False
-            if waited < YIELD_NANOSECONDS:
+            if waited < YIELD_NANOSECONDS and not transport.in_background:
                 yield_core()
             else:
                 moved = _sleep(transport, word, value, setter != NO_RANK, patience - waited, waited)

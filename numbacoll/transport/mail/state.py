@@ -190,6 +190,7 @@ class Office(Struct):
     awaited: Requests
     awaited_count: int
     awaits_any: bool
+    interrupters: Inline[Atomic]  # other threads that want the engine; a wait for requests ends for them
 
 
 @inline
