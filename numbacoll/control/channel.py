@@ -163,6 +163,10 @@ class Channel:
             self.abort(reason)
             raise self.own_failure(reason).error() from None
 
+    def late_ranks(self) -> list[int]:
+        """Those that hold up the present call."""
+        return stall_diagnosis.culprits(self._survey() | {self.rank: self.activity()}, self.rank)
+
     async def _search_for_cycle(self, mine: Activity) -> None:
         async def ask(ranks: list[int]) -> deadlock.Accounts:
             addresses = {rank: self.node.nearest_address(rank) for rank in ranks}
@@ -224,10 +228,7 @@ class Channel:
             and now - since > self.timeout + min(self.rank, 50) * 0.005
             and now - self._asked_at > 3
         ):
-            late = (
-                stall_diagnosis.culprits(self._survey() | {self.rank: self.activity()}, self.rank)
-                or suspects()
-            )
+            late = self.late_ranks() or suspects()
             where = self._where(doing, ",")
             self.liveness.lost.update(late)
             awaited = self.names(late) or "work that every rank has begun"

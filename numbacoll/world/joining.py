@@ -73,6 +73,12 @@ def _interface_address(interface: str) -> str:
         ) from error
 
 
+def where_to_listen(interface: str | None, ports: Any) -> tuple[str | None, range]:
+    """The address, if the user has chosen one, and the ports."""
+    interface = _setting(interface, "INTERFACE")
+    return interface and _interface_address(interface), _ports(ports)
+
+
 def locate(
     tracker: str | None, world_size: Any, rank: Any, job: str | None, token: str | None, timeout: float | None
 ) -> launchers.Meeting:
@@ -114,6 +120,22 @@ def connect(meeting: launchers.Meeting, timeout: float | None) -> Client:
         return Client(meeting.tracker, meeting.token, timeout and min(timeout, _TRACKER_PATIENCE))
 
 
+def assemble(
+    node: Node, options: routing.Options, timeout: float | None, tracker: Client | None = None
+) -> membership.Membership:
+    """Once the node has its place. Without a `tracker`, it must know every member."""
+    channel = Channel(node, timeout)
+    try:
+        return membership.form(channel, options, tracker)
+    except BaseException as error:
+        with contextlib.closing(channel):
+            if not isinstance(error, RendezvousError):  # every rank finds that one for itself
+                channel.give_up(error)
+        if isinstance(error, RankError):
+            raise RendezvousError(f"the world broke up while forming: {error}") from error
+        raise
+
+
 def init(
     tracker: str | None = None,
     *,
@@ -135,8 +157,7 @@ def init(
     """
     system.check()
     options = routing.Options(backend, None if device is None else operator.index(device), bool(exact))
-    port_range, interface = _ports(ports), _setting(interface, "INTERFACE")
-    bind = interface and _interface_address(interface)
+    bind, port_range = where_to_listen(interface, ports)
     meeting = locate(tracker, world_size, rank, job, token, timeout)
     try:
         routing.check(options)
@@ -170,16 +191,7 @@ def init(
             else:
                 node.place(0, 1, b"", {})
             until_placed.pop_all()
-        channel = Channel(node, timeout)
-        cleanup.callback(channel.close)
-        try:
-            member = membership.form(channel, options, client)
-        except BaseException as error:
-            if not isinstance(error, RendezvousError):  # every rank finds that one for itself
-                channel.give_up(error)
-            if isinstance(error, RankError):
-                raise RendezvousError(f"the world broke up while forming: {error}") from error
-            raise
+        member = assemble(node, options, timeout, client)
         cleanup.pop_all()
     cores.share_with([node.members[rank].pid for rank in member.dispatcher.connections.machines.local])
     return Communicator(member)
