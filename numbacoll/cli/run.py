@@ -14,7 +14,7 @@ from numbacoll_tracker import Tracker, sockets
 from numbacoll_tracker.protocol import plain
 
 from .. import errors
-from ..launch import script
+from ..launch import script, torch_variables
 from ..launch.group import MAX_LOCAL_RANKS, Group, describe_exit
 
 # Schedulers send these to warn of a time limit or a pre-emption, and leave their meaning to the job.
@@ -101,7 +101,7 @@ def _attempt(
         with _signals_reaching(group, grace), group:
             for rank, note in notes.items():
                 line = [sys.executable, script.__file__, str(note.fileno()), *command]
-                own = {"NUMBACOLL_RANK": str(rank)}
+                own = {"NUMBACOLL_RANK": str(rank)} | torch_variables.of_rank(rank, rank - ranks[0])
                 group.start(
                     rank, len(ranks), line, {**env, **own}, attached=rank == stdin, pass_fds=[note.fileno()]
                 )
@@ -182,11 +182,13 @@ def run(
                 env = {"NUMBACOLL_TRACKER": tracker}
             else:
                 env = cleanup.enter_context(Tracker()).worker_env()
-            node = 0
+            node, host = 0, "127.0.0.1"
+            port = cleanup.enter_context(torch_variables.reserve_port()).getsockname()[1]
             if tracker and nodes > 1:
-                from ..launch.nodes import node_index  # only now, since it loads the engine
+                from ..launch.nodes import meet_launchers  # only now, since it loads the engine
 
-                node = node_index(tracker, job, nodes, count)
+                node, host, port = meet_launchers(tracker, job, nodes, count, port)
+            env |= torch_variables.of_job(count * nodes, count, host, port)
             ranks = range(node * count, (node + 1) * count)
             for restarts in range(max_restarts + 1):
                 if restarts:

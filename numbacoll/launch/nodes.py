@@ -3,7 +3,9 @@
 import contextlib
 import os
 import socket
+from typing import NamedTuple
 
+from numbacoll_tracker import sockets
 from numbacoll_tracker.membership import Member
 
 from ..control import host
@@ -12,10 +14,23 @@ from ..world import joining
 _PATIENCE = 600.0
 
 
-def node_index(tracker: str, job: str, nodes: int, ranks_each: int) -> int:
+class Place(NamedTuple):
+    node: int
+    first_host: str  # these two are for PyTorch's store
+    first_port: int
+
+
+def meet_launchers(tracker: str, job: str, nodes: int, ranks_each: int, port: int) -> Place:
     """This host's place, in natural order. Launchers that differ in their counts are refused."""
     meeting = joining.locate(tracker, nodes, None, job, None, _PATIENCE)
     with contextlib.closing(joining.connect(meeting, _PATIENCE)) as client, joining.tracker_errors(tracker):
         member = Member(socket.gethostname(), os.getpid(), host.identity(), client.local_host, 0)
         terms = {"job": f"{job}-launchers", "world_size": nodes, "rank": None, "exact": False}
-        return client.join(member, _PATIENCE, backend=f"run -n {ranks_each}", **terms).rank
+        index = client.join(member, _PATIENCE, backend=f"run -n {ranks_each}", **terms).rank
+        if index == 0:
+            own = (
+                "" if sockets.is_loopback(client.local_host) else client.local_host
+            )  # empty beside the tracker
+            client.store("set", "first", value=f"{own} {port}".encode())
+        first_host, first_port = client.get("first", _PATIENCE).decode().split(" ")
+        return Place(index, first_host or client.tracker_host, int(first_port))

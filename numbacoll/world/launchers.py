@@ -82,6 +82,8 @@ def detect() -> Launch | None:
     for launcher, (rank, size, local, names) in _LAUNCHERS.items():
         if launcher == "mpiexec" and local not in env and "SLURM_STEP_NUM_TASKS" in env:
             continue  # srun's own PMI
+        if launcher == "torchrun" and env.get("ROLE_NAME") == "numbacoll":
+            continue  # `numbacoll run` has set them, for PyTorch alone
         if launcher == "srun" and _is_in_sruns_shell():
             continue
         if env.get(rank, "").isdecimal() and env.get(size, "").isdecimal():
