@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[2] / "numbacoll"
 # Each may import from itself and from those before it.
 LAYERS = """
 errors jit numerics arrays kernels control transport algorithms backends fused calls communicator world
-launch bench testing __init__ cli __main__
+pytorch launch bench testing __init__ cli __main__
 """.split()  # noqa: SIM905
 
 

@@ -1,0 +1,227 @@
+"""From the arguments of each of a process group's collectives to one of our calls.
+
+Each takes the group's size first. PyTorch also has short forms, with a tensor for a list of one, and an op
+or a root for the options.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from ..calls import composite, moves, placed, swaps
+
+_OPS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "avg",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "band",
+    ReduceOp.BOR: "bor",
+    ReduceOp.BXOR: "bxor",
+}
+Tensors = tuple[Tensor, ...]
+
+
+class Plan(NamedTuple):
+    results: list[Tensor]
+    call: tuple[Any, ...]  # a method, and its arguments
+    finish: Callable[[], None] | None = None
+    seconds: float | None = None  # in place of the group's timeout
+
+
+def refusal(name: str, error: Exception) -> Plan:
+    """It raises the error, and tells the other ranks."""
+
+    def refuse(turn: object) -> NoReturn:
+        raise error
+
+    return Plan([], (composite.IN_PYTHON, name, refuse))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """A functional collective gives a wrapper, which waits when it is first used."""
+    return tensor if type(tensor) is Tensor or not hasattr(tensor, "trigger_wait") else tensor.trigger_wait()
+
+
+def only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return plain(tensors)
+    if len(tensors) != 1:
+        raise ValueError(f"this call takes one tensor from each rank, not a list of {len(tensors)}")
+    return plain(tensors[0])
+
+
+def _all(tensors: Sequence[Tensor]) -> Tensors:
+    return tuple(map(plain, tensors))
+
+
+def _one_for_each(size: int, tensors: Sequence[Any]) -> Tensors:
+    if len(tensors) == 1 and not isinstance(tensors[0], Tensor):
+        tensors = tensors[0]
+    if len(tensors) != size:
+        raise ValueError(f"the list must have a tensor for each of the {size} ranks, not {len(tensors)}")
+    return _all(tensors)
+
+
+def _pairs(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    if len(outputs) != len(inputs):
+        raise ValueError(f"there are {len(inputs)} inputs, but {len(outputs)} outputs")
+
+
+def _is_even(tensors: Tensors) -> bool:
+    return len({tensor.numel() for tensor in tensors}) == 1
+
+
+def _root(opts: Any) -> Any:
+    return getattr(opts, "rootRank", opts)
+
+
+def _at(size: int, root: Any, tensor: Tensor) -> tuple[Tensor | None, ...]:
+    return tuple(tensor if rank == root else None for rank in range(size))
+
+
+# Reductions
+
+
+def _reduction(opts: Any, outputs: Tensors, inputs: Tensors, call: Callable[..., tuple[Any, ...]]) -> Plan:
+    """`call(op, outputs, inputs)` gives our call."""
+    given = getattr(opts, "reduceOp", opts)
+    kind = getattr(given, "op", given)
+    if kind in _OPS:
+        return Plan(list(outputs), call(_OPS[kind], outputs, inputs))
+    if kind != ReduceOp.PREMUL_SUM:
+        raise ValueError(f"numbacoll has no op {kind}")
+    if not all(tensor.is_floating_point() for tensor in inputs):
+        raise TypeError("PREMUL_SUM needs floating-point tensors")
+    scaled = tuple(_widened(tensor) * given.factor for tensor in inputs)
+    sums = tuple(_widened(tensor).clone() for tensor in outputs)
+
+    def round_once() -> None:
+        for output, total in zip(outputs, sums):
+            output.detach().copy_(total)
+
+    return Plan(list(outputs), call("sum", sums, scaled), round_once)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def allreduce(size: int, tensors: Any, opts: Any = ReduceOp.SUM) -> Plan:
+    x = (only(tensors),)
+    return _reduction(opts, x, x, lambda op, out, x: (placed.ALL_REDUCE, out[0], x[0], op))
+
+
+def allreduce_coalesced(size: int, tensors: Sequence[Tensor], opts: Any = ReduceOp.SUM) -> Plan:
+    xs = _all(tensors)
+    return _reduction(opts, xs, xs, lambda op, out, x: (placed.ALL_REDUCE_MANY, out, x, op))
+
+
+def reduce(size: int, tensors: Any, opts: Any = 0, op: Any = ReduceOp.SUM) -> Plan:
+    x, root = (only(tensors),), _root(opts)
+    how = opts if hasattr(opts, "reduceOp") else op
+    return _reduction(how, x, x, lambda op, out, x: (placed.REDUCE, out[0], x[0], op, root))
+
+
+def reduce_scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = ReduceOp.SUM) -> Plan:
+    parts = _one_for_each(size, inputs)
+    if _is_even(parts):
+        return _reduction(
+            opts, (only(outputs),), parts, lambda op, out, x: (placed.REDUCE_SCATTER, out, (x,), op)
+        )
+    return _reduction(
+        opts, (only(outputs),), parts, lambda op, out, x: (placed.REDUCE_TO_EACH, out[0], x, op)
+    )
+
+
+def reduce_scatter_single(size: int, output: Tensor, input: Tensor, opts: Any = ReduceOp.SUM) -> Plan:
+    return reduce_scatter_single_coalesced(size, [output], [input], opts)
+
+
+def reduce_scatter_single_coalesced(
+    size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = ReduceOp.SUM
+) -> Plan:
+    _pairs(outputs, inputs)
+    return _reduction(
+        opts, _all(outputs), _all(inputs), lambda op, out, x: (placed.REDUCE_SCATTER, out, x, op)
+    )
+
+
+# Moving data
+
+
+def barrier(size: int, opts: Any = None) -> Plan:
+    seconds = opts.timeout.total_seconds() if opts else 0
+    return Plan([], (moves.BARRIER,), seconds=seconds if seconds > 0 else None)
+
+
+def broadcast(size: int, tensors: Any, opts: Any = 0) -> Plan:
+    x = only(tensors)
+    return Plan([x], (placed.BROADCAST, x, _root(opts)))
+
+
+def allgather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> Plan:
+    parts, x = _one_for_each(size, outputs), only(inputs)
+    call = (placed.ALL_GATHER, (parts,), (x,)) if _is_even(parts) else (swaps.ALL_GATHER, parts, (x,) * size)
+    return Plan(list(parts), call)
+
+
+def allgather_coalesced(
+    size: int, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+) -> Plan:
+    """`outputs[rank][i]` gets that rank's `inputs[i]`."""
+    for row in outputs:
+        _pairs(row, inputs)
+    columns = tuple(_one_for_each(size, [row[i] for row in outputs]) for i in range(len(inputs)))
+    if not all(map(_is_even, columns)):
+        raise ValueError("the outputs for one input must have the same size")
+    return Plan([tensor for row in outputs for tensor in row], (placed.ALL_GATHER, columns, _all(inputs)))
+
+
+def all_gather_single(size: int, output: Tensor, input: Tensor, opts: Any = None) -> Plan:
+    return Plan([output], (placed.ALL_GATHER, (plain(output),), (plain(input),)))
+
+
+def all_gather_single_coalesced(
+    size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+) -> Plan:
+    _pairs(outputs, inputs)
+    return Plan(list(outputs), (placed.ALL_GATHER, _all(outputs), _all(inputs)))
+
+
+def gather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = 0) -> Plan:
+    parts, root = _one_for_each(size, outputs) if outputs else (), _root(opts)
+    return Plan(list(parts), (swaps.GATHER, parts, _at(size, root, only(inputs)), root))
+
+
+def scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = 0) -> Plan:
+    parts, root, out = _one_for_each(size, inputs) if inputs else (), _root(opts), only(outputs)
+    return Plan([out], (swaps.SCATTER, _at(size, root, out), parts, root))
+
+
+def alltoall(size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Plan:
+    return Plan(list(outputs), (swaps.ALL_TO_ALL, _one_for_each(size, outputs), _one_for_each(size, inputs)))
+
+
+def _rows(size: int, name: str, tensor: Tensor, given: Sequence[int]) -> tuple[int, ...]:
+    rows = tuple(map(int, given)) or (len(tensor) // size,) * size
+    if len(rows) != size or min(rows) < 0 or sum(rows) != len(tensor):
+        how = f"into {list(rows)} for" if given else "evenly among"
+        raise ValueError(f"the {name}'s {len(tensor)} rows cannot be split {how} {size} ranks")
+    return rows
+
+
+def all_to_all_single(
+    size: int,
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: Sequence[int],
+    input_split_sizes: Sequence[int],
+    opts: Any = None,
+) -> Plan:
+    rows = _rows(size, "output", output, output_split_sizes), _rows(size, "input", input, input_split_sizes)
+    return Plan([output], (swaps.ALL_TO_ALL_ROWS, plain(output), plain(input), *rows))
