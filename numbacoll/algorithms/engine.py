@@ -39,7 +39,6 @@ Values = Array[Inline[Value]]
 class Engine(Transport):
     # The present call
     signature: int  # 0 agrees with none
-    checked: bool
     caller: int  # for whoever runs calls; the engine never reads it
 
     ride_bytes: int

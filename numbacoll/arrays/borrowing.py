@@ -134,7 +134,9 @@ def _export(x: Any, is_tensor: int, address: int) -> Any:
             return _capsule_of(x, None)
         return _capsule_of_cuda_tensor(x, index, buffer) if is_tensor else _capsule_for_cupy(x, index)
     except (BufferError, RuntimeError, ValueError) as error:
-        raise TypeError(f"{Label(buffer)} cannot be used without a copy: {error}") from error
+        is_sparse = "sparse" in str(getattr(x, "layout", ""))
+        reason = "it is sparse; pass its .to_dense()" if is_sparse else error
+        raise TypeError(f"{Label(buffer)} cannot be used without a copy: {reason}") from error
 
 
 @inline

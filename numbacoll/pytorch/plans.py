@@ -13,15 +13,15 @@ from torch.distributed import ReduceOp
 
 from ..calls import composite, moves, placed, swaps
 
-_OPS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "band",
-    ReduceOp.BOR: "bor",
-    ReduceOp.BXOR: "bxor",
+_OPS = {  # by number, since looking an enum up takes half a microsecond
+    ReduceOp.SUM.value: "sum",
+    ReduceOp.AVG.value: "avg",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.BAND.value: "band",
+    ReduceOp.BOR.value: "bor",
+    ReduceOp.BXOR.value: "bxor",
 }
 Tensors = tuple[Tensor, ...]
 
@@ -48,7 +48,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
-    if isinstance(tensors, Tensor):
+    if type(tensors) is not list and isinstance(tensors, Tensor):
         return plain(tensors)
     if len(tensors) != 1:
         raise ValueError(f"this call takes one tensor from each rank, not a list of {len(tensors)}")
@@ -87,14 +87,18 @@ def _at(size: int, root: Any, tensor: Tensor) -> tuple[Tensor | None, ...]:
 # Reductions
 
 
+def _op_in(opts: Any) -> str | None:
+    given = getattr(opts, "reduceOp", opts)
+    return _OPS.get(getattr(given, "op", given).value)
+
+
 def _reduction(opts: Any, outputs: Tensors, inputs: Tensors, call: Callable[..., tuple[Any, ...]]) -> Plan:
     """`call(op, outputs, inputs)` gives our call."""
+    if op := _op_in(opts):
+        return Plan(list(outputs), call(op, outputs, inputs))
     given = getattr(opts, "reduceOp", opts)
-    kind = getattr(given, "op", given)
-    if kind in _OPS:
-        return Plan(list(outputs), call(_OPS[kind], outputs, inputs))
-    if kind != ReduceOp.PREMUL_SUM:
-        raise ValueError(f"numbacoll has no op {kind}")
+    if given != ReduceOp.PREMUL_SUM:
+        raise ValueError(f"numbacoll has no op {getattr(given, 'op', given)}")
     if not all(tensor.is_floating_point() for tensor in inputs):
         raise TypeError("PREMUL_SUM needs floating-point tensors")
     scaled = tuple(_widened(tensor) * given.factor for tensor in inputs)
@@ -112,8 +116,10 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def allreduce(size: int, tensors: Any, opts: Any = ReduceOp.SUM) -> Plan:
-    x = (only(tensors),)
-    return _reduction(opts, x, x, lambda op, out, x: (placed.ALL_REDUCE, out[0], x[0], op))
+    x = only(tensors)
+    if op := _op_in(opts):  # the commonest call is worth a short cut
+        return Plan([x], (placed.ALL_REDUCE, x, x, op))
+    return _reduction(opts, (x,), (x,), lambda op, out, x: (placed.ALL_REDUCE, out[0], x[0], op))
 
 
 def allreduce_coalesced(size: int, tensors: Sequence[Tensor], opts: Any = ReduceOp.SUM) -> Plan:

@@ -178,6 +178,7 @@ class Transport(Struct):
     # Waiting
     has_gil: bool  # see `keeping_gil`
     spins: int  # how often to spin before yielding the core
+    checked: bool  # every rank has entered the present collective
     in_background: bool  # the thread that made the call is computing, and needs the core
     progress: int  # it grows with every sync and byte, which tells a slow call from a stuck one
     last_look: int  # when it looked for signals and news; 0 until the call has read the clock

@@ -61,7 +61,7 @@ def _on_a_gpu():
 
 def bad_arguments(rank, size):
     cases = [
-        (TypeError, "sparse|layout", torch.eye(2).to_sparse(), ReduceOp.SUM),
+        (TypeError, "it is sparse", torch.eye(2).to_sparse(), ReduceOp.SUM),
         (TypeError, "is on cuda:0", _on_a_gpu(), ReduceOp.SUM),
         (TypeError, "needs integers", torch.ones(2), ReduceOp.BAND),
         (TypeError, "needs floats", torch.ones(2, dtype=torch.int64), ReduceOp.AVG),
