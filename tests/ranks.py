@@ -66,9 +66,9 @@ def wait_until(condition, seconds=60):
     return result
 
 
-def command(*args, env=None, **options):
+def command(*args, env=None, prefix=(), **options):
     """Run the `numbacoll` command to its end."""
-    line = [sys.executable, "-m", "numbacoll", *map(str, args)]
+    line = [*prefix, sys.executable, "-m", "numbacoll", *map(str, args)]
     return subprocess.run(
         line, env=os.environ | (env or {}), capture_output=True, text=True, timeout=200, **options
     )
