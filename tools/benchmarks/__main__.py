@@ -2,13 +2,13 @@
 
 import argparse
 
-from . import operations, overheads, speed
+from . import operations, overheads, pytorch, speed
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(speed.allreduce, speed.patterns, speed.programs, overheads.overheads, speed.collectives),
-        *(speed.messages, speed.njit, speed.tcp, speed.crowded, speed.fusion, speed.math),
+        *(speed.messages, speed.njit, pytorch.pytorch, speed.tcp, speed.crowded, speed.fusion, speed.math),
         *(operations.start, operations.failures, operations.tracker),
     )
 }
