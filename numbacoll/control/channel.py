@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import hashlib
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -15,6 +17,7 @@ from ..jit.structs import Atomic, Inline, Struct
 from ..jit.system import SECOND
 from . import deadlock, stall_diagnosis
 from .agreement import Agreement, Decision
+from .job import Job
 from .liveness import Failure, Liveness
 from .node import Node
 from .shortage import Shortage
@@ -50,19 +53,23 @@ def _await_either(first: Future[Any], second: Future[Any], seconds: float | None
 
 
 class Channel:
-    def __init__(self, node: Node, timeout: float | None) -> None:
-        """`node` has its place. Nothing waits for another rank, or serves one, until `connect`."""
-        self.node, self.timeout = node, timeout
+    def __init__(self, node: Node, timeout: float | None, job: Job, label: str = "") -> None:
+        """`node` has its place. Nothing waits for another rank, or serves one, until `connect`.
+
+        The `label` tells it from the job's other communicators; the whole world has none.
+        """
+        self.node, self.timeout, self.job, self.label = node, timeout, job, label
+        self.identity = hashlib.sha256(node.world).hexdigest()[:16]
         self.rank, self.size = node.rank, node.size
         self.standing = Standing.new()
         self.standing.tick.value = TICK_NANOSECONDS
         self.failure_hooks: list[Callable[[], None]] = []
         self.wake: Callable[[], None] = lambda: None  # a call that is asleep
         self.is_replaced = False  # every survivor is in the next world, so none needs a goodbye
-        self.children: list[Channel] = []  # from `split`, until they have closed
+        self.is_succeeded = False  # this rank has its place in that world
         self._is_closing = False
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
-        self.liveness = Liveness(node, self._on_failure)
+        self.liveness = Liveness(node, self._on_failure, self._tell_of)
         self.agreement = Agreement(node, self.liveness)
         self._waiting = Activity(0)
         self._search: Future[None] | None = None
@@ -71,6 +78,10 @@ class Channel:
         self._asked_at = -float("inf")
         self._failed, self._trouble = Future[None](), Future[BaseException]()
         node.handlers["status"], node.on_trouble = self._on_status, self._on_trouble
+        node.handlers["look"], node.look = self._on_look, job.look
+        job.identity = job.identity or self.identity
+        job.channels.append(self)
+        self.after_goodbye.callback(job.channels.remove, self)
 
     def connect(self, complete: bool) -> None:
         """`complete` says that the node knows every member already."""
@@ -92,6 +103,11 @@ class Channel:
         self._failed.set_result(None)
         for hook in self.failure_hooks:
             hook()
+
+    def _tell_of(self, failure: Failure) -> None:
+        if not self.is_succeeded:  # then its other ranks only close it
+            where = f" in {self.label}" * bool(self.label)
+            self.job.tell("failure", f"{failure.kind}{where}: {failure.text}", logging.WARNING)
 
     def check(self) -> None:
         if self.liveness.failure:
@@ -140,19 +156,23 @@ class Channel:
             doing = Activity(self.standing.entered)
         return doing._replace(failure=failure.text if failure else None)
 
+    def is_held_up(self) -> bool:
+        return self.standing.stalled or self._is_closing
+
     async def _on_status(self, peer: Wire, request: Message) -> None:
-        activity = self.activity()
+        activity, held_up = self.activity(), [other for other in self.job.others(self) if other.is_held_up()]
+        for other in held_up:
+            if (doing := other.activity()).call:
+                activity = activity._replace(elsewhere=f"{other.label or 'the world'}, {doing.wait}")
         if request.get("timed_out"):
             self._asked_at = time.monotonic()
-            if activity.call is None and self._is_held_up_in_a_child():  # then a silent rank is to blame
-                activity = activity._replace(call="a communicator from split()")
+            if activity.call is None and held_up:  # then a silent rank is to blame
+                activity = activity._replace(call="another communicator")
         await peer.send(activity._asdict())
 
-    def _is_held_up_in_a_child(self) -> bool:
-        return any(
-            child.standing.stalled or child._is_closing or child._is_held_up_in_a_child()
-            for child in list(self.children)
-        )
+    async def _on_look(self, peer: Wire, request: Message) -> None:
+        with contextlib.suppress(Shortage):  # being looked at fails no job
+            await peer.send(await self.job.look(request))
 
     def _survey(self) -> dict[int, Activity | None]:
         others = {rank: self.node.address(rank) for rank in list(self.node.members) if rank != self.rank}

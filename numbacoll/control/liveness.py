@@ -50,12 +50,15 @@ class Failure(NamedTuple):
 class Liveness:
     """Methods that are not coroutines may be called from any thread."""
 
-    def __init__(self, node: Node, on_failure: Callable[[Failure], None]) -> None:
+    def __init__(
+        self, node: Node, on_failure: Callable[[Failure], None], tell_of: Callable[[Failure], None]
+    ) -> None:
+        """The first is called at once, by any thread; the second on the node's, once the news is out."""
         self.node = node
         self.failure: Failure | None = None
         self.departed: dict[int, int] = {}  # rank -> the collectives that it completed
         self.lost: set[int] = set()  # reported dead, unreachable or late, by any rank
-        self._on_failure = on_failure
+        self._on_failure, self._tell_of = on_failure, tell_of
         self._first = threading.Lock()
         self._peers: dict[Wire, int] = {}
         self._watched: set[int] = set()
@@ -101,11 +104,12 @@ class Liveness:
                 self.failure = failure
                 self._on_failure(failure)
                 with contextlib.suppress(RuntimeError):  # closed meanwhile
-                    self.node.loop.call_soon_threadsafe(self._spread)
+                    self.node.loop.call_soon_threadsafe(self._spread, failure)
             return self.failure
 
-    def _spread(self) -> None:
-        self._tell({"failure": self.failure}, set(self._peers.values()) - self._aware)
+    def _spread(self, failure: Failure) -> None:
+        self._tell({"failure": failure}, set(self._peers.values()) - self._aware)
+        self.node.loop.call_soon(self._tell_of, failure)
 
     def lose(self, rank: int, error: BaseException | None = None) -> Failure:
         self.lost.add(rank)

@@ -18,7 +18,7 @@ from numbacoll_tracker.handshake import Challenger, world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused
 
-from . import host, shortage, wire
+from . import host, shortage, windows, wire
 from .wire import PEER_ERRORS, Wire
 
 T = TypeVar("T")
@@ -51,6 +51,15 @@ class _Loop(asyncio.SelectorEventLoop):
             raise
 
 
+def show(sight: Message) -> windows.Look:
+    """For the window of a node that is in no world yet."""
+
+    async def look(request: Message) -> Message:
+        return sight
+
+    return look
+
+
 class Node:
     def __init__(self, endpoint: Endpoint | None) -> None:
         """With no endpoint, for a world of one, nothing listens."""
@@ -59,6 +68,8 @@ class Node:
         self.members: dict[int, Member] = {}
         self.rank, self.size, self.world, self.key = 0, 1, b"", b""
         self._listeners: list[socket.socket] = []
+        self._window: socket.socket | None = None
+        self.look: Callable[[Message], Awaitable[Message]] = show({})
         self._tasks: set[asyncio.Task[Any]] = set()
         self._strangers, self._is_stopped = 0, False
         # Given what has ended one of its tasks, such as a shortage. No peer is at fault for that.
@@ -76,11 +87,17 @@ class Node:
                 local.bind(local_address(self.member))
                 local.listen(4096)
                 local.setblocking(False)
+                self._window = undo.enter_context(windows.open_one())
             self.loop = undo.enter_context(contextlib.closing(_Loop()))
             self._thread = threading.Thread(target=self._run, name="numbacoll-control", daemon=True)
             undo.callback(self._stop)
             self._thread.start()
+            if self._window:
+                self.loop.call_soon_threadsafe(self._open_window, self._window)
             undo.pop_all()
+
+    def _open_window(self, window: socket.socket) -> None:
+        self.spawn(windows.serve(window, lambda request: self.look(request)))
 
     def place(self, rank: int, size: int, world: bytes, members: dict[int, Member]) -> None:
         self.rank, self.size, self.world = rank, size, world
@@ -164,7 +181,7 @@ class Node:
         self.finish(cancel_all())
         self._stop()
         self.loop.close()
-        for listener in self._listeners:
+        for listener in filter(None, (*self._listeners, self._window)):
             listener.close()
 
     # Serving

@@ -32,6 +32,7 @@ class Activity(NamedTuple):
     needs: Needs | None = None  # None for a collective
     counts: Counts | None = None  # None if the rank may still do something else
     failure: str | None = None
+    elsewhere: str | None = None  # its wait in another communicator of the job
 
     @classmethod
     def parse(cls, reply: Message) -> "Activity":
@@ -41,7 +42,13 @@ class Activity(NamedTuple):
             _table(reply, "needs"),
             _table(reply, "counts", 3),
             field(reply, "failure", str, None),
+            field(reply, "elsewhere", str, None),
         )
+
+    @property
+    def wait(self) -> str:
+        """For one with a `call`."""
+        return str(self.call) if self.needs is not None else f"#{self.entered}: {self.call}"
 
 
 async def survey(

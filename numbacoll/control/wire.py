@@ -93,11 +93,8 @@ async def admit_local(peer: Wire, key: bytes) -> None:
         raise Refused("it belongs to another world")
 
 
-async def _dial_local(address: str, key: bytes, request: Message) -> Wire:
-    """Nobody can listen in on a Unix socket, and the kernel names its user, so no challenge is needed.
-
-    Without those round trips, a world of 128 ranks on two cores forms in three quarters of the time.
-    """
+async def connect_locally(address: str, *messages: Message) -> Wire:
+    """To a process of the same user, which then gets the messages."""
     with shortage.told_apart():
         wire = Wire(socket.socket(socket.AF_UNIX))
     try:
@@ -107,11 +104,19 @@ async def _dial_local(address: str, key: bytes, request: Message) -> Wire:
         if error:
             raise OSError(error, os.strerror(error))
         check_same_user(wire.sock)
-        await wire.send({"pass": _pass_for(address, key)}, request)
+        await wire.send(*messages)
         return wire
     except BaseException:
         wire.close()
         raise
+
+
+async def _dial_local(address: str, key: bytes, request: Message) -> Wire:
+    """Nobody can listen in on a Unix socket, and the kernel names its user, so no challenge is needed.
+
+    Without those round trips, a world of 128 ranks on two cores forms in three quarters of the time.
+    """
+    return await connect_locally(address, {"pass": _pass_for(address, key)}, request)
 
 
 async def dial(

@@ -279,3 +279,8 @@ def address_of_interface(name: str) -> str:
     with socket.socket() as probe:
         reply = fcntl.ioctl(probe, _INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
     return socket.inet_ntoa(reply[20:24])
+
+
+def unix_sockets() -> str:
+    """A line for each in this network namespace, which ends in its name."""
+    return Path("/proc/net/unix").read_text(errors="replace")

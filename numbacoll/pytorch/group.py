@@ -13,6 +13,8 @@ from torch.autograd import profiler
 
 from .. import errors
 from ..calls.addressing import ANY
+from ..communicator import Communicator
+from ..control.job import Job
 from . import meeting, plans
 from .failures import Identity
 from .messages import Messages
@@ -47,15 +49,25 @@ def _collective(name: str, planner: Callable[..., plans.Plan]) -> Callable[..., 
 
 
 class Group(dist.ProcessGroup):
+    _comms: tuple[Communicator, Communicator]  # for collectives, and for messages
+
     def __init__(self, settings: Any) -> None:
         super().__init__(settings.group_rank, settings.group_size)
         self._size, self._store, self._name, self._description = settings.group_size, settings.store, "", ""
         identity = Identity(settings.group_id, settings.global_ranks_in_group or list(range(self._size)))
+        world = dist.group.WORLD
+        job = world._comms[0]._channel.job if isinstance(world, Group) else Job("torch.distributed")
+        label = f"group {identity.name}" if job.identity else ""
         try:
             with contextlib.ExitStack() as undo:
                 timeout = settings.timeout.total_seconds()
-                comm = undo.enter_context(meeting.join(self._store, settings.group_rank, identity, timeout))
-                self._comms = comm, undo.enter_context(comm.split(0))
+                comm = meeting.join(self._store, settings.group_rank, identity, timeout, job, label)
+                undo.enter_context(comm)
+                posted = comm._membership.split(
+                    0, None, Communicator, f"the messages of group {identity.name}"
+                )
+                assert posted
+                self._comms = comm, undo.enter_context(posted)
                 self._line = Line(comm._dispatcher, identity)
                 undo.callback(self._line.close)
                 self._messages = Messages(self._comms[1], identity)

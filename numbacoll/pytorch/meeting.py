@@ -21,6 +21,8 @@ from numbacoll_tracker.release import __version__
 from ..backends.routing import Options
 from ..communicator import Communicator
 from ..control import host
+from ..control.channel import Channel
+from ..control.job import Job
 from ..control.node import Endpoint, Node
 from ..errors import RendezvousError
 from ..jit import system
@@ -123,7 +125,9 @@ def _address_for(rank: int, hellos: list[_Hello]) -> str:
     return _route_to(beacon)
 
 
-def join(store: dist.Store, rank: int, identity: Identity, timeout: float) -> Communicator:
+def join(
+    store: dist.Store, rank: int, identity: Identity, timeout: float, job: Job, label: str
+) -> Communicator:
     system.check()
     size, token = len(identity.ranks), os.environ.get("NUMBACOLL_TOKEN", "")
     interface = (
@@ -162,4 +166,4 @@ def join(store: dist.Store, rank: int, identity: Identity, timeout: float) -> Co
         assert node
         node.place(rank, size, rounds.world, dict(enumerate(map(Member.parse, members))))
         until_placed.pop_all()
-    return Communicator(joining.assemble(node, Options("auto", None, False), timeout))
+    return Communicator(joining.assemble(Channel(node, timeout, job, label), Options("auto", None, False)))

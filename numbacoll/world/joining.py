@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import logging
 import math
 import operator
 import os
@@ -19,14 +18,13 @@ from numbacoll_tracker.protocol import MAX_WORLD, ProtocolError, Refused
 from ..backends import routing
 from ..communicator import Communicator
 from ..control.channel import Channel
-from ..control.node import Endpoint, Node
+from ..control.job import Job, log
+from ..control.node import Endpoint, Node, show
 from ..errors import Error, RankError, RendezvousError
 from ..jit import system
 from ..jit.functions import load_early
 from ..kernels.cpu import cores
 from . import launchers, membership
-
-log = logging.getLogger("numbacoll")
 
 _TRACKER_PATIENCE = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
 
@@ -121,12 +119,11 @@ def connect(meeting: launchers.Meeting, timeout: float | None) -> Client:
 
 
 def assemble(
-    node: Node, options: routing.Options, timeout: float | None, tracker: Client | None = None
+    channel: Channel, options: routing.Options, tracker: Client | None = None
 ) -> membership.Membership:
-    """Once the node has its place. Without a `tracker`, it must know every member."""
-    channel = Channel(node, timeout)
+    """Without a `tracker`, the channel's node must know every member."""
     try:
-        return membership.form(channel, options, tracker)
+        member = membership.form(channel, options, tracker)
     except BaseException as error:
         with contextlib.closing(channel):
             if not isinstance(error, RendezvousError):  # every rank finds that one for itself
@@ -134,6 +131,9 @@ def assemble(
         if isinstance(error, RankError):
             raise RendezvousError(f"the world broke up while forming: {error}") from error
         raise
+    where = f" {channel.label}" * bool(channel.label)
+    channel.job.tell("join", f"joined{where} as {channel.node.name(channel.rank)} of {channel.size}")
+    return member
 
 
 def init(
@@ -187,11 +187,14 @@ def init(
             if client:
                 left = timeout and max(timeout - (time.monotonic() - began), 0.01)
                 terms = {"job": meeting.job, "world_size": meeting.world_size, "rank": meeting.rank}
+                node.look = show(
+                    {"state": "forming", "tracker": meeting.tracker, "member": node.member, **terms}
+                )
                 node.place(*client.join(node.member, left, backend=backend, exact=options.exact, **terms))
             else:
-                node.place(0, 1, b"", {})
+                node.place(0, 1, os.urandom(16), {})
             until_placed.pop_all()
-        member = assemble(node, options, timeout, client)
+        member = assemble(Channel(node, timeout, Job(str(meeting.job))), options, client)
         cleanup.pop_all()
     cores.share_with([node.members[rank].pid for rank in member.dispatcher.connections.machines.local])
     return Communicator(member)

@@ -35,8 +35,8 @@ class Membership:
     parent_ranks: list[int] | None = None
     shrinking: "Shrinking | None" = None
 
-    def split(self, color: Any, key: Any, wrap: Callable[["Membership"], T]) -> T | None:
-        return _split(self, color, key, wrap)
+    def split(self, color: Any, key: Any, wrap: Callable[["Membership"], T], label: str = "") -> T | None:
+        return _split(self, color, key, wrap, label)
 
     def shrink(self, min_size: int) -> "Membership":
         self.shrinking = self.shrinking or Shrinking(self)
@@ -85,10 +85,10 @@ def form(
     return Membership(channel, dispatcher, options, tracker)
 
 
-def _channel(node: Node, rank: int, decision: Decision, timeout: float | None) -> Channel:
+def _channel(node: Node, rank: int, decision: Decision, parent: Channel, label: str) -> Channel:
     ranks = list(decision.members)
     node.place(ranks.index(rank), len(ranks), decision.world, dict(enumerate(decision.members.values())))
-    return Channel(node, timeout)
+    return Channel(node, parent.timeout, parent.job, label)
 
 
 def _renumbered(
@@ -109,7 +109,7 @@ def _place(color: Any, key: Any, rank: int) -> tuple[int, int] | None:
         raise TypeError(f"color and key must be integers or None, not {color!r} and {key!r}") from None
 
 
-def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership], T]) -> T | None:
+def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership], T], label: str) -> T | None:
     """One `try` reaches to the end, so that no exception leaves a world that its rank knows nothing of."""
     rank, nodes = parent.channel.rank, list[Node]()
     entries = channel = membership = None
@@ -126,9 +126,9 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
         places = [(place[1], r) for r, (place, *_) in enumerate(entries) if place and place[0] == color]
         ranks = [r for _, r in sorted(places)]
         decision = Decision(entries[ranks[0]][2], {r: Member.parse(entries[r][1]) for r in ranks})
-        channel = _channel(nodes[0], rank, decision, parent.channel.timeout)
-        parent.channel.children.append(channel)
-        channel.after_goodbye.callback(parent.channel.children.remove, channel)
+        own = f"split #{parent.channel.standing.entered} (color {operator.index(color)})"
+        label = label or " of ".join(filter(None, (own, parent.channel.label)))
+        channel = _channel(nodes[0], rank, decision, parent.channel, label)
         membership = replace(form(channel, parent.options, parent=parent), parent_ranks=ranks)
         return wrap(membership)
     except BaseException as error:
@@ -182,7 +182,8 @@ class Shrinking:
                 gone = sorted(set(range(parent.channel.size)) - set(ranks))
                 text = f"fewer than min_size={min_size} ranks are left without {parent.channel.names(gone)}"
                 raise errors.RankFailedError(text, gone)
-            channel = _channel(node, self._channel.rank, decision, parent.channel.timeout)
+            channel = _channel(node, self._channel.rank, decision, parent.channel, parent.channel.label)
+            self._channel.is_succeeded = True
             self._channel, self._ranks, self._node = channel, ranks, None
             self._passed.append(channel)
             try:
@@ -199,6 +200,10 @@ class Shrinking:
             tracker, parent.tracker = parent.tracker, None
             if tracker:
                 tracker.moved(channel.rank, channel.size, node.world, node.member)
+            gone = sorted(set(range(parent.channel.size)) - set(ranks))
+            channel.job.tell(
+                "shrink", f"rank {parent.channel.rank} is now rank {channel.rank} of {channel.size}"
+            )
             return replace(membership, tracker=tracker, parent_ranks=ranks)
 
     def _for_caller(self, parent: Channel, error: errors.RankError) -> errors.RankError:
