@@ -24,6 +24,7 @@ RANKS = ["-m", "numbacoll", "run", "-n", "2"]
 WAYS = {
     "": RANKS,
     "gpu": RANKS,
+    "torch": RANKS,
     "restarts": [*RANKS, "--max-restarts", "1"],
     "pytest": ["-m", "pytest"],
     "python": [],
@@ -37,7 +38,7 @@ def test_a_block_runs(request, tmp_path, how, code):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0"}
     if how == "gpu":
         env["PYTHONPATH"] = str(ROOT / "tests" / "doubles")
-    prefix = request.getfixturevalue("make_hosts")(1).prefix(0) if how == "cluster" else []
+    prefix = request.getfixturevalue("make_hosts")(1).prefix(0) if how in ("cluster", "torch") else []
     line = [*prefix, sys.executable, *WAYS[how], "block.py"]
     result = subprocess.run(line, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
