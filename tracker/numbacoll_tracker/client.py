@@ -1,6 +1,7 @@
 """A blocking connection to a tracker."""
 
 import contextlib
+import select
 import socket
 import sys
 import threading
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 
 from . import protocol, sockets
 from .handshake import Responder
-from .membership import Member
+from .membership import Member, Newcomer
 from .protocol import Message, ProtocolError, Refused, accepted, field
 from .release import UNSTATED, __version__
 from .store import check_entry
 
 REPLY_SECONDS = 30.0  # for an answer that depends on the tracker alone
+_LIST_SECONDS = 1.0  # for the list of newcomers, which a tracker sends to a new rank 0 at once
 QUIET_SECONDS, REMINDER_SECONDS = 10.0, 60.0  # before a wait first says for whom, and then again
 
 
@@ -51,6 +53,8 @@ class Client:
         target = sockets.parse_address(address)
         deadline = time.monotonic() + (float("inf") if patience is None else patience)
         self._lock = threading.Lock()
+        self._newcomers: list[Newcomer] = []
+        self._is_list_due = self._is_lost = False
         pause, reminder = 0.01, Reminder()
         while True:
             try:
@@ -83,6 +87,9 @@ class Client:
             self._reader.limit = protocol.MAX_FRAME
             self.wildcard: str | None = field(welcome, "wildcard", str, None)
             self._is_recent = "release" in welcome  # or else it is of the first release
+            self._knows_elastic = "elastic" in welcome
+            self._news = select.poll()
+            self._news.register(self._sock, select.POLLIN)
             self.local_host = sockets.unmapped(self._sock.getsockname()[0])
             self.tracker_host = sockets.unmapped(self._sock.getpeername()[0])
         except BaseException:
@@ -128,11 +135,23 @@ class Client:
         return message
 
     def join(self, member: Member, timeout: float | None, backend: str, **terms: Any) -> Place:
+        place = self.join_or_wait(member, timeout, backend, **terms)
+        if not isinstance(place, Place):
+            raise ProtocolError("the tracker gave no place")
+        return place
+
+    def join_or_wait(
+        self, member: Member, timeout: float | None, backend: str, **terms: Any
+    ) -> Place | bytes:
+        """If the job is elastic and running already, it gives a newcomer's ticket."""
+        if terms.get("elastic") and not self._knows_elastic:
+            raise Refused(f"it is too old for elastic jobs; start one of release {__version__}")
         if not self._is_recent:  # it compares no releases, but does quote back ends that differ
             backend += f" in release {__version__}, where one that names none is in {UNSTATED}"
         self.send({"op": "join", "member": member, "release": __version__, "backend": backend, **terms})
         reply = self._await_place(timeout)
-        accepted(reply)
+        if "ticket" in accepted(reply):
+            return field(reply, "ticket", bytes)
         try:
             near = {int(rank): Member.parse(fields) for rank, fields in field(reply, "neighbours", list)}
         except (TypeError, ValueError) as error:
@@ -142,11 +161,33 @@ class Client:
         )
 
     def moved(self, rank: int, world_size: int, world: bytes, member: Member) -> None:
-        """Only `status` needs this news, so a tracker that is gone does not matter."""
+        """Only `status` and growing need this news, so a tracker that is gone does not matter."""
+        self._is_list_due = rank == 0
         with contextlib.suppress(OSError):
             self.send(
                 {"op": "moved", "rank": rank, "world_size": world_size, "world": world, "member": member}
             )
+
+    def check_ticket(self) -> None:
+        """Raise if it is void, since the job or the tracker has ended. It does not wait."""
+        with contextlib.suppress(BlockingIOError):
+            accepted(self._receive(0))
+
+    def newcomers(self) -> list[Newcomer]:
+        """For rank 0 of an elastic job, whom the tracker keeps informed. None once the tracker is gone."""
+        if not self._is_lost and (self._is_list_due or self._news.poll(0)):
+            patience, self._is_list_due = _LIST_SECONDS * self._is_list_due, False
+            try:
+                while True:
+                    self._newcomers = list(
+                        map(Newcomer.parse, field(self._receive(patience), "newcomers", list))
+                    )
+                    patience = 0
+            except (BlockingIOError, TimeoutError):
+                self._sock.settimeout(_LIST_SECONDS)  # for `moved`
+            except (OSError, ProtocolError):
+                self._newcomers, self._is_lost = [], True
+        return self._newcomers
 
     def status(self) -> list[Message]:
         return field(self._ask({"op": "status"}), "jobs", list)

@@ -31,6 +31,19 @@ class Member(NamedTuple):
         return f"{plain(self.hostname)}, pid {self.pid}"
 
 
+class Newcomer(NamedTuple):
+    """A worker that waits to be let into an elastic job. Its `ticket` stands in for a world's id."""
+
+    ticket: bytes
+    member: Member
+
+    @classmethod
+    def parse(cls, fields: Any) -> "Newcomer":
+        if not isinstance(fields, list) or list(map(type, fields)) != [bytes, list]:
+            raise ProtocolError("malformed newcomer")
+        return cls(fields[0], Member.parse(fields[1]))
+
+
 class Terms(NamedTuple):
     """What all workers of a job must agree on."""
 
@@ -39,10 +52,27 @@ class Terms(NamedTuple):
     backend: str
     exact: bool
     ranks_given: bool
+    elastic: bool = False
 
 
 class Conflict(Refused):
     """The workers of a job disagree, so none of them can go on."""
+
+
+def _difference(job: str, name: str, ours: Any, first: object, theirs: Any, member: Member) -> str:
+    if name == "ranks_given":
+        return f"workers of job {job!r} mix given and omitted ranks ({first}; {member})"
+    remedy = "; install the same numbacoll everywhere" * (name == "release")
+    return f"workers of job {job!r} differ in {name}: {ours!r} ({first}) and {theirs!r} ({member}){remedy}"
+
+
+def check_newcomer(job: str, terms: Terms, member: Member, theirs: Terms) -> None:
+    """To an elastic job that is running on these `terms`. Its rank and world size do not matter."""
+    if not theirs.elastic:
+        raise Refused(f"the name {job!r} is taken by an elastic job; pass elastic=True, or another job=")
+    for name in ("release", "backend", "exact"):
+        if (ours := getattr(terms, name)) != (other := getattr(theirs, name)):
+            raise Refused(_difference(job, name, ours, "the running ranks", other, member))
 
 
 def neighbours(rank: int, size: int) -> list[int]:
@@ -78,15 +108,7 @@ class Gathering:
         for name, ours, theirs in zip(Terms._fields, self.terms, terms):
             if ours != theirs:
                 first = next(iter(self.members.values()))
-                if name == "ranks_given":
-                    raise Conflict(
-                        f"workers of job {self.job!r} mix given and omitted ranks ({first}; {member})"
-                    )
-                raise Conflict(
-                    f"workers of job {self.job!r} differ in {name}: "
-                    f"{ours!r} ({first}) and {theirs!r} ({member})"
-                    + ("; install the same numbacoll everywhere" if name == "release" else "")
-                )
+                raise Conflict(_difference(self.job, name, ours, first, theirs, member))
         if rank is not None:
             if rank in self._holders:
                 raise Refused(f"rank {rank} of job {self.job!r} is taken ({self._holders[rank]})")

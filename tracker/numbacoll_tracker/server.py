@@ -1,6 +1,7 @@
 """The tracker's asyncio server: one `Session` per connection, over the jobs in a `Registry`."""
 
 import asyncio
+import collections
 import logging
 import os
 import resource
@@ -11,7 +12,7 @@ from typing import Any
 
 from . import protocol, sockets
 from .handshake import Challenger
-from .membership import DEFAULT_JOB, Conflict, Gathering, Member, Terms, neighbours
+from .membership import DEFAULT_JOB, Conflict, Gathering, Member, Newcomer, Terms, check_newcomer, neighbours
 from .protocol import Message, ProtocolError, Refused
 from .protocol import field as get
 from .release import UNSTATED, __version__
@@ -21,6 +22,8 @@ log = logging.getLogger("numbacoll_tracker")
 
 MAX_STRANGERS = 16_384  # connections that have not proved the token yet
 GREETING_SECONDS = 10.0
+MAX_NEWCOMERS = 1024  # that wait for one job
+_REMEMBERED = 1024  # names of elastic jobs that have ended
 
 
 @dataclass(eq=False)
@@ -29,8 +32,16 @@ class World:
 
     job: str
     size: int
+    terms: Terms
     store: Store = field(default_factory=Store)
     workers: dict["Session", Message] = field(default_factory=dict)
+    newcomers: dict["Session", Newcomer] = field(default_factory=dict)
+
+    def tell_of_newcomers(self) -> None:
+        """Rank 0 lets them in. A silent worker may have had that rank before."""
+        for session, place in self.workers.items():
+            if place["rank"] == 0:
+                session.tell_of_newcomers()
 
 
 class Registry:
@@ -41,6 +52,8 @@ class Registry:
         self.wildcard = host if sockets.is_wildcard(host) else None
         self.forming: dict[str, Gathering] = {}
         self.worlds: set[World] = set()
+        self.elastic: dict[str, World] = {}  # their names stay taken
+        self.ended: collections.deque[str] = collections.deque(maxlen=_REMEMBERED)
         self.sessions: set[Session] = set()
         self.strangers = 0
         # Strangers never get the last quarter of the descriptors.
@@ -51,8 +64,10 @@ class Registry:
     def launch(self, gathering: Gathering) -> None:
         del self.forming[gathering.job]
         order = gathering.order()
-        world, identity = World(gathering.job, len(order)), os.urandom(16)
+        world, identity = World(gathering.job, len(order), gathering.terms), os.urandom(16)
         self.worlds.add(world)
+        if world.terms.elastic:
+            self.elastic[world.job] = world
         self.finished.clear()
         for rank, session in enumerate(order):
             session.gathering, session.world = None, world
@@ -60,6 +75,19 @@ class Registry:
             near = [[peer, gathering.members[order[peer]]] for peer in neighbours(rank, world.size)]
             session.send({"rank": rank, "world_size": world.size, "world": identity, "neighbours": near})
         log.info("job %r started with %d ranks", world.job, world.size)
+
+    def end(self, world: World) -> None:
+        self.worlds.remove(world)
+        log.info("job %r ended", world.job)
+        if world.terms.elastic:
+            del self.elastic[world.job]
+            self.ended.append(world.job)
+        for session in world.newcomers:
+            session.awaits = None
+            session.send({"error": f"job {world.job!r} has ended"})
+            session.transport.close()
+        if not self.worlds:
+            self.finished.set()
 
     def describe(self) -> list[Message]:
         forming = [
@@ -72,7 +100,13 @@ class Registry:
             for g in self.forming.values()
         ]
         return forming + [
-            {"job": w.job, "world_size": w.size, "state": "running", "workers": list(w.workers.values())}
+            {
+                "job": w.job,
+                "world_size": w.size,
+                "state": "running",
+                "workers": list(w.workers.values()),
+                "newcomers": [newcomer.member for newcomer in w.newcomers.values()],
+            }
             for w in self.worlds
         ]
 
@@ -84,11 +118,12 @@ class Session(asyncio.Protocol):
         self.registry = registry
         self.gathering: Gathering | None = None
         self.world: World | None = None
+        self.awaits: World | None = None  # as a newcomer
         self._reader = protocol.FrameReader(protocol.MAX_GREETING)
         self._challenger: Challenger | None = None  # set while the peer is a stranger
         self._timer: asyncio.TimerHandle | None = None
         self._awaited: str | None = None
-        self._paused = False
+        self._paused = self._is_owed_newcomers = False
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
@@ -113,10 +148,7 @@ class Session(asyncio.Protocol):
         if world := self.world:
             del world.workers[self]
             if not world.workers:
-                self.registry.worlds.remove(world)
-                log.info("job %r ended", world.job)
-                if not self.registry.worlds:
-                    self.registry.finished.set()
+                self.registry.end(world)
 
     # A peer that asks without reading the answers is not served, so its backlog stays bounded.
     def pause_writing(self) -> None:
@@ -126,7 +158,14 @@ class Session(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._paused = False
         self.transport.resume_reading()
+        if self._is_owed_newcomers:
+            self.tell_of_newcomers()
         self.data_received(b"")
+
+    def tell_of_newcomers(self) -> None:
+        self._is_owed_newcomers = self._paused
+        if not self._paused:
+            self.send({"newcomers": list(self._joined().newcomers.values())})
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
@@ -136,7 +175,8 @@ class Session(asyncio.Protocol):
                     proof = self._challenger.verify(self.registry.key, "tracker", message)
                     self._end_greeting()
                     self._reader.limit = protocol.MAX_REQUEST
-                    self.send(proof | {"wildcard": self.registry.wildcard, "release": __version__})
+                    about = {"wildcard": self.registry.wildcard, "release": __version__, "elastic": True}
+                    self.send(proof | about)
                 else:
                     self._serve(message)
         except (ProtocolError, Refused) as error:
@@ -170,21 +210,46 @@ class Session(asyncio.Protocol):
             gathering.remove(self)
             if not gathering.members:
                 del self.registry.forming[gathering.job]
+        if world := self.awaits:
+            self.awaits = None
+            del world.newcomers[self]
+            world.tell_of_newcomers()
 
     def _on_join(self, request: Message) -> None:
-        if self.gathering or self.world:
+        if self.gathering or self.world or self.awaits:
             raise ProtocolError("a connection joins once")
         job, rank = get(request, "job", str), get(request, "rank", int, None)
-        size, default = get(request, "world_size", int, None), self.registry.world_size
+        size, member = get(request, "world_size", int, None), Member.parse(request.get("member"))
+        release, backend = get(request, "release", str, None) or UNSTATED, get(request, "backend", str)
+        exact, elastic = get(request, "exact", bool), bool(get(request, "elastic", bool, None))
+        terms = Terms(release, size or 0, backend, exact, rank is not None, elastic)
+        if world := self.registry.elastic.get(job):
+            self._line_up(world, member, terms)
+        elif request.get("replaces") and job in self.registry.ended and job not in self.registry.forming:
+            raise Refused(f"job {job!r} has ended")
+        else:
+            self._gather(job, member, terms._replace(world_size=self._size_of(job, size)), rank)
+
+    def _size_of(self, job: str, size: int | None) -> int:
+        default = self.registry.world_size
         if size is None and (size := default) is None:
             raise Refused("world_size is needed: neither this worker nor the tracker was given one")
         if job == DEFAULT_JOB and default not in (None, size):
             raise Refused(f"world_size is {size} here, but the tracker was started for {default}")
-        release, backend = get(request, "release", str, None) or UNSTATED, get(request, "backend", str)
-        terms = Terms(release, size, backend, get(request, "exact", bool), rank is not None)
+        return size
+
+    def _line_up(self, world: World, member: Member, terms: Terms) -> None:
+        check_newcomer(world.job, world.terms, member, terms)
+        if len(world.newcomers) >= MAX_NEWCOMERS:
+            raise Refused(f"{MAX_NEWCOMERS} newcomers wait for job {world.job!r}, which is the limit")
+        self.awaits, world.newcomers[self] = world, Newcomer(os.urandom(16), member)
+        world.tell_of_newcomers()
+        self.send({"ticket": world.newcomers[self].ticket})
+
+    def _gather(self, job: str, member: Member, terms: Terms, rank: int | None) -> None:
         gathering = self.registry.forming.get(job) or Gathering(job, terms)
         try:
-            gathering.add(self, Member.parse(request.get("member")), terms, rank)
+            gathering.add(self, member, terms, rank)
         except Conflict as conflict:
             for session in list(gathering.members):
                 session._withdraw()
@@ -206,14 +271,17 @@ class Session(asyncio.Protocol):
             self._withdraw()
 
     def _on_moved(self, request: Message) -> None:
-        """The worker has a new place after `shrink`; `status` should look for it there."""
-        world = self._joined()
-        world.size = get(request, "world_size", int)
+        """The worker has a new place after `shrink` or `grow`. A newcomer has its first."""
+        world, size = self.awaits or self._joined(), get(request, "world_size", int)
         world.workers[self] = {
             "rank": get(request, "rank", int),
             "world": get(request, "world", bytes)[:16],
             "member": Member.parse(request.get("member")),
         }
+        self.world, world.size = world, size
+        self._withdraw()
+        if world.terms.elastic and request["rank"] == 0:
+            self.tell_of_newcomers()
 
     def _on_status(self, request: Message) -> None:
         self.send({"jobs": self.registry.describe()})
