@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .launch.processes import spawn
     from .numerics.ops import reducer
     from .transport.mail.post import Envelope
+    from .world.elastic import elastic
     from .world.joining import init
 
 # They are imported when the first is used, since launchers and Numba import this package and need none.
@@ -41,6 +42,7 @@ _MODULES = {
     "fused.custom": ["elementwise"],
     "launch.processes": ["spawn"],
     "numerics.ops": ["reducer"],
+    "world.elastic": ["elastic"],
     "world.joining": ["init"],
 }
 
@@ -62,6 +64,7 @@ __all__ = [
     "RendezvousError",
     "bfloat16",
     "decay_add",
+    "elastic",
     "elementwise",
     "floor_divide",
     "init",

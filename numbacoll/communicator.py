@@ -38,17 +38,19 @@ class _Membership(Protocol):
     """A rank's place in a world, as `world.membership` makes it."""
 
     dispatcher: Dispatcher
-    parent_ranks: list[int] | None
+    parent_ranks: list[Any] | None
 
     def split(self, color: Any, key: Any, wrap: Callable[[Self], T], label: str = ...) -> T | None: ...
 
     def shrink(self, min_size: int) -> Self: ...
 
+    def grow(self, max_size: Any) -> Self: ...
+
     def close(self) -> None: ...
 
 
 class Communicator:
-    """One rank's end of a world. `init`, `split` and `shrink` make them.
+    """One rank's end of a world. `init`, `split`, `shrink` and `grow` make them.
 
     Every collective waits for all ranks, and returns the array that it wrote.
     """
@@ -57,8 +59,8 @@ class Communicator:
     world_size: int
     local_rank: int
     """This rank's index among those of its host."""
-    parent_ranks: list[int] | None
-    """After `split` or `shrink`: for each rank, the rank that it had before."""
+    parent_ranks: list[Any] | None
+    """After `split`, `shrink` or `grow`: for each rank, the rank that it had before; None for a newcomer."""
 
     def __init__(self, membership: _Membership) -> None:
         self._membership, self._dispatcher = membership, membership.dispatcher
@@ -318,8 +320,18 @@ class Communicator:
         if min_size is not None and not 1 <= operator.index(min_size) <= self.world_size:
             raise ValueError(f"min_size must be from 1 to {self.world_size}, not {min_size}")
         self._dispatcher.background.failure_is_known = True
-        least = min_size or self.world_size // 2 + 1
-        membership = self._dispatcher.locally("shrink", lambda: self._membership.shrink(least))
+        return self._followed_by(self._membership.shrink(min_size or self.world_size // 2 + 1))
+
+    def grow(self, *, max_size: int | None = None) -> "Communicator":
+        """Collective. Let in the newcomers that wait for an elastic job, up to `max_size` ranks in all.
+
+        If there are none, it gives this communicator. Otherwise it closes it, and gives a new one.
+        """
+        return self._followed_by(self._membership.grow(max_size))
+
+    def _followed_by(self, membership: _Membership) -> "Communicator":
+        if membership is self._membership:
+            return self
         try:
             self.close()
             return Communicator(membership)

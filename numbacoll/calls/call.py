@@ -1,6 +1,7 @@
 """`Call`: the one object that a method's arguments bind to, and what a communicator's calls share."""
 
 import operator
+import sys
 from typing import Any, NoReturn
 
 from ..algorithms.engine import Engine
@@ -14,6 +15,7 @@ from ..jit.intrinsics import mix, on_stack
 from ..jit.structs import Atomic, Inline, PyObject, Struct
 from ..kernels.cpu.reductions import Op, op_of
 from ..numerics import ops
+from ..tracing.events import Lane
 from ..transport.state import Bell
 
 # What a method is to the other ranks. None of them is waiting for a call that only looks after the MAIL.
@@ -32,7 +34,7 @@ OUTSIDE = "; call it outside the record() block"
 
 
 class Method(Struct):
-    name: PyObject
+    name: PyObject  # interned
     signature: int
     scope: int
     binder: PyObject  # the compiled `bind(call)`
@@ -70,6 +72,13 @@ class Shared(Struct):
     has_backend: bool  # another library takes the host's arrays too
     has_unreported: bool  # a started call failed, and nobody has been told
     queue: Inline[Queue]
+
+    # While there is a trace: the addresses of what `tracing` has for each door
+    trace_python: int
+    trace_queue: int
+    trace_njit: int
+    lane: Lane  # for the holder
+    background_lane: Lane  # for the queue's runner
 
     # Messages that have been posted, and not waited for
     mailroom: PyObject
@@ -125,7 +134,7 @@ def method(
     """What a door takes as its first argument."""
     record = Method.new()
     record.name, record.binder, record.not_recordable = (
-        PyObject(linker.keep_for_ever(thing)) for thing in (name, binder, not_recordable)
+        PyObject(linker.keep_for_ever(thing)) for thing in (sys.intern(name), binder, not_recordable)
     )
     record.signature, record.scope = ops.signature(name), scope
     linker.keep_for_ever(record)

@@ -18,9 +18,10 @@ from ..control.shortage import is_shortage
 from ..fused import recording
 from ..jit.structs import PyObject
 from ..numerics.ops import signature
+from ..tracing.recorder import OwnedLane
 from ..transport.connections import Connections
 from ..transport.shm import abandonment
-from . import composite, descriptions, doors, handles, messages, mismatch, objects, posting, queue
+from . import composite, descriptions, doors, handles, messages, mismatch, objects, posting, queue, tracing
 from .background import Background, Handle
 from .call import BINDING, COLLECTIVE, IN_STEP, MESSAGE, OPEN, OUTSIDE, POSTED, STARTED, Call, Shared
 from .mailroom import Mailroom
@@ -77,6 +78,10 @@ class Dispatcher:
         self.communicator: Callable[[], object] = lambda: None  # a weak reference; see `lifetime`
         connections.describe_call, connections.caller_is_waiting = self.describe_call, self._caller_is_waiting
         _dispatchers.add(self)
+
+    def trace_into(self, lanes: list[OwnedLane]) -> None:
+        self._lanes = lanes  # the call that closes them still writes there
+        tracing.switch_on(self.shared, *(owned.lane for owned in lanes))
 
     # Making calls
 

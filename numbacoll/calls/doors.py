@@ -37,7 +37,8 @@ def transact(call: Call, body: int) -> PyObject:
     if shared.unusable or not atomic_claim(shared.holder, 1):
         release(call.arena)
         unavailable(shared)
-    error = recover(call) if fails(body, call) else py.NULL
+    raised = fails(shared.trace_python, call, body) if shared.trace_python else fails(body, call)
+    error = recover(call) if raised else py.NULL
     atomic_release(shared.holder, 0)  # the next holder's claim acquires all that this one wrote
     result = py.NULL if error else py.new_reference(call.arena.held if call.lasts else call.result)
     release(call.arena)

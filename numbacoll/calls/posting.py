@@ -49,7 +49,7 @@ def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -
     _refuse_if_carried(call, buffer)
     request = Request(allocate(call.arena, Request.BYTES))
     messages.fill(request, buffer, peer, tag, traits)
-    call.argument = request.address
+    call.argument, call.subject = request.address, buffer
     return request
 
 
@@ -62,7 +62,7 @@ def _isend(call: Call) -> None:
         _add_request(call, source, dst, tag, 0)
     elif not call.lasts:
         _refuse_if_carried(call, source)
-        call.stage = OPEN
+        call.stage, call.subject = OPEN, source
         call.result = py.TRUE if not source or send_at_once(call.shared, source, dst, tag) else py.FALSE
 
 

@@ -114,7 +114,7 @@ def _run_next(queue: Queue) -> bool:
         call = queue.first
         queue.first = call.next
         atomic_release(queue.lock, 0)
-        if fails(body, call):
+        if fails(call.shared.trace_queue, call, body) if call.shared.trace_queue else fails(body, call):
             gil = py.ensure_gil()
             error = recover(call, is_queued=True)
             call.error = call.error if call.error else keep(call.arena, error)

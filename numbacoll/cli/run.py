@@ -16,6 +16,8 @@ from numbacoll_tracker.protocol import plain
 from .. import errors
 from ..launch import script, torch_variables
 from ..launch.group import MAX_LOCAL_RANKS, Group, describe_exit
+from ..launch.replacements import Replacements
+from ..tracing import file
 
 # Schedulers send these to warn of a time limit or a pre-emption, and leave their meaning to the job.
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGXCPU)
@@ -45,11 +47,17 @@ def _say(text: str) -> None:
     click.echo(f"numbacoll run: {text}", err=True)
 
 
+def _note_in(file: IO[bytes]) -> list[str]:
+    """The fields of what the script has left there, if it has failed."""
+    note = os.pread(file.fileno(), script.MAX_NOTE, 0).decode(errors="replace")
+    return note.split(" ", 3) if note else []
+
+
 def _failures(group: Group, notes: Mapping[int, IO[bytes]]) -> Iterator[_Failure]:
     for rank, seen in group.failed_at.items():
         who = f"rank {rank} (pid {group.processes[rank].pid})"
-        if note := os.pread(notes[rank].fileno(), script.MAX_NOTE, 0).decode(errors="replace"):
-            is_echo, when, status, error = note.split(" ", 3)
+        if note := _note_in(notes[rank]):
+            is_echo, when, status, error = note
             text = "; ".join(plain(line.strip()) for line in error.splitlines())
             yield _Failure(is_echo == "1", float(when), int(status), who, text)
         elif rank not in group.stopped:
@@ -93,24 +101,41 @@ def _attempt(
     env: Mapping[str, str],
     stdin: int | None,
     tolerated: int,
+    replaced: int,
     grace: float,
 ) -> int:
+    def start(rank: int) -> None:
+        line = [sys.executable, script.__file__, str(notes[rank].fileno()), *command]
+        own = {"NUMBACOLL_RANK": str(rank)} | torch_variables.of_rank(rank, rank - ranks[0])
+        own["NUMBACOLL_REPLACES"] = env["NUMBACOLL_JOB"] if rank in group.processes else ""
+        descriptors = [notes[rank].fileno()]
+        group.start(rank, len(ranks), line, {**env, **own}, attached=rank == stdin, pass_fds=descriptors)
+
+    def excuse(rank: int) -> bool:
+        note = _note_in(notes[rank])
+        return len(group.failed_at) <= tolerated and replacements.excuse(
+            group, rank, note[-1] if note else None
+        )
+
     with contextlib.ExitStack() as files:
         notes = {rank: files.enter_context(tempfile.TemporaryFile()) for rank in ranks}
         group = Group(_write, lambda rank: os.fstat(notes[rank].fileno()).st_size > 0)
+        if replaced:
+            departures = files.enter_context(tempfile.TemporaryDirectory(prefix="numbacoll-"))
+            env = {**env, "NUMBACOLL_DEPARTURES": departures}
+            replacements, group.excuse = Replacements(replaced, departures, start, _say), excuse
         with _signals_reaching(group, grace), group:
-            for rank, note in notes.items():
-                line = [sys.executable, script.__file__, str(note.fileno()), *command]
-                own = {"NUMBACOLL_RANK": str(rank)} | torch_variables.of_rank(rank, rank - ranks[0])
-                group.start(
-                    rank, len(ranks), line, {**env, **own}, attached=rank == stdin, pass_fds=[note.fileno()]
-                )
+            for rank in ranks:
+                start(rank)
             group.wait(tolerated=tolerated)
         failures = sorted(_failures(group, notes))
     for failure in failures[: tolerated + 1]:  # the last of them, if there are that many, has ended the job
         _tell(failure, failure is failures[0])
-    if len(failures) <= tolerated and len(failures) < len(ranks):
+    if len(failures) <= tolerated and 0 in group.exits.values():
         return 0
+    if not failures:
+        _say("no rank was left to let the replacements in")
+        return 1
     status = failures[: tolerated + 1][-1].status
     return status if status > 0 else 128 - status
 
@@ -132,6 +157,15 @@ def _terminate(number: int, frame: Any) -> NoReturn:
 )
 @click.option(
     "--max-failures", default=0, type=click.IntRange(0), help="Ranks that may die while the rest shrink()."
+)
+@click.option(
+    "--max-replacements",
+    default=0,
+    type=click.IntRange(0),
+    help="New processes for an elastic job's dead ranks.",
+)
+@click.option(
+    "--trace", metavar="FILE", envvar="NUMBACOLL_TRACE", help="Write a timeline of all ranks' calls."
 )
 @click.option(
     "--grace",
@@ -157,6 +191,8 @@ def run(
     stdin: int | None,
     max_restarts: int,
     max_failures: int,
+    max_replacements: int,
+    trace: str | None,
     grace: float,
     nodes: int,
     tracker: str | None,
@@ -182,6 +218,9 @@ def run(
                 env = {"NUMBACOLL_TRACKER": tracker}
             else:
                 env = cleanup.enter_context(Tracker()).worker_env()
+            if trace:  # held open, so that restarts add to it; mended in the end, if a rank died writing
+                env["NUMBACOLL_TRACE"] = os.path.abspath(trace)
+                cleanup.callback(file.open_for_good(trace).mend)
             node, host = 0, "127.0.0.1"
             port = cleanup.enter_context(torch_variables.reserve_port()).getsockname()[1]
             if tracker and nodes > 1:
@@ -198,7 +237,8 @@ def run(
                     "NUMBACOLL_JOB": f"{job}-restart-{restarts}" if restarts else job,
                     "NUMBACOLL_RESTARTS": str(restarts),
                 }
-                if (status := _attempt(ranks, command, env, stdin, max_failures, grace)) == 0:
+                status = _attempt(ranks, command, env, stdin, max_failures, max_replacements, grace)
+                if status == 0:
                     break
     except KeyboardInterrupt:
         _say("interrupted; all ranks are stopped")

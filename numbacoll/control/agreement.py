@@ -4,11 +4,13 @@ The lowest rank that is not gone coordinates. Each other survivor offers it a fr
 waits for the decision. The coordinator watches every rank until it has offered, is gone, or
 reports the decision of an earlier coordinator, which then stands. A rank hangs up on one
 coordinator before it offers to the next, so it never takes part in two decisions.
+
+`grow` goes the same way, so that a death in the middle of it needs no rules of its own.
 """
 
 import asyncio
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from numbacoll_tracker.membership import Member
@@ -25,10 +27,18 @@ _LOOKAHEAD = 16  # candidates probed together, so that a lost host costs one wai
 
 class Decision(NamedTuple):
     world: bytes
-    members: dict[int, Member]  # by old rank
+    members: dict[int, Member]  # by old rank; newcomers count on from the old world's size
 
     def message(self) -> Message:
         return {"world": self.world, "members": sorted(self.members.items())}
+
+    def place(self, node: Node, key: int) -> None:
+        node.place(
+            list(self.members).index(key),
+            len(self.members),
+            self.world,
+            dict(enumerate(self.members.values())),
+        )
 
     @classmethod
     def parse(cls, message: Message) -> "Decision":
@@ -44,6 +54,7 @@ class Agreement:
         self.node, self._liveness = node, liveness
         self._decision: asyncio.Future[Decision] = node.loop.create_future()
         self._offers: dict[int, Member] = {}
+        self._growing: set[int] = set()  # those whose offers come from `grow`
         self._gone: set[int] = set()
         self._probes: dict[int, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
@@ -54,20 +65,24 @@ class Agreement:
             self._decision.set_result(decision)
         self._changed.set()
 
+    def _take_offer(self, rank: int, member: Member, grows: object) -> None:
+        self._offers[rank] = member
+        (self._growing.add if grows else self._growing.discard)(rank)
+        self._changed.set()
+
     async def _on_shrink(self, peer: Wire, request: Message) -> None:
         """An offer, or with no member a probe. Either is answered with the decision, when there is one."""
         peer.watch()
         if request.get("member") is not None:
-            self._offers[self.node.caller(request)] = Member.parse(request["member"])
-            self._changed.set()
+            self._take_offer(self.node.caller(request), Member.parse(request["member"]), request.get("grows"))
         await peer.send((await asyncio.shield(self._decision)).message())
 
     async def _call(self, rank: int, member: Member | None) -> None:
         patience = _RECHECK_SECONDS if rank in self._liveness.lost else 0
         try:
-            self._decide(
-                Decision.parse(await self.node.ask(rank, "shrink", patience=patience, member=member))
-            )
+            grows = self.node.rank in self._growing
+            reply = await self.node.ask(rank, "shrink", patience=patience, member=member, grows=grows)
+            self._decide(Decision.parse(reply))
         except PEER_ERRORS:
             self._gone.add(rank)
             self._changed.set()
@@ -84,9 +99,10 @@ class Agreement:
     def _undecided(self) -> list[int]:
         return [rank for rank in range(self.node.size) if rank not in self._offers and rank not in self._gone]
 
-    async def agree(self, member: Member) -> Decision:
+    async def agree(self, member: Member, guests: Sequence[Member] | None = None) -> Decision:
+        """In `grow` there is a list of `guests`. The coordinator's come in, if every survivor is growing."""
         me = self.node.rank
-        self._offers[me] = member
+        self._take_offer(me, member, guests is not None)
         for candidate in range(me):
             if candidate in self._gone or self._decision.done():
                 continue
@@ -107,5 +123,7 @@ class Agreement:
             survivors = {
                 rank: offer for rank, offer in sorted(self._offers.items()) if rank not in self._gone
             }
+            if guests and self._growing >= survivors.keys():
+                survivors |= dict(enumerate(guests, self.node.size))
             self._decide(Decision(os.urandom(16), survivors))
         return self._decision.result()

@@ -30,7 +30,7 @@ TICK = 0.05  # how often a wait looks for signals and for news of failures
 TICK_NANOSECONDS = int(TICK * SECOND)
 _TICK_AFTER_A_DEATH = 1_000_000  # time enough for what the living have sent already to arrive
 _LONG_TICK = 0.25  # of a wait in Python, which signals and failures end by themselves
-_SHRINK = "shrink()"
+_AGREEING = _SHRINK, _GROW = "shrink()", "grow()"
 _SEARCH_SECONDS = 0.4  # before and between the searches of a stalled message for a cycle
 _CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
 
@@ -67,6 +67,7 @@ class Channel:
         self.wake: Callable[[], None] = lambda: None  # a call that is asleep
         self.is_replaced = False  # every survivor is in the next world, so none needs a goodbye
         self.is_succeeded = False  # this rank has its place in that world
+        self.is_tentative = False  # it is to succeed another, and may yet fail through nobody's fault
         self._is_closing = False
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
         self.liveness = Liveness(node, self._on_failure, self._tell_of)
@@ -79,9 +80,7 @@ class Channel:
         self._failed, self._trouble = Future[None](), Future[BaseException]()
         node.handlers["status"], node.on_trouble = self._on_status, self._on_trouble
         node.handlers["look"], node.look = self._on_look, job.look
-        job.identity = job.identity or self.identity
-        job.channels.append(self)
-        self.after_goodbye.callback(job.channels.remove, self)
+        job.adopt(self)
 
     def connect(self, complete: bool) -> None:
         """`complete` says that the node knows every member already."""
@@ -105,7 +104,7 @@ class Channel:
             hook()
 
     def _tell_of(self, failure: Failure) -> None:
-        if not self.is_succeeded:  # then its other ranks only close it
+        if not self.is_succeeded and not self.is_tentative:  # the former's other ranks only close it
             where = f" in {self.label}" * bool(self.label)
             self.job.tell("failure", f"{failure.kind}{where}: {failure.text}", logging.WARNING)
 
@@ -152,7 +151,7 @@ class Channel:
 
     def activity(self) -> Activity:
         failure, doing = self.liveness.failure, self._waiting
-        if not self.standing.stalled and doing.call != _SHRINK:
+        if not self.standing.stalled and doing.call not in _AGREEING:
             doing = Activity(self.standing.entered)
         return doing._replace(failure=failure.text if failure else None)
 
@@ -282,14 +281,14 @@ class Channel:
                 self.stalled(Activity(self.standing.entered, call), since, suspects)
         return future.result()
 
-    def await_survivors(self, member: Member) -> Decision:
-        """Agree on who is left. `member` is this rank's address in the next world."""
-        self.abort("it called shrink()")  # the first cause stands; without one, this gets the others here
-        self._waiting = Activity(
-            self.standing.entered, _SHRINK
-        )  # from now on, since a rank that times out calls it again
+    def await_survivors(self, member: Member, guests: Sequence[Member] | None = None) -> Decision:
+        """Agree on who is left, and on any `guests`. `member` is this rank's address in the next world."""
+        if guests is None:  # the first cause stands; without one, this gets the others here
+            self.abort("it called shrink()")
+        # From now on, since a rank that times out calls it again.
+        self._waiting = Activity(self.standing.entered, _SHRINK if guests is None else _GROW)
         self._trouble = Future()
-        agreeing = self.node.post(self.agreement.agree(member))
+        agreeing = self.node.post(self.agreement.agree(member, guests))
         try:
             _await_either(agreeing, self._trouble, self.timeout)
             if agreeing.done():
@@ -298,10 +297,9 @@ class Channel:
                 self._waiting = Activity(0)
                 raise self.own_failure(reason_for(self._trouble.result())).error()
             answers = self._survey()
-            late = sorted(rank for rank, doing in answers.items() if doing is None or doing.call != _SHRINK)
-            raise errors.CollectiveTimeoutError(
-                f"shrink() waited {self.timeout:g} s for {self.names(late)}", late
-            )
+            late = sorted(r for r, doing in answers.items() if doing is None or doing.call not in _AGREEING)
+            text = f"{self._waiting.call} waited {self.timeout:g} s for {self.names(late)}"
+            raise errors.CollectiveTimeoutError(text, late)
         finally:
             agreeing.cancel()
 

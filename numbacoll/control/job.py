@@ -1,7 +1,7 @@
 """`Job`: what one rank's communicators share, from `init` through every `split`, `shrink` and `grow`."""
 
+import contextlib
 import logging
-from collections.abc import Callable
 from typing import Protocol
 
 from numbacoll_tracker.protocol import Message, plain
@@ -18,6 +18,9 @@ class _Channel(Protocol):
     identity: str
     label: str
     is_succeeded: bool
+    after_goodbye: contextlib.ExitStack
+
+    def abort(self, reason: str) -> object: ...
 
     def activity(self) -> Activity: ...
 
@@ -25,11 +28,19 @@ class _Channel(Protocol):
 
 
 class Job:
-    def __init__(self, name: str, identity: str = "") -> None:
-        """Its `identity` is that of its first world."""
-        self.name, self.identity = name, identity
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.identity = ""  # that of its first world
         self.channels: list[_Channel] = []
-        self.mark: Callable[[str, str], None] = lambda event, text: None  # in the trace
+
+    def adopt(self, channel: _Channel) -> None:
+        """Until it has closed."""
+        self.identity = self.identity or channel.identity
+        self.channels.append(channel)
+        channel.after_goodbye.callback(self.channels.remove, channel)
+
+    def mark(self, event: str, text: str) -> None:
+        """In the trace, if there is one."""
 
     def tell(self, event: str, text: str, level: int = logging.INFO) -> None:
         """Only to a log that the user has set up, since an exception tells of a failure too."""

@@ -113,12 +113,17 @@ class Node:
         return f"rank {rank} ({self.members[rank]})" if rank in self.members else f"rank {rank}"
 
     def address(self, rank: int) -> tuple[str, int]:
+        return self._address_of(self.members[rank])
+
+    def _address_of(self, member: Member) -> tuple[str, int]:
         assert self.endpoint
-        return self.members[rank].address or self.endpoint.tracker_host, self.members[rank].port
+        return member.address or self.endpoint.tracker_host, member.port
 
     def nearest_address(self, rank: int) -> wire.Address:
-        member = self.members[rank]
-        return local_address(member) if member.machine == self.member.machine else self.address(rank)
+        return self.nearest_address_of(self.members[rank])
+
+    def nearest_address_of(self, member: Member) -> wire.Address:
+        return local_address(member) if member.machine == self.member.machine else self._address_of(member)
 
     async def dial(self, rank: int, op: str, **fields: Any) -> Wire:
         return await wire.dial(self.nearest_address(rank), self.key, {"op": op, "rank": self.rank, **fields})

@@ -47,6 +47,9 @@ class Group:
         self.stopped: set[int] = set()  # those that were still running when they were told to stop
         self.failed_at: dict[int, float] = {}  # when each failure was seen
         self.patience = KILL_SECONDS  # for the ranks that are told to stop
+        self.excuse: Callable[[int], bool] = lambda rank: False  # a failure; it may `start` the rank again
+        self.excused: set[int] = set()  # pids
+        self._replaced: list[subprocess.Popen[bytes]] = []
         self._screen, self._has_failed = Screen(write), has_failed
         self._selector = selectors.DefaultSelector()
         self._attached: int | None = None
@@ -66,6 +69,10 @@ class Group:
     ) -> None:
         """One of `count` ranks. An `attached` one has the terminal, as a debugger needs."""
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **cores.thread_settings(count), **env}
+        if rank in self.processes:
+            self._signal(signal.SIGKILL, [rank])  # its children
+            self._replaced.append(self.processes[rank])
+            del self.exits[rank]
         if attached:
             self._attached = rank
         else:
@@ -101,10 +108,15 @@ class Group:
 
     def _look_at(self, rank: int) -> None:
         # Not reaped yet: its pid must stay ours for as long as its group may be signalled.
-        if end := os.waitid(os.P_PID, self.processes[rank].pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        pid = self.processes[rank].pid
+        if end := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             self.exits[rank] = end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
-        if self.exits.get(rank) or self._has_failed(rank):
-            self.failed_at.setdefault(rank, time.time())
+        is_judged = rank in self.failed_at or pid in self.excused
+        if not is_judged and (self.exits.get(rank) or self._has_failed(rank)):
+            if rank not in self.stopped and self.excuse(rank):
+                self.excused.add(pid)
+            else:
+                self.failed_at[rank] = time.time()
 
     def _end_lingering(self) -> None:
         for rank in self._running():
@@ -159,7 +171,7 @@ class Group:
             self._signal(signal.SIGKILL, self.processes)
             self._reaper.kill()
             self._reaper.communicate()
-            for process in self.processes.values():
+            for process in (*self.processes.values(), *self._replaced):
                 process.wait()
             deadline = time.monotonic() + 1
             while self._relay(0) and time.monotonic() < deadline:

@@ -58,6 +58,7 @@ def run_processes(
         replies = [files.enter_context(tempfile.TemporaryFile()) for _ in range(world_size)]
         env = tracker.worker_env() | {
             "NUMBACOLL_JOB": "",
+            "NUMBACOLL_REPLACES": "",
             "PYTHONPATH": os.pathsep.join(p or os.getcwd() for p in sys.path),
         }
         with Group(_write) as group:

@@ -14,7 +14,7 @@ from torch.autograd import profiler
 from .. import errors
 from ..calls.addressing import ANY
 from ..communicator import Communicator
-from ..control.job import Job
+from ..tracing.recorder import new_job
 from . import meeting, plans
 from .failures import Identity
 from .messages import Messages
@@ -56,9 +56,9 @@ class Group(dist.ProcessGroup):
         self._size, self._store, self._name, self._description = settings.group_size, settings.store, "", ""
         identity = Identity(settings.group_id, settings.global_ranks_in_group or list(range(self._size)))
         world = dist.group.WORLD
-        job = world._comms[0]._channel.job if isinstance(world, Group) else Job("torch.distributed")
-        label = f"group {identity.name}" if job.identity else ""
+        job = world._comms[0]._channel.job if isinstance(world, Group) else None
         try:
+            job, label = (job, f"group {identity.name}") if job else (new_job("torch.distributed"), "")
             with contextlib.ExitStack() as undo:
                 timeout = settings.timeout.total_seconds()
                 comm = meeting.join(self._store, settings.group_rank, identity, timeout, job, label)

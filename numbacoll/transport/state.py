@@ -164,7 +164,6 @@ class Transport(Struct):
     links: Links  # by purpose, and then by rank
     pending: Transfer
     last_pending: Transfer
-    completed: Inline[Atomic]  # how many so far
     free: Transfer
     unused: Transfer  # the start of the pool's untouched rest
     staging: int  # STAGING_BYTES, between the kernel and strided arrays
@@ -187,6 +186,12 @@ class Transport(Struct):
     poll_count: int
     awaits_ring: bool
     must_nap: bool  # nothing will wake it for something that it awaits, such as a connection
+
+    # For the trace
+    is_traced: bool
+    waited: int  # nanoseconds in all
+    waited_for: int  # the rank that most of the present call's have been for
+    lead: int  # by which it is ahead of the others together
 
 
 STAGING_BYTES = 256 << 10

@@ -133,7 +133,6 @@ def advance(transport: Transport) -> bool:
         else:
             queue.finished += 1
             transfer.batch.finished.value += 1
-            transport.completed.value += 1
             if before:
                 before.next = after
             else:

@@ -56,6 +56,15 @@ def _must_leave_the_core(transport: Transport) -> bool:
     return transport.in_background and (not transport.checked or transport.poll_count > 0)
 
 
+@inline
+def _count_waiting(transport: Transport, rank: int, nanoseconds: int) -> None:
+    """Boyer and Moore's vote finds a rank that has had more than half."""
+    transport.waited += nanoseconds
+    transport.lead += nanoseconds if rank == transport.waited_for else -nanoseconds
+    if transport.lead < 0:
+        transport.waited_for, transport.lead = rank, -transport.lead
+
+
 @early
 @compiled
 def wait_until(
@@ -77,7 +86,8 @@ def wait_until(
             spins -= 1
             relax()
         else:
-            moment = look_around(transport, transport.awaited if setter == NO_RANK else setter)
+            awaited = transport.awaited if setter == NO_RANK else setter
+            moment = look_around(transport, awaited)
             idle_since = idle_since if idle_since else moment
             waited = moment - idle_since
             if waited >= patience:
@@ -86,6 +96,8 @@ def wait_until(
                 yield_core()
             else:
                 moved = _sleep(transport, word, value, setter != NO_RANK, patience - waited, waited)
+            if transport.is_traced:
+                _count_waiting(transport, awaited, now() - moment)
     return True
 
 

@@ -8,23 +8,28 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbacoll_tracker import sockets
-from numbacoll_tracker.client import Client
+from numbacoll_tracker.client import Client, Place
 from numbacoll_tracker.membership import DEFAULT_JOB
 from numbacoll_tracker.protocol import MAX_WORLD, ProtocolError, Refused
 
 from ..backends import routing
 from ..communicator import Communicator
 from ..control.channel import Channel
-from ..control.job import Job, log
+from ..control.job import log
 from ..control.node import Endpoint, Node, show
 from ..errors import Error, RankError, RendezvousError
 from ..jit import system
 from ..jit.functions import load_early
 from ..kernels.cpu import cores
-from . import launchers, membership
+from ..tracing import recorder
+from . import launchers
+from .forming import Heritage, form
+from .membership import Membership
+from .newcomers import Admission, Porch, Reception, Terms
+from .succession import Succession
 
 _TRACKER_PATIENCE = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
 
@@ -118,12 +123,15 @@ def connect(meeting: launchers.Meeting, timeout: float | None) -> Client:
         return Client(meeting.tracker, meeting.token, timeout and min(timeout, _TRACKER_PATIENCE))
 
 
-def assemble(
-    channel: Channel, options: routing.Options, tracker: Client | None = None
-) -> membership.Membership:
-    """Without a `tracker`, the channel's node must know every member."""
+def _tell_of_joining(channel: Channel, how: str = "") -> None:
+    where = f" {channel.label}" * bool(channel.label)
+    channel.job.tell("join", f"joined{where} as {channel.node.name(channel.rank)} of {channel.size}{how}")
+
+
+@contextlib.contextmanager
+def _forming(channel: Channel) -> Iterator[None]:
     try:
-        member = membership.form(channel, options, tracker)
+        yield
     except BaseException as error:
         with contextlib.closing(channel):
             if not isinstance(error, RendezvousError):  # every rank finds that one for itself
@@ -131,9 +139,133 @@ def assemble(
         if isinstance(error, RankError):
             raise RendezvousError(f"the world broke up while forming: {error}") from error
         raise
-    where = f" {channel.label}" * bool(channel.label)
-    channel.job.tell("join", f"joined{where} as {channel.node.name(channel.rank)} of {channel.size}")
-    return member
+
+
+def assemble(channel: Channel, options: routing.Options, complete: bool = True) -> Membership:
+    """If `complete`, the channel's node knows every member."""
+    with _forming(channel):
+        dispatcher = form(channel, options, Heritage(), complete=complete)
+    _tell_of_joining(channel)
+    return Membership(dispatcher, options)
+
+
+def _come_in(channel: Channel, options: routing.Options, parent_ranks: list[int | None]) -> Membership:
+    """As a newcomer, which goes through a death meanwhile as the others do."""
+    succession, dispatcher = Succession(channel, options, Heritage(), is_elastic=True), None
+    with _forming(channel):
+        try:
+            dispatcher = succession.form() or succession.finish(None)
+        finally:
+            succession.close(kept=dispatcher.channel if dispatcher else None)
+    if dispatcher.channel is not channel:
+        channel.close()
+    ranks = [parent_ranks[key] for key in succession.keys]
+    if all(rank is None for rank in ranks):
+        dispatcher.close()
+        raise RendezvousError("all of the job's own ranks died while they let this worker in")
+    _tell_of_joining(dispatcher.channel, ", a newcomer")
+    return Membership(dispatcher, options, parent_ranks=ranks)
+
+
+class Request(NamedTuple):
+    """The arguments of `init`."""
+
+    tracker: str | None
+    world_size: int | None
+    rank: int | None
+    job: str | None
+    token: str | None
+    backend: str
+    device: int | None
+    exact: bool
+    timeout: float | None
+    interface: str | None
+    ports: str | tuple[int, int] | None
+    elastic: bool
+
+
+def _endpoint(client: Client, bind: str | None, ports: range, token: str) -> Endpoint:
+    """On the tracker's own host, loopback says nothing of where the others can reach us."""
+    beside = client.wildcard if sockets.is_loopback(client.local_host) else None
+    return Endpoint(bind or beside or client.local_host, ports, client.tracker_host, token)
+
+
+def _take_place(
+    client: Client,
+    node: Node,
+    meeting: launchers.Meeting,
+    request: Request,
+    terms: Terms,
+    deadline: float | None,
+) -> Admission | None:
+    """For `node`; or as a newcomer, for another. This closes `node` unless it gets the place."""
+
+    def time_left() -> float | None:
+        return deadline and max(deadline - time.monotonic(), 0.01)
+
+    job, replaces = str(meeting.job), launchers.is_replacement(meeting)
+    asked = {"job": job, "world_size": meeting.world_size, "rank": meeting.rank}
+    sight = {"tracker": meeting.tracker, "member": node.member, **asked}
+    node.look = show({"state": "forming", **sight})
+    asked |= {"exact": bool(request.exact), "elastic": request.elastic, "replaces": replaces}
+    with contextlib.ExitStack() as until_placed, tracker_errors(meeting.tracker):
+        until_placed.callback(node.close)
+        place = client.join_or_wait(node.member, time_left(), request.backend, **asked)
+        if isinstance(place, Place):
+            node.place(*place)
+            until_placed.pop_all()
+            return None
+        routing.check(routing.Options(request.backend, request.device, False))  # the job must not hear of it
+        node.look = show({"state": "growing", **sight})
+        porch = Porch(node, place, terms, request.backend)
+        until_placed.pop_all()
+        return porch.wait(client, job, time_left())
+
+
+def join(request: Request, terms: Terms) -> Membership:
+    """A newcomer must have the job's `terms`."""
+    system.check()
+    device, timeout = request.device, request.timeout
+    options = routing.Options(
+        request.backend, None if device is None else operator.index(device), bool(request.exact)
+    )
+    bind, ports = where_to_listen(request.interface, request.ports)
+    meeting = locate(request.tracker, request.world_size, request.rank, request.job, request.token, timeout)
+    if launchers.is_replacement(meeting) and not request.elastic:
+        raise RendezvousError("a replacement can only join an elastic job; use nc.elastic or elastic=True")
+    job = recorder.new_job(str(meeting.job))
+    try:
+        routing.check(options)
+    except Error as error:  # this host lacks something, which `form` will find again
+        if meeting.tracker is None:
+            raise
+        log.warning("%s (joining only to tell the other ranks)", error)
+    # Before any rank is waiting for this one.
+    load_early(backwards=(os.getpid() if meeting.rank is None else meeting.rank) % 2 == 1)
+
+    deadline = timeout and time.monotonic() + timeout
+    with contextlib.ExitStack() as cleanup:
+        client = (
+            cleanup.enter_context(contextlib.closing(connect(meeting, timeout))) if meeting.tracker else None
+        )
+        try:
+            node = Node(_endpoint(client, bind, ports, meeting.token) if client else None)
+        except OSError as error:
+            raise RendezvousError(f"this worker cannot listen: {error}") from error
+        if not client:
+            node.place(0, 1, os.urandom(16), {})
+        if client and (admission := _take_place(client, node, meeting, request, terms, deadline)):
+            job.identity = admission.job_identity
+            membership = _come_in(Channel(admission.node, timeout, job), options, admission.parent_ranks)
+            node = membership.channel.node
+            client.moved(node.rank, node.size, node.world, node.member)
+        else:
+            membership = assemble(Channel(node, timeout, job), options, complete=client is None)
+        cleanup.pop_all()
+    membership.tracker, membership.reception = client, Reception(client, terms) if request.elastic else None
+    launchers.note_joining(meeting)
+    cores.share_with([node.members[rank].pid for rank in membership.dispatcher.connections.machines.local])
+    return membership
 
 
 def init(
@@ -149,52 +281,15 @@ def init(
     timeout: float | None = 600.0,
     interface: str | None = None,
     ports: str | tuple[int, int] | None = None,
+    elastic: bool = False,
 ) -> Communicator:
     """Join a world. What is left out comes from `NUMBACOLL_*` variables, or from a launcher's.
 
     With no tracker anywhere, the world is this process alone. `timeout` bounds the join, and every
-    later wait for a live but late rank. `interface` and `ports` say where this worker listens.
+    later wait for a live but late rank. `interface` and `ports` say where this worker listens. An
+    `elastic` job keeps its name, and a later worker that gives it waits here for the job's `grow`.
     """
-    system.check()
-    options = routing.Options(backend, None if device is None else operator.index(device), bool(exact))
-    bind, port_range = where_to_listen(interface, ports)
-    meeting = locate(tracker, world_size, rank, job, token, timeout)
-    try:
-        routing.check(options)
-    except Error as error:  # this host lacks something, which `form` will find again
-        if meeting.tracker is None:
-            raise
-        log.warning("%s (joining only to tell the other ranks)", error)
-    # Before any rank is waiting for this one.
-    load_early(backwards=(os.getpid() if meeting.rank is None else meeting.rank) % 2 == 1)
-
-    began = time.monotonic()
-    with contextlib.ExitStack() as cleanup:
-        client = endpoint = None
-        if meeting.tracker:
-            client = cleanup.enter_context(contextlib.closing(connect(meeting, timeout)))
-            # On the tracker's own host, loopback says nothing of where the others can reach us.
-            beside = client.wildcard if sockets.is_loopback(client.local_host) else None
-            endpoint = Endpoint(
-                bind or beside or client.local_host, port_range, client.tracker_host, meeting.token
-            )
-        try:
-            node = Node(endpoint)
-        except OSError as error:
-            raise RendezvousError(f"this worker cannot listen: {error}") from error
-        with contextlib.ExitStack() as until_placed, tracker_errors(meeting.tracker):
-            until_placed.callback(node.close)
-            if client:
-                left = timeout and max(timeout - (time.monotonic() - began), 0.01)
-                terms = {"job": meeting.job, "world_size": meeting.world_size, "rank": meeting.rank}
-                node.look = show(
-                    {"state": "forming", "tracker": meeting.tracker, "member": node.member, **terms}
-                )
-                node.place(*client.join(node.member, left, backend=backend, exact=options.exact, **terms))
-            else:
-                node.place(0, 1, os.urandom(16), {})
-            until_placed.pop_all()
-        member = assemble(Channel(node, timeout, Job(str(meeting.job))), options, client)
-        cleanup.pop_all()
-    cores.share_with([node.members[rank].pid for rank in member.dispatcher.connections.machines.local])
-    return Communicator(member)
+    where = tracker, world_size, rank, job, token
+    return Communicator(
+        join(Request(*where, backend, device, exact, timeout, interface, ports, bool(elastic)), {})
+    )

@@ -120,6 +120,24 @@ def complete(meeting: Meeting, timeout: float | None) -> Meeting:
     return meeting._replace(tracker=address, token=token)
 
 
+def is_replacement(meeting: Meeting) -> bool:
+    """Whether `numbacoll run` has started this process in the place of one of that job's."""
+    return meeting.tracker is not None and os.environ.get("NUMBACOLL_REPLACES") == meeting.job
+
+
+def note_joining(meeting: Meeting) -> None:
+    """From now on, a replacement may join other worlds as any process does."""
+    if is_replacement(meeting):
+        del os.environ["NUMBACOLL_REPLACES"]
+
+
+def note_leaving() -> None:
+    """Of an elastic job. Then `numbacoll run` no longer replaces this process."""
+    if folder := os.environ.get("NUMBACOLL_DEPARTURES"):
+        with contextlib.suppress(OSError):
+            os.mkdir(os.path.join(folder, str(os.getpid())))
+
+
 @functools.cache
 def _host_tracker(name: str) -> tuple[str, str]:
     """Rank 0 runs the tracker, and tells processes of the same user where it is."""

@@ -1,103 +1,116 @@
-"""How a world comes together once each rank knows its place: at `init`, `split` and `shrink`."""
+"""`Membership`: a rank's place in a world, and the worlds that `split`, `shrink` and `grow` make of it."""
 
 import contextlib
 import operator
 import os
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from numbacoll_tracker.client import Client
 from numbacoll_tracker.membership import Member
+from numbacoll_tracker.protocol import MAX_WORLD, name_ranks
 
 from .. import errors
-from ..algorithms import engine as engines
-from ..algorithms.engine import Engine
 from ..backends.routing import Options
 from ..calls.dispatcher import Dispatcher, Turn
 from ..control.agreement import Decision
-from ..control.channel import Channel, reason_for
+from ..control.channel import Channel
 from ..control.liveness import Failure
 from ..control.node import Node
-from ..transport.connections import Connections
-from ..transport.shm import cross_memory
+from . import launchers, newcomers
+from .forming import Heritage, channel_for, form, renumbered
+from .newcomers import Guest, Reception
+from .succession import Succession
 
 T = TypeVar("T")
 
 
 @dataclass
 class Membership:
-    channel: Channel
     dispatcher: Dispatcher
     options: Options
-    tracker: Client | None = None  # open only so that `status` can find this rank
-    parent_ranks: list[int] | None = None
-    shrinking: "Shrinking | None" = None
+    tracker: Client | None = None  # open so that `status` and newcomers can find this rank
+    reception: Reception | None = None  # in the whole world of an elastic job
+    parent_ranks: list[Any] | None = None
+    _succession: Succession | None = None
+    _successor: Channel | None = None
+
+    @property
+    def channel(self) -> Channel:
+        return self.dispatcher.channel
 
     def split(self, color: Any, key: Any, wrap: Callable[["Membership"], T], label: str = "") -> T | None:
         return _split(self, color, key, wrap, label)
 
-    def shrink(self, min_size: int) -> "Membership":
-        self.shrinking = self.shrinking or Shrinking(self)
-        return self.shrinking.finish(self, min_size)
+    def shrink(self, min_size: int | None) -> "Membership":
+        """With no `min_size`, it takes a quorum."""
+        return self.dispatcher.locally("shrink", lambda: self._succeed("shrink", min_size))
+
+    def grow(self, max_size: Any) -> "Membership":
+        """It is this one if nobody has come."""
+        channel, guests = self.channel, list[Guest]()
+
+        def count_guests(turn: Turn) -> int:
+            most = MAX_WORLD if max_size is None else min(checked_size(max_size, "max_size"), MAX_WORLD)
+            if self.reception and channel.rank == 0:
+                self.reception.invite(channel, most - channel.size, guests)
+            return turn.share(f"grow(max_size={max_size and most})", len(guests))[0]
+
+        def let_in() -> Membership:
+            self.dispatcher.router.synchronize()
+            members = [guest.member for guest in guests]
+            return self._succeed(
+                "grow", None, members, lambda made: newcomers.announce(channel, guests, made)
+            )
+
+        try:
+            if not self.dispatcher.collectively("grow", count_guests):
+                return self
+            try:
+                return self.dispatcher.locally("grow", let_in)
+            except BaseException as error:
+                self.dispatcher.give_up(error)
+                raise
+        finally:
+            newcomers.dismiss(guests)
+
+    def _succeed(self, event: str, *how: Any) -> "Membership":
+        old, heritage = self.channel, Heritage.of(self.dispatcher)
+        self._succession = self._succession or Succession(old, self.options, heritage, bool(self.reception))
+        dispatcher, keys = self._succession.finish(*how), self._succession.keys
+        self._successor = new = dispatcher.channel
+        tracker, self.tracker = self.tracker, None
+        if tracker:
+            tracker.moved(new.rank, new.size, new.node.world, new.node.member)
+        ranks = [key if key < old.size else None for key in keys]
+        gone, came = set(range(old.size)) - set(keys), [r for r, key in enumerate(ranks) if key is None]
+        changes = [f"without {name_ranks(gone)}"] * bool(gone) + [f"with the new {new.names(came)}"] * bool(
+            came
+        )
+        where, verb = f" {old.label}" * bool(old.label), "grew" if event == "grow" else "shrank"
+        text = f"{verb}{where} from {old.size} to {new.size} ranks"
+        new.job.tell(event, f"{', '.join([text, *changes])}; rank {old.rank} is now rank {new.rank}")
+        return Membership(dispatcher, self.options, tracker, self.reception, ranks)
 
     def close(self) -> None:
         self.dispatcher.close()
-        if self.shrinking:
-            self.shrinking.close()
+        if self._succession:
+            self._succession.close(kept=self._successor)
         if self.tracker:
             self.tracker.close()
+            if self.reception:
+                launchers.note_leaving()
 
 
-def form(
-    channel: Channel, options: Options, tracker: Client | None = None, parent: Membership | None = None
-) -> Membership:
-    """The caller closes the channel if this raises. `init` gives the `tracker`, and the others a `parent`."""
-    engine = Engine.new()
-    connections = Connections(channel, engine)
-    # A collective follows each step. What a parent's ranks may do to each other, some of them may too.
-    steps = [cross_memory.offer] if parent else [cross_memory.offer, cross_memory.probe]
-    channel.standing.entered = -len(steps)
-    channel.connect(complete=tracker is None)
-    connections.connect(share_memory=options.backend != "tcp")
-    engines.prepare(engine, connections)
-    first_local_rank = parent.dispatcher.router.first_local_rank if parent else connections.machines.index
-    dispatcher = Dispatcher(engine, connections, options, first_local_rank)
-    for step in steps:
-        if engine.local_size > 1:
-            step(engine)
-        channel.standing.entered += 1
-        dispatcher.agree("joining")
-    # Only now, since a rank that left before the others had linked up would keep them waiting.
-    if options.backend == "shm" and len(connections.topology.hosts) > 1:
-        stranger = connections.topology.hosts[1][0]
-        raise errors.RendezvousError(
-            f"backend 'shm' needs one host, but {channel.names([0, stranger])} share no memory"
-        )
-    if engine.local_size > 1:
-        engine.cross_memory = parent.dispatcher.engine.cross_memory if parent else cross_memory.works(engine)
+def checked_size(given: Any, name: str) -> int:
     try:
-        dispatcher.router.start()
-    except BaseException:
-        dispatcher.router.close()
-        raise
-    return Membership(channel, dispatcher, options, tracker)
-
-
-def _channel(node: Node, rank: int, decision: Decision, parent: Channel, label: str) -> Channel:
-    ranks = list(decision.members)
-    node.place(ranks.index(rank), len(ranks), decision.world, dict(enumerate(decision.members.values())))
-    return Channel(node, parent.timeout, parent.job, label)
-
-
-def _renumbered(
-    error: errors.RankError, channel: Channel, parent: Channel, ranks: list[int]
-) -> errors.RankError:
-    """An error of a world that is forming, as the caller knows its ranks. `ranks` are their old numbers."""
-    names = {channel.node.name(rank): parent.node.name(ranks[rank]) for rank in error.ranks}
-    text = re.sub("|".join(map(re.escape, names)), lambda match: names.get(match[0], ""), str(error))
-    return type(error)(text, [ranks[rank] for rank in error.ranks])
+        size = operator.index(given)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or None, not {given!r}") from None
+    if size < 1:
+        raise ValueError(f"{name} must be at least 1, not {size}")
+    return size
 
 
 def _place(color: Any, key: Any, rank: int) -> tuple[int, int] | None:
@@ -128,8 +141,9 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
         decision = Decision(entries[ranks[0]][2], {r: Member.parse(entries[r][1]) for r in ranks})
         own = f"split #{parent.channel.standing.entered} (color {operator.index(color)})"
         label = label or " of ".join(filter(None, (own, parent.channel.label)))
-        channel = _channel(nodes[0], rank, decision, parent.channel, label)
-        membership = replace(form(channel, parent.options, parent=parent), parent_ranks=ranks)
+        channel = channel_for(nodes[0], rank, decision, parent.channel, label)
+        dispatcher = form(channel, parent.options, Heritage.of(parent.dispatcher), complete=True)
+        membership = Membership(dispatcher, parent.options, parent_ranks=ranks)
         return wrap(membership)
     except BaseException as error:
         if not nodes:
@@ -140,7 +154,7 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
             if channel:
                 channel.give_up(error)
                 if isinstance(error, errors.RankError) and not isinstance(error, errors.MismatchError):
-                    raise _cause(_renumbered(error, channel, parent.channel, ranks), parent.channel) from None
+                    raise _cause(renumbered(error, channel, parent.channel, ranks), parent.channel) from None
             raise
 
 
@@ -149,71 +163,3 @@ def _cause(error: errors.RankError, parent: Channel) -> errors.RankError:
     if isinstance(error, errors.CollectiveTimeoutError) or error.ranks == [parent.rank]:
         parent.liveness.fail(Failure.of(type(error), str(error), error.ranks))
     return failure.error() if (failure := parent.awaited_failure()) else error
-
-
-class Shrinking:
-    """One rank's way through `shrink`. It outlasts a timeout, so that calling again goes on from there.
-
-    If another rank dies while the new world forms, that world is shrunk in turn.
-    """
-
-    def __init__(self, parent: Membership) -> None:
-        self._channel, self._ranks = parent.channel, list(range(parent.channel.size))
-        self._node: Node | None = None  # this rank's address in the next world; others may hold it already
-        self._passed: list[Channel] = []  # open still, since others may ask for their decisions
-
-    def finish(self, parent: Membership, min_size: int) -> Membership:
-        while True:
-            try:
-                node = self._node = self._node or Node(self._channel.node.endpoint)
-            except (OSError, RuntimeError, MemoryError) as error:
-                raise parent.channel.own_failure(f"it cannot listen: {reason_for(error)}").error() from error
-            try:
-                decision = self._channel.await_survivors(node.member)
-            except errors.RankError as error:
-                raise self._for_caller(parent.channel, error) from None
-            ranks = [self._ranks[rank] for rank in decision.members]
-            if self._channel.rank not in decision.members:
-                text = (
-                    f"the others could not reach {parent.channel.names([parent.channel.rank])}, and went on"
-                )
-                raise errors.RankFailedError(text, [parent.channel.rank])
-            if len(ranks) < min_size:
-                gone = sorted(set(range(parent.channel.size)) - set(ranks))
-                text = f"fewer than min_size={min_size} ranks are left without {parent.channel.names(gone)}"
-                raise errors.RankFailedError(text, gone)
-            channel = _channel(node, self._channel.rank, decision, parent.channel, parent.channel.label)
-            self._channel.is_succeeded = True
-            self._channel, self._ranks, self._node = channel, ranks, None
-            self._passed.append(channel)
-            try:
-                membership = form(channel, parent.options, parent=parent)
-            except errors.RankFailedError:
-                continue
-            except errors.RankError as error:
-                raise self._for_caller(parent.channel, error) from None
-            except BaseException as error:
-                channel.give_up(error)
-                raise
-            self._passed.pop()
-            parent.channel.is_replaced = True
-            tracker, parent.tracker = parent.tracker, None
-            if tracker:
-                tracker.moved(channel.rank, channel.size, node.world, node.member)
-            gone = sorted(set(range(parent.channel.size)) - set(ranks))
-            channel.job.tell(
-                "shrink", f"rank {parent.channel.rank} is now rank {channel.rank} of {channel.size}"
-            )
-            return replace(membership, tracker=tracker, parent_ranks=ranks)
-
-    def _for_caller(self, parent: Channel, error: errors.RankError) -> errors.RankError:
-        if not isinstance(error, errors.CollectiveTimeoutError):
-            return _renumbered(error, self._channel, parent, self._ranks)
-        late = [self._ranks[rank] for rank in error.ranks]
-        return type(error)(f"shrink() waited {parent.timeout:g} s for {parent.names(late)}", late)
-
-    def close(self) -> None:
-        for channel in self._passed:
-            channel.close()
-        if self._node:
-            self._node.close()

@@ -11,8 +11,8 @@ PACKAGE = Path(__file__).parents[2] / "numbacoll"
 
 # Each may import from itself and from those before it.
 LAYERS = """
-errors jit numerics arrays kernels control transport algorithms backends fused calls communicator world
-pytorch launch bench testing __init__ cli __main__
+errors jit numerics arrays kernels control transport algorithms backends fused tracing calls communicator
+world pytorch launch bench testing __init__ cli __main__
 """.split()  # noqa: SIM905
 
 

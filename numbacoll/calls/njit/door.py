@@ -90,7 +90,8 @@ def transact(door: Door, given: Arguments, has_gil: bool) -> None:
         unavailable(shared)
     open_call(call, shared, POSTED if given.method >= abi.ISEND else BLOCKING, door.methods[given.method])
     call.arena.free, call.arena.end, call.stage = door.scratch, door.scratch + door.scratch_bytes, OPEN
-    raised = fails(body, door, call, given)
+    traced = shared.trace_njit
+    raised = fails(traced, call, body, door, given) if traced else fails(body, door, call, given)
     if raised or call.arena.held:
         py.with_gil(settle, call.address, raised)
     else:

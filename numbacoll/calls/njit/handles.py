@@ -87,7 +87,7 @@ def post(door: Door, call: Call, given: Arguments) -> bool:
         _add_slot(door, call)
     slot, arena, operand = door.free_slot, on_stack(Arena), given.x if sends else given.out
     arena.free, arena.end = slot.address + Slot.BYTES, slot.address + Slot.BYTES + BUFFER_BYTES
-    buffer = describe(door, arena, operand, X if sends else OUT)
+    buffer = call.subject = describe(door, arena, operand, X if sends else OUT)
     if not sends and not buffer.writeable:
         return False
     if sends and posting.send_at_once(call.shared, buffer, peer, tag):

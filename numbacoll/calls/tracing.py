@@ -1,0 +1,100 @@
+"""While there is a trace, each door runs a call's body through one of these, which times it."""
+
+from typing import Any
+
+from ..algorithms import steps
+from ..jit import cpython as py
+from ..jit.functions import callback, compiled, inline, text
+from ..jit.intrinsics import atomic_load, atomic_release, call_at, fails, unwind
+from ..jit.system import now
+from ..tracing.events import EVENTS, NO_PEER, Lane
+from .call import COLLECTIVE, IN_STEP, MAIL, MESSAGE, OPEN, POSTED, STARTED, Call, Shared
+
+_POLL, _NAMED_BY_ARGUMENT = text("done"), text("a call")
+
+
+@callback
+def _flush(function: Any) -> None:
+    function()
+
+
+@inline
+def _begin(lane: Lane, call: Call) -> int:
+    if atomic_load(lane.written) - atomic_load(lane.taken) == EVENTS:
+        stage, call.stage = call.stage, OPEN  # a signal's exception may come here
+        _flush(lane.flush)
+        call.stage = stage
+    return now()
+
+
+@inline
+def _size_of(call: Call) -> int:
+    size, step = 0, call.first
+    if call.nest:
+        leaf = call.nest.first
+        while leaf:
+            size, leaf = size + (leaf.source.size if leaf.source else 0), leaf.next
+    elif call.subject:
+        size = call.subject.size
+    else:
+        while step:
+            buffer = step.source if step.source else step.target
+            size, step = size + (buffer.size if buffer and step.kind >= steps.REDUCE else 0), step.next
+    return size
+
+
+@inline
+def _record(lane: Lane, call: Call, began: int, waited_before: int, failed: bool) -> None:
+    engine, scope, written = call.engine, call.method.scope, atomic_load(lane.written)
+    event = lane.events[written & (EVENTS - 1)]
+    event.began, event.ended, event.failed = began, now(), failed
+    event.name = call.args[0] if call.method.name == _NAMED_BY_ARGUMENT else call.method.name
+    event.size = _size_of(call)
+    event.number = engine.standing.entered if scope == COLLECTIVE and not failed else 0
+    event.waited = engine.waited - waited_before if scope == MESSAGE or scope == MAIL else 0
+    event.peer = NO_PEER if engine.waited_for == engine.rank else engine.waited_for
+    engine.lead = 0
+    atomic_release(lane.written, written + 1)
+
+
+@compiled
+def _of_python(call: Call, body: int) -> None:
+    """A started call is timed when it runs, and an isend that does not go at once, when it is posted."""
+    if call.mode == STARTED or call.method.name == _POLL:
+        call_at(body, call)
+        return
+    lane, waited = call.shared.lane, call.engine.waited
+    began = _begin(lane, call)
+    failed = fails(body, call)
+    if call.mode != POSTED or call.result != py.FALSE:
+        _record(lane, call, began, waited, failed)
+    if failed:
+        unwind()
+
+
+@compiled
+def _of_queue(call: Call, body: int) -> None:
+    lane, waited = call.shared.background_lane, call.engine.waited
+    began = _begin(lane, call)
+    failed = fails(body, call)
+    _record(lane, call, began, waited, failed)
+    if failed:
+        unwind()
+
+
+@compiled
+def _of_njit(call: Call, body: int, door: int, given: int) -> None:
+    """One that is handed to Python is timed there."""
+    lane, waited = call.shared.lane, call.engine.waited
+    began = _begin(lane, call)
+    failed = fails(body, door, call, given)
+    if failed or call.stage == IN_STEP:
+        _record(lane, call, began, waited, failed)
+    if failed:
+        unwind()
+
+
+def switch_on(shared: Shared, lane: Lane, background_lane: Lane) -> None:
+    shared.lane, shared.background_lane, shared.engine.is_traced = lane, background_lane, True
+    shared.trace_python, shared.trace_queue = _of_python.load(), _of_queue.load()
+    shared.trace_njit = _of_njit.load()

@@ -1,0 +1,146 @@
+"""`TracedJob`: one rank's part of a trace. It has a lane for each thread that runs a communicator's calls."""
+
+import collections
+import concurrent.futures
+import ctypes
+import functools
+import os
+import secrets
+import threading
+import warnings
+from typing import Any
+
+from numbacoll_tracker.protocol import plain
+
+from ..control.channel import Channel
+from ..control.job import Job
+from ..jit.structs import Array, Inline, PyObject
+from . import events, file
+from .clock import Clock
+from .events import EVENTS, LINE_BYTES, Event, Lane
+from .file import END, TraceFile, line_of
+
+_PERIOD_SECONDS = 0.1  # what a killed rank loses
+_PATIENCE_SECONDS = 1.0
+_MAX_TEXT = 2000
+_MAX_PENDING = 1024
+
+
+def new_job(name: str) -> Job:
+    """It raises if `NUMBACOLL_TRACE` names a file that cannot be written."""
+    path = os.environ.get("NUMBACOLL_TRACE")
+    return TracedJob(name, file.open_for_good(path)) if path else Job(name)
+
+
+def _new_id() -> int:
+    """Processes on different hosts cannot count together."""
+    return 1 + secrets.randbelow(2**31 - 1)
+
+
+class OwnedLane:
+    def __init__(self, job: "TracedJob", about: dict[str, Any]) -> None:
+        self.lane, self._events, tid = Lane.new(), Array[Inline[Event]].of_length(EVENTS), _new_id()
+        self._opening = b',\n{"ph":"X","pid":%d,"tid":%d,"name":"' % (job.pid, tid)
+        self._flush = functools.partial(job.flush, self.lane)
+        self.lane.events, self.lane.opening = self._events, PyObject(id(self._opening))
+        self.lane.flush = PyObject(id(self._flush))
+        self.title = line_of({"ph": "M", "name": "thread_name", "pid": job.pid, "tid": tid, "args": about})
+
+
+class TracedJob(Job):
+    def __init__(self, name: str, trace: TraceFile) -> None:
+        super().__init__(name)
+        self.pid, self._file, self._clock = _new_id(), trace, Clock(trace.origin)
+        self._lanes: dict[int, OwnedLane] = {}  # by address
+        self._pending: collections.deque[bytes] = collections.deque(maxlen=_MAX_PENDING)
+        self._titles = b""  # not written yet; without them, no later event could be read
+        self._text = ctypes.create_string_buffer(EVENTS * LINE_BYTES + len(END))
+        self._turn, self._stop = threading.RLock(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._patience, self._is_broken = _PATIENCE_SECONDS, False
+        events.take_lines.load()
+
+    def adopt(self, channel: Any) -> None:
+        channel.node.handlers["clock"] = self._clock.answer
+        if not self._thread:
+            name = f"{channel.node.name(channel.rank)} of job {plain(self.name[:_MAX_TEXT])}"
+            for kind, about in (("name", {"name": name}), ("sort_index", {"sort_index": channel.rank})):
+                self._titles += line_of(
+                    {"ph": "M", "name": f"process_{kind}", "pid": self.pid, "args": about}
+                )
+            self._stop.clear()
+            thread = threading.Thread(target=self._flush_often, name="numbacoll-trace", daemon=True)
+            thread.start()
+            self._thread = thread
+        channel.after_goodbye.callback(self._after_closing)
+        super().adopt(channel)
+
+    def _after_closing(self) -> None:
+        if not self.channels and (thread := self._thread):
+            self._stop.set()
+            thread.join()
+            self._thread = None
+            self._flush_all()
+
+    def mark(self, event: str, text: str) -> None:
+        moment = {"ph": "i", "s": "p", "name": event, "pid": self.pid, "ts": self._clock.microseconds()}
+        self._pending.append(line_of(moment | {"args": {"text": text[:_MAX_TEXT]}}))
+
+    def lanes_for(self, channel: Channel) -> list[OwnedLane]:
+        """For its callers, and for its started calls. Rank 0 must stay until this has returned."""
+        if channel.rank and not channel.label:
+            setting = channel.node.post(self._clock.set_by_rank_0(channel.node))
+            concurrent.futures.wait([setting], _PATIENCE_SECONDS)
+        name = plain(channel.label[:_MAX_TEXT]) or f"world, as rank {channel.rank} of {channel.size}"
+        place = {"communicator": channel.identity, "rank": channel.rank, "size": channel.size}
+        lanes = [OwnedLane(self, {"name": name + note, **place}) for note in ("", ", in the background")]
+        with self._turn:
+            self._titles += lanes[0].title  # a peer's events may name this rank before it has any
+            lanes[0].title = b""
+            self._lanes |= {owned.lane.address: owned for owned in lanes}
+        channel.after_goodbye.callback(self._retire, lanes)
+        return lanes
+
+    def _retire(self, lanes: list[OwnedLane]) -> None:
+        with self._turn:
+            for owned in lanes:
+                self.flush(owned.lane)
+                del self._lanes[owned.lane.address]
+
+    def flush(self, lane: Lane) -> None:
+        """It leaves the lane empty, whatever becomes of the lines."""
+        with self._turn:
+            start = ctypes.addressof(self._text)
+            if size := events.take_lines(lane, self._clock.offset, start) - start:
+                owned = self._lanes[lane.address]
+                self._titles, owned.title = self._titles + owned.title, b""
+                ctypes.memmove(start + size, END, len(END))
+                self._write(memoryview(self._text)[: size + len(END)])
+
+    def _write(self, lines: bytes | memoryview) -> None:
+        try:
+            if self._titles and not self._is_broken:
+                self._file.add(self._titles + END, self._patience)
+            self._titles = b""
+            if not self._is_broken:
+                self._file.add(lines, self._patience)
+            self._patience = _PATIENCE_SECONDS
+        except TimeoutError:
+            if self._patience:  # no more waiting, until a write has worked
+                self.mark("gap", "calls are missing here, since another process held the trace's lock")
+            self._patience = 0
+        except OSError as error:
+            self._is_broken = True
+            text = f"the trace {plain(self._file.path)} ends here, since it cannot be written: {error}"
+            warnings.warn(text, RuntimeWarning, 1)
+
+    def _flush_all(self) -> None:
+        with self._turn:
+            for owned in list(self._lanes.values()):
+                self.flush(owned.lane)
+            if (self._pending or self._titles) and self._patience:
+                self._write(b"".join(self._pending.popleft() for _ in range(len(self._pending))) + END)
+
+    def _flush_often(self) -> None:
+        while not self._stop.wait(_PERIOD_SECONDS):
+            self._flush_all()

@@ -1,0 +1,100 @@
+"""How a world comes together once each rank has its place: links, shared memory, and the back end."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .. import errors
+from ..algorithms import engine as engines
+from ..algorithms.engine import Engine
+from ..backends.routing import Options
+from ..calls.dispatcher import Dispatcher
+from ..control.agreement import Decision
+from ..control.channel import Channel
+from ..control.node import Node
+from ..tracing.recorder import TracedJob
+from ..transport.connections import Connections
+from ..transport.shm import cross_memory
+
+
+class Heritage(NamedTuple):
+    """What a rank brings from the world that it was in. A newcomer brings neither."""
+
+    first_local_rank: int | None = None
+    cross_memory: bool | None = None  # what a world's ranks may do to each other, some of them may too
+
+    @classmethod
+    def of(cls, parent: Dispatcher) -> "Heritage":
+        return cls(parent.router.first_local_rank, parent.engine.cross_memory)
+
+
+def channel_for(node: Node, key: int, decision: Decision, parent: Channel, label: str) -> Channel:
+    """`key` is this rank's in the decision."""
+    decision.place(node, key)
+    return Channel(node, parent.timeout, parent.job, label)
+
+
+def renumbered(
+    error: errors.RankError, channel: Channel, parent: Channel, ranks: Sequence[int]
+) -> errors.RankError:
+    """An error of a world that is forming, as the caller knows its ranks. `ranks` are their old numbers."""
+    names = {
+        channel.node.name(rank): parent.node.name(ranks[rank])
+        if ranks[rank] < parent.size
+        else f"a newcomer ({channel.node.members[rank]})"
+        for rank in error.ranks
+    }
+    text = re.sub("|".join(map(re.escape, names)), lambda match: names.get(match[0], ""), str(error))
+    return type(error)(text, [ranks[rank] for rank in error.ranks if ranks[rank] < parent.size])
+
+
+def _first_local_rank(held: list[int | None], index: int) -> int:
+    """`held` has those of this host's ranks. Newcomers take the free ones, and so the idle GPUs."""
+    free = (number for number in range(len(held)) if number not in held)
+    return [next(free) if number is None else number for number in held][index]
+
+
+def form(
+    channel: Channel, options: Options, heritage: Heritage, *, complete: bool, is_mixed: bool = False
+) -> Dispatcher:
+    """The caller closes the channel if this raises.
+
+    If `complete`, the node knows every member. In a world that `is_mixed`, only some may have a heritage.
+    """
+    engine = Engine.new()
+    connections = Connections(channel, engine)
+    probes = is_mixed or heritage.cross_memory is None
+    steps = [cross_memory.offer, cross_memory.probe][: 1 + probes]
+    channel.standing.entered = -len(steps) - is_mixed  # a collective follows each step
+    channel.connect(complete)
+    connections.connect(share_memory=options.backend != "tcp")
+    engines.prepare(engine, connections)
+    machines, held = connections.machines, heritage.first_local_rank
+    dispatcher = Dispatcher(engine, connections, options, machines.index if held is None else held)
+    if isinstance(channel.job, TracedJob):
+        dispatcher.trace_into(channel.job.lanes_for(channel))
+    if is_mixed:
+        channel.standing.entered += 1
+        everyone = dispatcher.share("joining", held)
+        dispatcher.router.first_local_rank = _first_local_rank(
+            [everyone[rank] for rank in machines.local], machines.index
+        )
+    for step in steps:
+        if engine.local_size > 1:
+            step(engine)
+        channel.standing.entered += 1
+        dispatcher.agree("joining")
+    # Only now, since a rank that left before the others had linked up would keep them waiting.
+    if options.backend == "shm" and len(connections.topology.hosts) > 1:
+        stranger = connections.topology.hosts[1][0]
+        raise errors.RendezvousError(
+            f"backend 'shm' needs one host, but {channel.names([0, stranger])} share no memory"
+        )
+    if engine.local_size > 1:
+        engine.cross_memory = cross_memory.works(engine) if probes else bool(heritage.cross_memory)
+    try:
+        dispatcher.router.start()
+    except BaseException:
+        dispatcher.router.close()
+        raise
+    return dispatcher
