@@ -12,11 +12,12 @@ from numbacoll.control import host
 from numbacoll.jit.functions import compiled
 from numbacoll.launch import processes
 from ranks import Ranks
+from workers import Workers
 
 
 @pytest.fixture(autouse=True)
 def no_inherited_world(monkeypatch):
-    for name in ("TRACKER", "TOKEN", "RANK", "WORLD_SIZE", "JOB", "NUM_THREADS"):
+    for name in ("TRACKER", "TOKEN", "RANK", "WORLD_SIZE", "JOB", "NUM_THREADS", "TRACE"):
         monkeypatch.delenv(f"NUMBACOLL_{name}", raising=False)
 
 
@@ -63,6 +64,13 @@ def daemon():
     yield process, env
     process.kill()
     process.communicate()
+
+
+@pytest.fixture
+def workers(request, tmp_path, daemon):
+    processes.send_by_value(request.module)
+    with contextlib.closing(Workers(tmp_path, daemon[1])) as started:
+        yield started
 
 
 @pytest.fixture

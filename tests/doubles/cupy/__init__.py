@@ -47,6 +47,15 @@ class ndarray:
             self._memory[(*index, ...) if isinstance(index, tuple) and ... not in index else (index, ...)]
         )
 
+    def __setitem__(self, index, other):
+        target, source = self._memory[index], other._memory
+        runtime.enqueue(cuda.get_current_stream().ptr, lambda: np.copyto(target, source))
+
+    def copy(self):
+        twin = empty(self.shape, self.dtype)
+        twin[...] = self
+        return twin
+
     def view(self, kind):
         if isinstance(kind, type) and issubclass(kind, ndarray):
             return kind(self._memory, self._block)

@@ -1,0 +1,37 @@
+"""`nc.elastic` with its state on GPUs."""
+
+import os
+
+import numpy as np
+
+import gpu_arrays
+import numbacoll as nc
+
+
+def _work():
+    import cupy
+
+    os.environ["NCCL_HOSTID"] = f"pid{os.getpid()}"  # so that ranks may share a GPU
+    cupy.cuda.Device(0).use()
+
+    def step(comm, state):
+        nc.scaled_add(state["total"], ones)
+        if state["steps"] == 3 and os.environ.get("NUMBACOLL_RANK") == "0":
+            os._exit(0)
+        comm.allreduce_scaled_add(state["total"], ones, op="avg")
+        state["steps"] += 1
+        state["on the host"] += 1
+        state.setdefault("late", ones.copy())
+        return None in (comm.parent_ranks or [])
+
+    ones, total = gpu_arrays.up(np.ones(1000, np.float32)), gpu_arrays.up(np.zeros(1000, np.float32))
+    state = nc.elastic(step, {"total": total, "on the host": np.zeros(2), "steps": 0}, device=0)
+    assert state["total"] is total and (gpu_arrays.down(state["late"]) == 1).all()
+    return set(gpu_arrays.down(total) / state["steps"]), set(state["on the host"] / state["steps"])
+
+
+def test_a_survivor_goes_back_and_a_newcomer_gets_the_state(device, workers):
+    workers.start_world(2, _work)
+    workers.processes[0].wait(120)
+    workers.start(_work)
+    assert workers.results(1, 2) == [({2}, {1})] * 2
