@@ -1,45 +1,40 @@
-"""The digits training again, but one rank is killed half way and the rest carry on.
+"""The digits training again, while ranks are killed and replaced.
 
-numbacoll run -n 4 --max-failures 1 examples/survive_a_kill.py
+numbacoll run -n 4 --max-replacements 2 examples/survive_a_kill.py
 """
 
+import logging
 import os
 import signal
 import sys
+import time
 
 import numbacoll as nc
-from train_digits import EPOCHS, batches, compare, initial_weights, step
+import train_digits as digits
+
+SCHEDULE = [batch for epoch in range(digits.EPOCHS) for batch in digits.batches(epoch)]
 
 
-def main() -> bool:
-    comm = nc.init()
-    doomed = comm.rank == 1
-    schedule = [batch for epoch in range(EPOCHS) for batch in batches(epoch)]
-    done, good = 0, initial_weights()
-    recovering = False
-    while True:
-        try:
-            if recovering:
-                # Survivors may have failed at different steps, so all take the furthest one's state.
-                progress = comm.allgather(done)
-                done, good = comm.broadcast((done, good.copy()), root=int(progress.argmax()))
-                recovering = False
-                if comm.rank == 0:
-                    print(f"{comm.world_size} ranks go on from step {done}")
-            if done == len(schedule):
-                comm.barrier()  # no rank leaves while another may still need its state
-                break
-            if doomed and done == len(schedule) // 2:
-                os.kill(os.getpid(), signal.SIGKILL)
-            weights = good.copy()  # a call that fails leaves its output undefined
-            step(comm, weights, schedule[done])
-            done, good = done + 1, weights
-        except nc.RankFailedError as error:
-            print(f"at step {done}: {error}")
-            comm, recovering = comm.shrink(), True
-    comm.close()
-    return comm.rank != 0 or compare(good)
+def step(comm: nc.Communicator, state: dict) -> bool:
+    make_trouble(comm, state["done"])
+    digits.step(comm, state["weights"], SCHEDULE[state["done"]])
+    state["done"] += 1
+    return state["done"] == len(SCHEDULE)
 
 
-if __name__ == "__main__":
-    sys.exit(not main())
+# Only for the show: two of the first processes die, and the last one tells the story.
+SLOT, SLOTS = int(os.environ.get("NUMBACOLL_RANK", 0)), int(os.environ.get("NUMBACOLL_WORLD_SIZE", 1))
+TELLS = SLOT == SLOTS - 1
+DIES_AT = None if TELLS or os.environ.get("NUMBACOLL_REPLACES") else {0: 80, 1: 160}.get(SLOT)
+logging.basicConfig(level=logging.INFO if TELLS else logging.ERROR, format="%(message)s")
+
+
+def make_trouble(comm: nc.Communicator, done: int) -> None:
+    if done == DIES_AT:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if comm.world_size < SLOTS:
+        time.sleep(0.2)  # or the job would be over before a new process has started
+
+
+final = nc.elastic(step, {"weights": digits.initial_weights(), "done": 0})
+sys.exit(TELLS and not digits.compare(final["weights"]))

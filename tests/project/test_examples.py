@@ -16,10 +16,10 @@ def test_an_example_matches_its_single_process_result(request, name):
     prefix = (
         request.getfixturevalue("make_hosts")(1).prefix(0) if "pytorch" in name else []
     )  # its store listens
-    result = command("run", "-n", 3, "--max-failures", int(killed), EXAMPLES / name, env=env, prefix=prefix)
+    result = command(
+        "run", "-n", 3, "--max-replacements", 2 * killed, EXAMPLES / name, env=env, prefix=prefix
+    )
     assert result.returncode == 0 and "matches the single-process result" in result.stdout, (
         result.stdout + result.stderr
     )
-    assert (
-        ("was killed by SIGKILL" in result.stderr) == ("2 ranks go on from step" in result.stdout) == killed
-    )
+    assert result.stderr.count("was killed by SIGKILL") == result.stderr.count("grew from") == 2 * killed
