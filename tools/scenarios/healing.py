@@ -1,0 +1,192 @@
+"""Scenarios whose ranks run `nc.elastic`, and are replaced and joined by newcomers.
+
+Each step adds its number to an array, in two halves with a random call between them, and every step starts
+by checking the sum. So one that was lost, repeated or half applied is found at once.
+"""
+
+import functools
+import logging
+import os
+import random
+import re
+import time
+from typing import Any
+
+import numpy as np
+
+import numbacoll as nc
+from numbacoll_tracker import client
+
+from . import calls
+from .stage import Stage, holdings
+
+_SIZE = 5  # so that a majority outlives two deaths
+_ELEMENTS = 100_000
+_EPISODES = 5
+_MISFITS = {
+    "token": "token",
+    "release": "differ in release",
+    "state": "state['sum'] is",
+}  # with their reasons
+
+
+class _Blame(logging.Handler):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self._stage = stage
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if re.search(r"': \w+Error: ", text := record.getMessage()):
+            self._stage.tell("error", pids=list(map(int, re.findall(r"pid (\d+)", text))), text=text)
+
+
+def _worker(stage: Stage, seed: int, settings: dict[str, Any], misfit: str | None) -> None:
+    world, members, started = None, [], -1
+
+    def step(comm: nc.Communicator, state: dict[str, Any]) -> bool:
+        nonlocal world, members, started
+        done = state["steps"]
+        assert (state["sum"] == done * (done + 1)).all() and state["last"] == [done] * (done % 3), (
+            "a wrong state"
+        )
+        assert done == started + 1 if comm is world else done >= started, f"step {done} follows {started}"
+        started = done
+        if comm is not world:
+            members, world = comm.allgather(len(stage.pids)).tolist(), comm
+            stage.tell("running", ids=sorted(members), step=done)
+        state["steps"] += 1
+        state["sum"] += state["steps"]
+        calls.make_one(comm, members, scratch, random.Random(seed + done))
+        state["sum"] += comm.allreduce(np.full(_ELEMENTS, state["steps"]), "max")
+        state["last"] = [state["steps"]] * (state["steps"] % 3)
+        time.sleep(0.002)
+        return stage.is_finishing()
+
+    logging.getLogger("numbacoll").addHandler(_Blame(stage))
+    before, scratch = holdings(), np.empty(calls.LONGEST, np.float32)
+    state = {"steps": 0, "sum": np.zeros(_ELEMENTS + (misfit == "state"), np.int64), "last": []}
+    if misfit == "token":
+        os.environ["NUMBACOLL_TOKEN"] = "wrong"
+    elif misfit == "release":
+        client.__version__ = "another"
+    try:
+        nc.elastic(step, state, **settings)
+        assert (state["sum"] == state["steps"] * (state["steps"] + 1)).all(), "a wrong final state"
+        how = f"finished after {state['steps']} steps"
+    except nc.Error as error:
+        how = f"{type(error).__name__}: {error}"
+    stage.tell("end", how=how, leaked=holdings() != before)
+
+
+class Run:
+    def __init__(self, seed: int, hosts: int, stage: Stage) -> None:
+        self._stage, self._seed, self._hosts, self._rng = stage, seed, hosts, random.Random(seed)
+        self.scenario = {"backend": self._rng.choice(["auto", "auto", "tcp"]), "timeout": 5.0}
+        self._members = [self._start(rank % hosts, rank=rank, world_size=_SIZE) for rank in range(_SIZE)]
+        self._misfits: dict[int, str] = {}
+
+    def _start(self, home: int, misfit: str | None = None, **place: int) -> int:
+        work = functools.partial(_worker, self._stage, self._seed, self.scenario | place, misfit)
+        return self._stage.fork(home, work)
+
+    def _is_settled(self) -> bool:
+        """All members are making steps in one world, which has nobody else."""
+        for event in self._stage.events("end"):
+            assert event["rank"] in self._misfits, f"a rank has ended: {event}"
+        latest = {event["rank"]: event["ids"] for event in self._stage.events("running")}
+        return all(latest.get(member) == self._members for member in self._members)
+
+    def _note(self, fault: str, longest_delay: float) -> None:
+        time.sleep(self._rng.random() * longest_delay)
+        self._stage.injected.append(f"elastic: {fault}")
+
+    def _victim(self) -> int:
+        """Often rank 0, which has the most to do."""
+        self._members.remove(victim := self._rng.choice([self._members[0], *self._members]))
+        return victim
+
+    def _kill(self, moment: str, longest_delay: float) -> int:
+        self._note(f"kill while {moment}", longest_delay)
+        self._stage.kill(victim := self._victim())
+        return victim
+
+    def _replace(self, victim: int) -> None:
+        self._members.append(self._start(self._stage.homes[victim]))
+
+    def _one_death(self) -> None:
+        self._replace(self._kill("running", 0.05))
+
+    def _two_deaths(self) -> None:
+        for victim in (self._kill("running", 0.05), self._kill("recovering", 0.04)):
+            self._replace(victim)
+
+    def _death_while_growing(self) -> None:
+        first = self._kill("running", 0.05)
+        self._stage.wait(self._is_settled)
+        self._replace(first)
+        self._replace(self._kill("growing", 0.15))
+
+    def _newcomer(self) -> None:
+        self._note("newcomer", 0.05)
+        self._members.append(newcomer := self._start(self._rng.randrange(self._hosts)))
+        if len(self._members) > _SIZE + 1 or self._rng.random() < 0.5:
+            self._note("kill of a newcomer", 0.15)
+            self._stage.kill(self._members.pop(self._members.index(newcomer)))
+
+    def _misfit(self) -> None:
+        self._note(f"newcomer with a wrong {(kind := self._rng.choice(list(_MISFITS)))}", 0.05)
+        self._misfits[number := self._start(self._rng.randrange(self._hosts), kind)] = _MISFITS[kind]
+        self._stage.wait(lambda: any(event["rank"] == number for event in self._stage.events("end")))
+
+    def _pause(self) -> None:
+        self._one_death()
+        self._note("pause while healing", 0.15)
+        self._stage.pause(self._rng.choice(self._members))
+
+    def _stop(self) -> None:
+        self._note("stop while running", 0.05)
+        stage, victim = self._stage, self._victim()
+        stage.stop(
+            victim, lambda: any(stage.pids[victim] in event["pids"] for event in stage.events("error"))
+        )
+        self._replace(victim)
+
+    def _tracker(self) -> None:
+        self._note("tracker while running", 0.05)
+        self._stage.tracker.kill()
+        self._kill("the tracker is gone", 0.05)
+
+    def _cut(self) -> None:
+        """Of the host with the fewest ranks. They must end, and never go on as a world of their own."""
+        stage, homes = self._stage, [self._stage.homes[member] for member in self._members]
+        self._note("cut while running", 0.05)
+        stage.cut(home := min(sorted(set(homes)), key=homes.count))
+        cut_off = {member for member in self._members if stage.homes[member] == home}
+        self._members = [member for member in self._members if member not in cut_off]
+        self._members.append(self._start((home + 1) % self._hosts))
+        stage.wait(lambda: cut_off <= {event["rank"] for event in stage.events("end", of_victims_too=True)})
+        for event in stage.events("running", of_victims_too=True):
+            assert not cut_off >= set(event["ids"]), f"a second world has gone on: {event}"
+
+    def play(self) -> None:
+        stage, rng = self._stage, self._rng
+        weights = {self._one_death: 3, self._two_deaths: 5, self._death_while_growing: 7, self._newcomer: 4}
+        weights |= {self._misfit: 2, self._pause: 2, self._stop: 0.3}
+        episodes = rng.choices(list(weights), list(weights.values()), k=_EPISODES)
+        episodes += rng.choices([[], [self._tracker], [self._cut]], [5, 3, 2 * (self._hosts > 2)])[0]
+        for episode in episodes:
+            stage.wait(self._is_settled)
+            if episode == self._cut:
+                self.scenario["timeout"] = 30.0  # for its newcomer, which waits until the silence is noticed
+            episode()
+        stage.wait(self._is_settled)
+        stage.finish()
+        guilty = {stage.pids[victim] for victim in stage.victims}
+        for event in stage.events("error"):
+            assert guilty.issuperset(event["pids"]), (
+                f"process {event['rank']} blamed an innocent: {event['text']}"
+            )
+        endings = {event["rank"]: event["how"] for event in stage.events("end")}
+        for misfit, reason in self._misfits.items():
+            assert reason in endings.pop(misfit), f"process {misfit} was not told why it is refused"
+        assert len(set(endings.values())) == 1 and "finished" in endings[self._members[0]], f"{endings}"
