@@ -14,7 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_SOURCES = ("jit", "numerics", "arrays", "kernels", "control", "transport", "algorithms", "fused", "calls")
+_SOURCES = (
+    *("jit", "numerics", "arrays", "kernels", "control", "transport", "algorithms"),
+    *("backends", "fused", "tracing", "calls"),
+)
 # Numba's settings that do not change the code.
 _IDLE_SETTINGS = ("NUMBA_NUM_THREADS", "NUMBA_THREADING", "NUMBA_CACHE", "NUMBA_CUDA", "NUMBA_DISABLE_JIT")
 _STALE_SECONDS = 14 * 86_400

@@ -5,8 +5,8 @@ from ..jit.functions import compiled, constant, inline
 from ..jit.intrinsics import atomic_load, atomic_release, copy_bytes, on_stack
 from ..jit.structs import Array, Atomic, Inline, PyObject, Struct, UInt8, Words
 
-EVENTS = 2048  # a power of two. They and their text stay in the L2 cache.
-LINE_BYTES = 320  # at most, for one of them
+EVENTS = 4096  # a power of two. They and their text stay in the L2 cache.
+LINE_BYTES = 320  # more than one of them takes
 NO_PEER = -1
 
 Characters = Array[UInt8]
@@ -33,44 +33,53 @@ class Lane(Struct):
 
 
 def _piece(characters: bytes) -> PyObject:
-    return constant(f"trace {characters.hex()}", characters)
+    """Its first byte is its length. All have one size, since a copy of a known size is a single store."""
+    return constant(f"trace {characters.hex()}", bytes([len(characters)]) + characters.ljust(_PIECE_BYTES))
 
 
+_PIECE_BYTES = 32
 _BEGAN, _LENGTH, _SIZE = _piece(b'","ts":'), _piece(b',"dur":'), _piece(b',"args":{"bytes":')
 _NUMBER, _WAITED, _PEER = _piece(b',"n":'), _piece(b',"waited":'), _piece(b',"for":')
 _FAILED, _CLOSING = _piece(b',"failed":true'), _piece(b"}}")
-_ZERO, _POINT = b"0."
+_TRIPLES = constant("trace digits", b"".join(b".%03d" % number for number in range(1001)))
 
 
-# Each of these writes at an address, and gives the one after.
+# Each of these writes at an address, and gives the one after. It may write some way past that.
+
+
+@inline
+def _put_text(at: int, start: int, size: int) -> int:
+    copy_bytes(at, start, size)
+    return at + size
 
 
 @inline
 def _put(at: int, piece: PyObject) -> int:
-    copy_bytes(at, py.bytes_start(piece), py.bytes_size(piece))
-    return at + py.bytes_size(piece)
+    copy_bytes(at, py.bytes_start(piece) + 1, _PIECE_BYTES)
+    return at + Characters(py.bytes_start(piece))[0]
 
 
 @inline
-def _put_digits(at: int, value: int, count: int) -> int:
-    for place in range(count - 1, -1, -1):
-        Characters(at)[place], value = _ZERO + value % 10, value // 10
+def _put_end_of_triple(at: int, value: int, count: int) -> int:
+    """That many characters of a point and three digits."""
+    copy_bytes(at, py.bytes_start(_TRIPLES) + 4 * value + 4 - count, 4)
     return at + count
 
 
 @inline
 def _put_whole(at: int, value: int) -> int:
-    count, limit = 1, 10
-    while value >= limit and count < 18:
-        count, limit = count + 1, limit * 10
-    return _put_digits(at, value, count)
+    triples, count = on_stack(Words, 7), 0
+    while value >= 1000:
+        triples[count], value, count = value % 1000, value // 1000, count + 1
+    at = _put_end_of_triple(at, max(value, 0), 1 + (value >= 10) + (value >= 100))
+    for index in range(count - 1, -1, -1):
+        at = _put_end_of_triple(at, triples[index], 3)
+    return at
 
 
 @inline
 def _put_microseconds(at: int, nanoseconds: int) -> int:
-    at = _put_whole(at, nanoseconds // 1000)
-    Characters(at)[0] = _POINT
-    return _put_digits(at + 1, nanoseconds % 1000, 3)
+    return _put_end_of_triple(_put_whole(at, nanoseconds // 1000), nanoseconds % 1000, 4)
 
 
 @compiled
@@ -81,9 +90,8 @@ def take_lines(lane: Lane, offset: int, at: int) -> int:
         event = lane.events[index & (EVENTS - 1)]
         began, name = max(event.began + offset, lane.last_end), py.as_utf8(event.name, length)
         lane.last_end = began + event.ended - event.began
-        at = _put(at, lane.opening)
-        copy_bytes(at, name, length[0])
-        at = _put_microseconds(_put(at + length[0], _BEGAN), began)
+        at = _put_text(at, py.bytes_start(lane.opening), py.bytes_size(lane.opening))
+        at = _put_microseconds(_put(_put_text(at, name, length[0]), _BEGAN), began)
         at = _put_microseconds(_put(at, _LENGTH), event.ended - event.began)
         at = _put_whole(_put(at, _SIZE), event.size)
         if event.number:

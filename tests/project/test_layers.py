@@ -3,9 +3,12 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+from numbacoll.jit import cache
 
 PACKAGE = Path(__file__).parents[2] / "numbacoll"
 
@@ -67,3 +70,11 @@ def test_every_public_name_is_there_once_the_package_is_imported():
     program = "import numbacoll as nc; nc.backends.Backend; print(set(nc.__all__) - set(dir(nc)));"
     program += "from numbacoll import *"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_the_caches_hash_covers_every_folder_that_has_compiled_code():
+    declaring = [
+        path for path in PACKAGE.rglob("*.py") if re.search("^@(compiled|inline)", path.read_text(), re.M)
+    ]
+    folders = {path.relative_to(PACKAGE).parts[0] for path in declaring}
+    assert "calls" in folders and folders <= set(cache._SOURCES)

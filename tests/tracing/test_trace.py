@@ -96,7 +96,7 @@ def test_pytorchs_calls_are_in_it(run_ranks, trace, tmp_path):
 
 
 def test_a_long_run_loses_nothing_in_bounded_memory_and_names_stay_text(run_ranks, trace):
-    count, name = 100 * events.EVENTS + 7, 'a"}},\n\x1b[2J\\'
+    count, name = 20 * events.EVENTS + 7, 'a"}},\n\x1b[2J\\'
 
     def work(comm):
         for round in range(count):

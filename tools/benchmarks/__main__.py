@@ -2,14 +2,14 @@
 
 import argparse
 
-from . import operations, overheads, pytorch, speed
+from . import healing, operations, overheads, pytorch, speed, tracing
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(speed.allreduce, speed.patterns, speed.programs, overheads.overheads, speed.collectives),
         *(speed.messages, speed.njit, pytorch.pytorch, speed.tcp, speed.crowded, speed.fusion, speed.math),
-        *(operations.start, operations.failures, operations.tracker),
+        *(operations.start, operations.failures, healing.elastic, tracing.trace, operations.tracker),
     )
 }
 
@@ -18,7 +18,7 @@ parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.jo
 parser.add_argument("--rounds", type=int, default=5, help="turns that each library takes")
 parser.add_argument("--seconds", type=float, default=0.2, help="for each figure in each round")
 parser.add_argument("--calls", nargs="+", help="for collectives: only these")
-parser.add_argument("--plot", metavar="FILE", help="for allreduce: draw the figures")
+parser.add_argument("--plot", metavar="FILE", help="for allreduce or trace: draw the picture")
 options = parser.parse_args()
 if unknown := set(options.suites) - SUITES.keys():
     parser.error(f"no suite {', '.join(sorted(unknown))}")
