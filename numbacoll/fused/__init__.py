@@ -1,1 +1,1 @@
-"""Fused elementwise math."""
+"""Fused elementwise math, and copies of many arrays at once."""

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .. import errors
-from ..arrays.snapshots import Snapshot
 from ..communicator import Communicator
 from . import joining
 from .membership import Membership, checked_size
+from .snapshots import Snapshot
 
 State = TypeVar("State", bound=dict[Any, Any])
 
@@ -59,11 +59,13 @@ class _Run:
     def _steps(self, step: Callable[[Communicator, Any], object]) -> None:
         """Until the job is finished, or a newcomer has come in."""
         comm, state, snapshot, reception = self.comm, self._state, self._snapshot, self._membership.reception
+        router = comm._dispatcher.router
         assert reception
         admits = comm.rank == 0 and (self._max_size is None or comm.world_size < self._max_size)
         while not self._is_finished:
             news = 0 if step(comm, state) else _NOT_DONE
-            comm.synchronize()  # a GPU's results count only once they are there
+            if router.drivers:  # a GPU's results count only once they are there
+                comm.synchronize()
             news = comm.allreduce(news | _SOMEONE_WAITS if admits and reception.waiting() else news, "bor")
             snapshot.take()
             self._progress, self._is_finished = self._progress + 1, not news & _NOT_DONE

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.arrays import snapshots
+from numbacoll.world import snapshots
 from ranks import wait_until
 
 

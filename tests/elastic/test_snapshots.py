@@ -9,7 +9,7 @@ import pytest
 
 import numbacoll as nc
 from numbacoll.arrays import trees
-from numbacoll.arrays.snapshots import Snapshot
+from numbacoll.world.snapshots import Snapshot
 
 Pair = collections.namedtuple("Pair", "a b")
 

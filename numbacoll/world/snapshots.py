@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from . import libraries, trees
-from .libraries import NumPy, library_of
+from ..arrays import libraries, trees
+from ..arrays.libraries import NumPy, library_of
+from ..fused.copying import copy_alike
 
 _VALUES = (int, float, complex, str, bytes, type(None), np.generic)
 _COMMONEST = frozenset((int, float, bool, str, type(None)))
@@ -19,10 +20,12 @@ Outline = tuple[Any, ...]  # a state without its arrays' contents, as plain data
 
 
 class _Array:
-    __slots__ = ("copy", "given", "library")
+    __slots__ = ("copy", "given", "library", "plain_type")
 
     def __init__(self, given: Any, library: NumPy, copy: Any = None) -> None:
         self.given, self.library, self.copy = given, library, copy
+        is_plain = library.can_receive(given) and not library.is_on_gpu(given)
+        self.plain_type = type(given) if is_plain else None  # our own kernel can renew its copy
 
     def outline(self) -> Outline:
         library, x = self.library, self.given if self.copy is None else self.copy
@@ -45,31 +48,39 @@ class _Refusal(Exception):
         self.reason, self.keys = reason, list[Any]()
 
 
-def _saved(x: Any, old: Any, depth: int) -> Any:
-    """`old` is what was saved at this place before. Its copy is used again."""
-    is_same_kind = type(old) is _Array and type(x) is type(old.given)
-    if is_same_kind and x.shape == old.copy.shape and x.dtype == old.copy.dtype:
-        old.given, old.copy = x, old.library.assign(old.copy, x)
-        return old
-    if isinstance(x, trees.CONTAINERS):
-        if depth == trees.MAX_DEPTH:
-            raise _Refusal(f"is nested past the limit of {depth} levels, or contains itself")
-        children = dict(x.items() if isinstance(x, dict) else enumerate(x))
-        before = old.children if type(old) is _Branch else {}
-        for key, child in children.items():
-            if type(child) not in _COMMONEST:
-                try:
-                    children[key] = _saved(child, before.get(key), depth + 1)
-                except _Refusal as refusal:
-                    refusal.keys.insert(0, key)
-                    raise
-        return _Branch(x, children)
+def _saved_branch(x: Any, old: Any, depth: int, stale: list[_Array]) -> _Branch:
+    """`old` is what was saved here before. Its arrays on the host are kept, and listed as `stale`."""
+    if depth == trees.MAX_DEPTH:
+        raise _Refusal(f"is nested past the limit of {depth} levels, or contains itself")
+    children = dict(x.items() if isinstance(x, dict) else enumerate(x))
+    before = old.children if type(old) is _Branch else {}
+    for key, child in children.items():
+        if (kind := type(child)) in _COMMONEST:
+            continue
+        if type(saved := before.get(key)) is _Array and saved.plain_type is kind:
+            saved.given, children[key] = child, saved
+            stale.append(saved)
+            continue
+        try:
+            is_branch = isinstance(child, trees.CONTAINERS)
+            children[key] = (
+                _saved_branch(child, saved, depth + 1, stale) if is_branch else _saved_leaf(child, saved)
+            )
+        except _Refusal as refusal:
+            refusal.keys.insert(0, key)
+            raise
+    return _Branch(x, children)
+
+
+def _saved_leaf(x: Any, old: Any) -> Any:
     if isinstance(x, _VALUES):
         return x
     if not (library := library_of(type(x))):
         raise _Refusal(
             f"is of type {type(x).__name__}; use arrays, numbers, text, None, dicts, lists and tuples"
         )
+    if type(old) is _Array and old.outline() == _Array(x, library).outline():
+        return _Array(x, library, library.assign(old.copy, x))
     return _Array(x, library, library.copy(x))
 
 
@@ -149,14 +160,21 @@ class Snapshot:
             raise TypeError(f"state must be a dict, not {type(state).__name__}")
         self._state = state
         self._root: Any = None
+        self._copy_alike = copy_alike.builtin(None)
         self.take()
 
     def take(self) -> None:
+        stale: list[_Array] = []
+        unlike: list[int] = []
         try:
-            self._root = _saved(self._state, self._root, 0)
+            self._root = _saved_branch(self._state, self._root, 0, stale)
         except _Refusal as refusal:
             path = "".join(f"[{key!r}]" for key in refusal.keys[:8]) + "..." * (len(refusal.keys) > 8)
             raise TypeError(f"state{path} {refusal.reason}") from None
+        self._copy_alike([leaf.given for leaf in stale], [leaf.copy for leaf in stale], unlike)
+        for index in unlike:
+            leaf = stale[index]
+            leaf.copy, leaf.plain_type = leaf.library.copy(leaf.given), None
 
     def restore(self) -> None:
         _restored(self._root)

@@ -1,0 +1,46 @@
+"""Copying many of the host's arrays in one call, which saves a microsecond for each."""
+
+from ..algorithms import steps
+from ..algorithms.engine import Engine
+from ..algorithms.steps import Step, Work
+from ..arrays.arena import STACK_WORDS, adopt, begin_with, release
+from ..arrays.buffers import signature_of
+from ..arrays.describe import describe
+from ..jit import cpython as py
+from ..jit.functions import compiled, text
+from ..jit.intrinsics import address_of, fails, on_stack, unwind
+from ..jit.structs import PyObject, Words
+from ..kernels.cpu import copies
+
+_LABEL = text("an array of the state")
+
+
+@compiled
+def _run(engine: Engine, step: Step) -> None:
+    size = step.source.size
+    copies.copy(step.target, 0, step.source, 0, size, size >= copies.STREAM_BYTES)
+
+
+@compiled
+def _copy(work: Work, sources: PyObject, targets: PyObject, unlike: PyObject) -> None:
+    for i in range(py.list_size(sources)):
+        source = describe(work.arena, py.list_item(sources, i), _LABEL, only_moves=True)
+        target = describe(work.arena, py.list_item(targets, i), _LABEL, only_moves=True)
+        if signature_of(source) == signature_of(target):
+            steps.add_step(work, steps.COPY, address_of(_run), source, target)
+        else:
+            py.append(unlike, adopt(work.arena, py.new_int(i)))
+    # Taking the GIL back is an atomic update, which orders the streamed stores.
+    py.without_gil(address_of(steps.run), 0, work.first.address)
+
+
+@compiled
+def copy_alike(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """It takes lists of sources and of targets, and one for the indices of the pairs that are not alike."""
+    work, body = on_stack(Work), address_of(_copy)
+    begin_with(work.arena, on_stack(Words, STACK_WORDS).address)
+    raised = fails(body, work, args[0], args[1], args[2])
+    release(work.arena)
+    if raised:
+        unwind()
+    return py.new_reference(py.NONE)
