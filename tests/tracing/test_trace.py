@@ -174,7 +174,8 @@ def test_a_stopped_writer_costs_a_gap_and_no_hang(trace):
                 comm.barrier()
             process.kill()
         comm.allreduce(1)
-    assert [e["name"] for e in json.loads(trace.read_text())][-2:] == ["allreduce", "gap"]
+    # The writer may take its turn before the last call or after it.
+    assert {e["name"] for e in json.loads(trace.read_text())[-2:]} == {"allreduce", "gap"}
 
 
 def test_a_full_disk_ends_the_trace_with_a_warning_and_the_job_goes_on(run_ranks, trace):
