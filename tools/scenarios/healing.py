@@ -186,7 +186,8 @@ class Run:
             assert guilty.issuperset(event["pids"]), (
                 f"process {event['rank']} blamed an innocent: {event['text']}"
             )
-        endings = {event["rank"]: event["how"] for event in stage.events("end")}
-        for misfit, reason in self._misfits.items():
-            assert reason in endings.pop(misfit), f"process {misfit} was not told why it is refused"
-        assert len(set(endings.values())) == 1 and "finished" in endings[self._members[0]], f"{endings}"
+        endings = {event["rank"]: event["how"] for event in stage.events("end", of_victims_too=True)}
+        for misfit, reason in self._misfits.items():  # its host may have been cut off since
+            assert reason in endings[misfit], f"process {misfit} was not told why it is refused"
+        ends = {endings[member] for member in self._members}
+        assert len(ends) == 1 and "finished" in ends.pop(), f"{endings}"
