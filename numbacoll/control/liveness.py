@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from numbacoll_tracker.membership import Member, neighbours
 from numbacoll_tracker.protocol import Message, ProtocolError, field
@@ -184,7 +184,7 @@ class Liveness:
         chosen = None if ranks is None else set(ranks)
         for peer, rank in self._peers.items():
             if chosen is None or rank in chosen:
-                self.node.spawn(_quietly(peer.send(news)))
+                self.node.spawn(_send_quietly(peer, news))
 
     async def leave(self, completed: int) -> None:
         """Say goodbye, and wait a little for the neighbours to hang up, which shows that they heard."""
@@ -195,7 +195,7 @@ class Liveness:
                 await self._until(lambda: set(self._peers.values()) <= self.lost)
 
 
-async def _quietly(sending: Coroutine[Any, Any, None]) -> None:
+async def _send_quietly(peer: Wire, news: Message) -> None:
     """The connection's reader reports its loss."""
     with contextlib.suppress(OSError, ValueError):
-        await sending
+        await peer.send(news)
