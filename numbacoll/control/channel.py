@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, name_ranks, plain
+from numbacoll_tracker.sockets import SILENCE_SECONDS
 
 from .. import errors
 from ..jit.structs import Atomic, Inline, Struct
@@ -32,6 +33,7 @@ _TICK_AFTER_A_DEATH = 1_000_000  # time enough for what the living have sent alr
 _LONG_TICK = 0.25  # of a wait in Python, which signals and failures end by themselves
 _AGREEING = _SHRINK, _GROW = "shrink()", "grow()"
 _SEARCH_SECONDS = 0.4  # before and between the searches of a stalled message for a cycle
+_LOST_HOST_SECONDS = SILENCE_SECONDS + 5  # for an agreement to find one silent, and to try its other ranks
 _CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
 
 
@@ -281,6 +283,13 @@ class Channel:
                 self.stalled(Activity(self.standing.entered, call), since, suspects)
         return future.result()
 
+    def _may_have_lost_a_host(self) -> bool:
+        """Until its connections break, a silent host looks just like a stopped process."""
+        here = self.node.member.machine
+        remote = [rank for rank, member in list(self.node.members.items()) if member.machine != here]
+        answers = self._survey() if remote and not self._trouble.done() else {}
+        return any(rank in answers and answers[rank] is None for rank in remote)
+
     def await_survivors(self, member: Member, guests: Sequence[Member] | None = None) -> Decision:
         """Agree on who is left, and on any `guests`. `member` is this rank's address in the next world."""
         if guests is None:  # the first cause stands; without one, this gets the others here
@@ -290,7 +299,16 @@ class Channel:
         self._trouble = Future()
         agreeing = self.node.post(self.agreement.agree(member, guests))
         try:
-            _await_either(agreeing, self._trouble, self.timeout)
+            waited = self.timeout
+            _await_either(agreeing, self._trouble, waited)
+            if (
+                not agreeing.done()
+                and waited
+                and waited < _LOST_HOST_SECONDS
+                and self._may_have_lost_a_host()
+            ):
+                _await_either(agreeing, self._trouble, _LOST_HOST_SECONDS - waited)
+                waited = _LOST_HOST_SECONDS
             if agreeing.done():
                 return agreeing.result()
             if self._trouble.done():
@@ -298,7 +316,7 @@ class Channel:
                 raise self.own_failure(reason_for(self._trouble.result())).error()
             answers = self._survey()
             late = sorted(r for r, doing in answers.items() if doing is None or doing.call not in _AGREEING)
-            text = f"{self._waiting.call} waited {self.timeout:g} s for {self.names(late)}"
+            text = f"{self._waiting.call} waited {waited:g} s for {self.names(late)}"
             raise errors.CollectiveTimeoutError(text, late)
         finally:
             agreeing.cancel()

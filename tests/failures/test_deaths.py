@@ -222,6 +222,25 @@ def test_a_silent_host_is_named(make_hosts, start_ranks, tmp_path):
     assert majority == [([3], True, 3)] * 3 and "fewer than min_size=3" in minority
 
 
+def test_shrink_outwaits_a_short_timeout_to_find_a_host_silent(make_hosts, start_ranks, tmp_path):
+    def work(comm):
+        comm.allreduce(1)
+        (tmp_path / str(comm.rank)).touch()
+        wait_until((tmp_path / "cut").exists)
+        comm._channel.timeout = 3  # only now, since compiling may take longer
+        if comm.rank == 0:
+            return _failure(nc.RankFailedError, comm.shrink).ranks
+        with comm.shrink() as rest:
+            return rest.parent_ranks
+
+    hosts = make_hosts(2)
+    ranks = start_ranks(work, 3, env=hosts.tracker()[1], prefixes=[hosts.prefix(h) for h in (0, 1, 1)])
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 3)
+    hosts.cut(0)
+    (tmp_path / "cut").touch()
+    assert ranks.results() == [[1, 2]] * 3
+
+
 def test_a_rank_that_waits_in_a_split_for_a_stopped_one_is_not_blamed(start_ranks):
     def work(comm):
         part = comm.split(min(comm.rank, 1))
