@@ -223,7 +223,8 @@ class Communicator:
 
     def isend(self, x: Any, dst: Rank | None, *, tag: Tag = 0) -> Handle[None]:
         """Post a send. Leave `x` alone until the handle's `wait()` returns."""
-        return self._dispatcher.send(ISEND, x, dst, tag, self)
+        send = self._dispatcher.send
+        return send(ISEND, x, dst, tag, self)
 
     @overload
     def irecv(self, out: None, src: Rank | None, *, tag: Tag = ...) -> Handle[Any]: ...
@@ -231,7 +232,8 @@ class Communicator:
     def irecv(self, out: Out, src: Rank | None, *, tag: Tag = ...) -> Handle[Out]: ...
     def irecv(self, out: Any, src: Rank | None, *, tag: Tag = 0) -> Handle[Any]:
         """Post a receive. Leave `out` alone until the handle's `wait()` returns."""
-        return self._dispatcher.post(IRECV, out, src, tag, self)
+        post = self._dispatcher.post
+        return post(IRECV, out, src, tag, self)
 
     @overload
     def probe(self, src: Rank = ..., *, tag: Tag = ..., wait: Literal[True] = ...) -> Envelope: ...

@@ -74,6 +74,8 @@ class Dispatcher:
         self.mailroom = Mailroom(shared, connections, self.background)
         self.call = doors.blocking.builtin(shared.address)
         self.inner = doors.inner.builtin(shared.address)
+        self.post: Callable[..., Handle[Any]] = handles.post.lazy_builtin(shared.address, self, "post")
+        self.send: Callable[..., Handle[None]] = handles.send.lazy_builtin(shared.address, self, "send")
         self.unusable: str | None = None
         self.communicator: Callable[[], object] = lambda: None  # a weak reference; see `lifetime`
         connections.describe_call, connections.caller_is_waiting = self.describe_call, self._caller_is_waiting
@@ -94,14 +96,6 @@ class Dispatcher:
         handle._keeper, handle._communicator = self.background, self.communicator()
         handle._call = self._started(method, *args, weakref.ref(handle))
         return handle
-
-    @functools.cached_property
-    def post(self) -> Callable[..., Handle[Any]]:
-        return handles.post.builtin(self.shared.address)
-
-    @functools.cached_property
-    def send(self) -> Callable[..., Handle[None]]:
-        return handles.send.builtin(self.shared.address)
 
     def collectively(self, name: str, function: Callable[[Turn], T]) -> T:
         """A collective that Python makes: one transaction, after the started calls."""

@@ -1,7 +1,6 @@
 """Python's side of posted messages: their handles, and what becomes of those that nobody waits for."""
 
 import ctypes
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -37,14 +36,10 @@ class Mailroom:
         self._sent._call, self._sent._keeper = [], self
         shared.sent = PyObject(id(self._sent))
         shared.review_at = _REVIEW_BYTES
-
-    @functools.cached_property
-    def attend(self) -> Callable[[int, tuple[object, ...]], int]:
-        return handles.attend.builtin(self._shared.address)
-
-    @functools.cached_property
-    def results_of(self) -> Callable[[int, tuple[object, ...]], list[Any] | None]:
-        return handles.results_of.builtin(self._shared.address)
+        self.attend: Callable[..., int] = handles.attend.lazy_builtin(shared.address, self, "attend")
+        self.results_of: Callable[..., list[Any] | None] = handles.results_of.lazy_builtin(
+            shared.address, self, "results_of"
+        )
 
     def _note_error(self, call: Call) -> None:
         if (request := Request(call.argument)).verdict == MISMATCHED and not call.error:
@@ -142,6 +137,7 @@ class MessageHandle(Handle[T]):
             return True
 
     def wait(self) -> T:
-        if results := self._keeper.results_of(posting.WAIT_ALL, (self,)):
+        results_of = self._keeper.results_of
+        if results := results_of(posting.WAIT_ALL, (self,)):
             return results[0]
         raise self._keeper.error_of(self._call)

@@ -34,8 +34,10 @@ def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
     if not given:
         return []
     first = given[0]
-    if type(first) is MessageHandle and (results := first._keeper.results_of(posting.WAIT_ALL, given)):
-        return results
+    if type(first) is MessageHandle:
+        results_of = first._keeper.results_of
+        if results := results_of(posting.WAIT_ALL, given):
+            return results
     _poll(given, all)
     return [handle.wait() for handle in given]
 

@@ -20,6 +20,7 @@ from ..transport import waiting
 from ..transport.mail import rounds
 from ..transport.mail.state import MISMATCHED, RECEIVES, REFUSED, Request, Requests, office_of
 from ..transport.shm.bells import get_drowsy, get_up
+from ..transport.shm.rings import SHORT_STEP
 from . import arrivals, queue
 from .addressing import dst_of, src_of, tag_of
 from .call import IN_STEP, MAIL, OPEN, OUTSIDE, Call, Shared, method
@@ -113,7 +114,10 @@ def send_at_once(shared: Shared, buffer: Buffer, dst: int, tag: int) -> bool:
         return False
     request = on_stack(Request)
     messages.fill(request, buffer, dst, tag, 0)
-    post_request(shared.engine, request)
+    if buffer.size <= SHORT_STEP:
+        rounds.send_in_place(office_of(shared.engine), request)
+    else:
+        post_request(shared.engine, request)
     return True
 
 

@@ -78,6 +78,19 @@ class compiled(Separate[P, R]):
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(self._method), owner, None)
 
+    def lazy_builtin(self, owner: object, holder: object, name: str) -> Callable[..., Any]:
+        """A value for that attribute of `holder`, which puts the `builtin` there when it is first called.
+
+        Python caches the look-up of a plain attribute, if that is made apart from the call. With a
+        `cached_property` instead, a halo exchange took 6% longer.
+        """
+
+        def load_and_call(*args: Any) -> Any:
+            setattr(holder, name, builtin := self.builtin(owner))
+            return builtin(*args)
+
+        return load_and_call
+
 
 _early: list[compiled[..., Any]] = []
 

@@ -80,12 +80,15 @@ def _call_from_python(door: Door, given: Arguments) -> None:
 
 
 @compiled
-def transact(door: Door, given: Arguments, has_gil: bool) -> None:
+def transact(door: Door, given: Arguments, thread: int) -> None:
     shared, call, settle = door.shared, on_stack(Call), address_of(_settle)
-    if roughly_now() - door.last_look > _LOOK_NANOSECONDS:
+    if given.method != abi.WAIT and roughly_now() - door.last_look > _LOOK_NANOSECONDS:
         door.last_look = roughly_now()
         queue.hear_signals()
-    body = address_of(_conduct_with_gil) if has_gil else address_of(_conduct)
+    may_wait = given.method != abi.ISEND and given.method != abi.IRECV
+    body = (
+        address_of(_conduct_with_gil) if may_wait and py.thread_with_gil() == thread else address_of(_conduct)
+    )
     if shared.unusable or not atomic_claim(shared.holder, 1):
         unavailable(shared)
     open_call(call, shared, POSTED if given.method >= abi.ISEND else BLOCKING, door.methods[given.method])
@@ -113,7 +116,7 @@ def enter(door: Door, given: Arguments) -> int:
     if not thread:  # an exception would have nowhere to be kept
         _refuse_thread(door)
         return NO_THREAD
-    if not fails(door.transact, door, given, py.thread_with_gil() == thread):
+    if not fails(door.transact, door, given, thread):
         return abi.DONE
     state = py.ensure_gil()
     error, key = py.take_exception(), py.new_int(py.thread_number())

@@ -100,14 +100,20 @@ def hear_answer(office: Office, box: Box, header: Header) -> None:
 
 
 @inline
+def charge(box: Box, request: Request) -> None:
+    """Give a send its number, and count what it may cost the peer."""
+    request.number, box.numbered = box.numbered, box.numbered + 1
+    payload = request.buffer.size if request.traits & EAGER and request.buffer else 0
+    box.spent += _OVERHEAD + header_bytes_of(request) + payload
+
+
+@inline
 def admit(office: Office, box: Box) -> None:
     """Let sends go, as far as the peer has room for them."""
     while box.backlog.first and box.spent - box.credited < office.allowance:
         request = Request(box.backlog.first.address)
         lines.remove(box.backlog, request)
-        request.number, box.numbered = box.numbered, box.numbered + 1
-        payload = request.buffer.size if request.traits & EAGER and request.buffer else 0
-        box.spent += _OVERHEAD + header_bytes_of(request) + payload
+        charge(box, request)
         queue(box, request.opening, request, ENVELOPE, request.number)
         if request.traits & AWAITS:
             lines.append(box.unanswered, request)

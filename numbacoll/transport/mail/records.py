@@ -3,7 +3,7 @@
 from ...arrays.buffers import NO_BUFFER
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_release, copy_bytes
-from ...kernels.cpu.copies import address_in
+from ...kernels.cpu.copies import address_in, read
 from ..shm import lending, rings
 from ..state import Transfer
 from ..transfers import step
@@ -73,12 +73,29 @@ def _describe(header: Header, request: Request, size: int) -> None:
 
 
 @inline
+def _head(header: Header, kind: int, number: int) -> None:
+    header.kind, header.number, header.element = kind, number, NO_ELEMENT
+    header.loan = header.ndim = header.text_bytes = 0
+
+
+@inline
+def write_in_place(office: Office, box: Box, request: Request) -> None:
+    """An envelope and its payload, straight into a ring that has room. No other record is waiting."""
+    header, size = Header(rings.next_byte(office.transport, box.outflow)), header_bytes_of(request)
+    _head(header, ENVELOPE, request.number)
+    _describe(header, request, size)
+    read(request.buffer, 0, header.address + size, request.buffer.size)
+    rings.pass_over(office.transport, box.outflow, size + request.buffer.size)
+    box.sent += 1
+    office.transport.progress += 1
+
+
+@inline
 def _begin(office: Office, box: Box, record: Record) -> None:
     request, transfer, transport = record.request, box.outflow, office.transport
     size = header_bytes_of(request) if request else Header.BYTES
     header = fit(box.written, size)
-    header.kind, header.number, header.element = record.kind, record.number, NO_ELEMENT
-    header.loan = header.ndim = header.text_bytes = 0
+    _head(header, record.kind, record.number)
     if request:
         _describe(header, request, size)
     carries = record.kind == DATA or (record.kind == ENVELOPE and request.traits & EAGER != 0)

@@ -11,8 +11,8 @@ from ..transfers import note_wait
 from . import lines, matching
 from .boxes import meet_correspondents
 from .reading import AT_THE_GATE, HEADER, read_record
-from .records import flush
-from .state import ANY_SOURCE, EAGER_BYTES, RECEIVES, Box, Office, Request, header_bytes, office_of
+from .records import flush, write_in_place
+from .state import ANY_SOURCE, EAGER, EAGER_BYTES, RECEIVES, Box, Office, Request, header_bytes, office_of
 
 
 @compiled
@@ -72,6 +72,15 @@ def goes_at_once(office: Office, peer: int, buffer: Buffer) -> bool:
         return False
     size = header_bytes(buffer.ndim, buffer.element.text_bytes) + buffer.size
     return rings.passable(office.transport, box.outflow, size) == size
+
+
+@inline
+def send_in_place(office: Office, request: Request) -> None:
+    """One that `goes_at_once`, and is too short to be published in steps. It joins no line."""
+    box = office.by_rank[request.peer]
+    request.traits |= EAGER
+    matching.charge(box, request)
+    write_in_place(office, box, request)
 
 
 @inline

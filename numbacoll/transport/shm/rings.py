@@ -23,7 +23,7 @@ from . import abandonment
 from .bells import ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
-_SHORT_STEP = 16 << 10  # for less than two such steps; a message of 64 KiB took a quarter less time
+SHORT_STEP = 16 << 10  # for less than two such steps; a message of 64 KiB took a quarter less time
 _AHEAD_BYTES = 2 << 10  # lines of a small transfer, that cross between the cores together and early
 _LOAN_STEP = 4 << 20
 _STAGED_STEP = 128 << 10  # it stays in the L2 cache
@@ -55,9 +55,30 @@ def passable(transport: Transport, transfer: Transfer, wanted: int) -> int:
 
 
 @inline
+def next_byte(transport: Transport, transfer: Transfer) -> int:
+    """The address of those that are `passable`."""
+    return _address(transport, transfer.queue, transfer.queue.position)
+
+
+@inline
+def pass_over(transport: Transport, transfer: Transfer, count: int) -> None:
+    """Once that many have been written or read."""
+    queue = transfer.queue
+    queue.position += count
+    # A writer waits only once the ring seems full, so it need not hear of every few bytes.
+    if transfer.sends or queue.position - queue.told >= transport.ring_bytes >> 3:
+        queue.told = queue.position
+        atomic_store(queue.ring.written if transfer.sends else queue.ring.taken, queue.position)
+        ring(transfer.link.seat.bell)
+    if transfer.sends and count <= _AHEAD_BYTES:
+        for place in range(queue.position + CACHE_LINE, queue.position + count + 2 * CACHE_LINE, CACHE_LINE):
+            prefetch_to_write(_address(transport, queue, place))
+
+
+@inline
 def _step(transfer: Transfer) -> int:
     return (
-        _SHORT_STEP
+        SHORT_STEP
         if transfer.sends and transfer.buffer and transfer.buffer.size < 2 * RING_STEP
         else RING_STEP
     )
@@ -104,7 +125,7 @@ def advance(transport: Transport, transfer: Transfer) -> int:
     count = passable(transport, transfer, min(frame_left + payload, _step(transfer)))
     if not count:
         return 0
-    flat = _address(transport, queue, queue.position)
+    flat = next_byte(transport, transfer)
     framed = min(count, frame_left)
     if framed:
         frame = transfer.frame_end - frame_left
@@ -118,13 +139,5 @@ def advance(transport: Transport, transfer: Transfer) -> int:
             consume(transfer.buffer, transfer.offset, flat + framed, count - framed, transfer.streams)
         transfer.offset += count - framed
     transfer.left -= count - framed
-    queue.position += count
-    # A writer waits only once the ring seems full, so it need not hear of every few bytes.
-    if transfer.sends or queue.position - queue.told >= transport.ring_bytes >> 3:
-        queue.told = queue.position
-        atomic_store(queue.ring.written if transfer.sends else queue.ring.taken, queue.position)
-        ring(transfer.link.seat.bell)
-    if transfer.sends and count <= _AHEAD_BYTES:
-        for place in range(queue.position + CACHE_LINE, queue.position + count + 2 * CACHE_LINE, CACHE_LINE):
-            prefetch_to_write(_address(transport, queue, place))
+    pass_over(transport, transfer, count)
     return count
