@@ -59,17 +59,18 @@ def header_bytes_of(request: Request) -> int:
 
 @inline
 def _describe(header: Header, request: Request, size: int) -> None:
-    buffer, text = request.buffer, request.text
+    """It never reads the header, whose cache line may still be on its way from the peer."""
+    buffer, text, text_bytes = request.buffer, request.text, request.text_bytes
     header.signature, header.length = request.signature, buffer.size if buffer else 0
     header.tag, header.traits, header.balance = request.tag, request.traits, request.balance
-    header.text_bytes = request.text_bytes
     if has_array(request):
         header.element, header.ndim, header.device = buffer.element.index, buffer.ndim, buffer.device
-        text, header.text_bytes = buffer.element.text, buffer.element.text_bytes
+        text, text_bytes = buffer.element.text, buffer.element.text_bytes
         for axis in range(buffer.ndim):
             shape_in(header)[axis] = buffer.shape[axis]
-    if header.text_bytes:
-        copy_bytes(header.address + size - header.text_bytes, text, header.text_bytes)
+    header.text_bytes = text_bytes
+    if text_bytes:
+        copy_bytes(header.address + size - text_bytes, text, text_bytes)
 
 
 @inline
