@@ -30,9 +30,10 @@ def _count(folder, trouble=lambda comm, state: None, **options):
         state["total"] += 1
         trouble(comm, state)
         state["total"] += comm.allreduce(np.ones(100_000), "avg")
+        # Every rank has now left the step before, so no kill can undo the sizes that it noted.
+        (folder / "-".join(map(str, ["sizes", *state["sizes"]]))).touch()
         if state["sizes"][-1:] != [comm.world_size]:
             state["sizes"].append(comm.world_size)
-        (folder / "-".join(map(str, ["sizes", *state["sizes"]]))).touch()
         time.sleep(0.002)
         return (folder / "stop").exists()
 

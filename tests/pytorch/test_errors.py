@@ -5,7 +5,6 @@ import os
 import signal
 import time
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -52,7 +51,7 @@ def _on_a_gpu():
         """Its memory is the host's, but it says that it is on a device."""
 
         def __dlpack__(self, **_):
-            capsule = np.ones(2, np.float32).__dlpack__()
+            capsule = self.numpy().__dlpack__()
             dlpack.Tensor(dlpack._capsule_pointer(capsule, b"dltensor")).device_type = dlpack.ON_CUDA
             return capsule
 
