@@ -10,8 +10,9 @@ from ..algorithms.engine import Engine
 from ..backends.routing import Options
 from ..calls.dispatcher import Dispatcher
 from ..control.agreement import Decision
-from ..control.channel import Channel
+from ..control.channel import Channel, reason_for
 from ..control.node import Node
+from ..control.shortage import is_shortage
 from ..tracing.recorder import TracedJob
 from ..transport.connections import Connections
 from ..transport.shm import cross_memory
@@ -61,6 +62,18 @@ def form(
 
     If `complete`, the node knows every member. In a world that `is_mixed`, only some may have a heritage.
     """
+    try:
+        return _form(channel, options, heritage, complete, is_mixed)
+    except OSError as error:
+        if not is_shortage(error):
+            raise
+        channel.give_up(error)  # as when some code could not be read from the cache
+        raise channel.own_failure(reason_for(error)).error() from error
+
+
+def _form(
+    channel: Channel, options: Options, heritage: Heritage, complete: bool, is_mixed: bool
+) -> Dispatcher:
     engine = Engine.new()
     connections = Connections(channel, engine)
     probes = is_mixed or heritage.cross_memory is None

@@ -5,11 +5,14 @@ import os
 import re
 import threading
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numbacoll as nc
+from numbacoll.transport.shm import cross_memory
 from ranks import wait_until
 from shortages import short_of
 
@@ -104,6 +107,24 @@ def test_a_shrink_that_runs_short_can_be_called_again(run_ranks, victim, spare):
                 named += error.ranks
 
     assert run_ranks(work, 3) == [3] * 3
+
+
+@pytest.mark.parametrize("call", ["shrink", "split"])
+def test_a_rank_that_cannot_read_a_file_while_a_world_forms_names_itself(run_ranks, call):
+    def load_code(engine):
+        with short_of("descriptors"):
+            Path(os.devnull).read_bytes()
+
+    def work(comm):
+        with pytest.raises(nc.AbortedError, match=r"rank 1 \(.*open files") as caught:
+            with mock.patch.object(
+                cross_memory, "offer", load_code if comm.rank == 1 else cross_memory.offer
+            ):
+                comm.shrink() if call == "shrink" else comm.split(0, key=(comm.rank + 1) % 3)
+        with comm.shrink() as again:
+            return caught.value.ranks, again.allreduce(1)
+
+    assert run_ranks(work, 3) == [([1], 3)] * 3
 
 
 def _holdings():
