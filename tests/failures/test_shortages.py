@@ -116,11 +116,12 @@ def test_a_rank_that_cannot_read_a_file_while_a_world_forms_names_itself(run_ran
             Path(os.devnull).read_bytes()
 
     def work(comm):
-        with pytest.raises(nc.AbortedError, match=r"rank 1 \(.*open files") as caught:
-            with mock.patch.object(
-                cross_memory, "offer", load_code if comm.rank == 1 else cross_memory.offer
-            ):
-                comm.shrink() if call == "shrink" else comm.split(0, key=(comm.rank + 1) % 3)
+        offer = load_code if comm.rank == 1 else cross_memory.offer
+        with (
+            pytest.raises(nc.AbortedError, match=r"rank 1 \(.*open files") as caught,
+            mock.patch.object(cross_memory, "offer", offer),
+        ):
+            comm.shrink() if call == "shrink" else comm.split(0, key=(comm.rank + 1) % 3)
         with comm.shrink() as again:
             return caught.value.ranks, again.allreduce(1)
 
