@@ -59,7 +59,7 @@ def send(
         return
     transfer = _post(transport, batch, peer, True)
     transfer.buffer, transfer.offset, transfer.left, transfer.frame = buffer, offset, length, frame
-    if lending.is_possible(transport, transfer):
+    if lending.is_possible(transport, transfer, length):
         transfer.frame = frame if frame else transfer.own_frame
         start = address_in(buffer, offset)
         transfer.frame.loan = start if start and lending.pays(transport, start, length, meanwhile) else 0
@@ -92,7 +92,7 @@ def receive(
     transfer = _post(transport, batch, peer, False)
     transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
     transfer.frame, transfer.streams = frame, streams
-    if not frame and lending.is_possible(transport, transfer):
+    if not frame and lending.is_possible(transport, transfer, length):
         _lead_with(transfer, transfer.own_frame)
 
 

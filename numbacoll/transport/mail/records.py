@@ -103,9 +103,7 @@ def _begin(office: Office, box: Box, record: Record) -> None:
     transfer.frame, transfer.frame_end, transfer.frame_left = header, header.address + size, size
     transfer.buffer, transfer.offset = request.buffer if carries else NO_BUFFER, 0
     transfer.left = header.length if carries else 0
-    if carries and lending.pays_for_a_short_one(transport, transfer, header.length, request.meanwhile):
-        header.loan = address_in(request.buffer, 0)
-    elif lending.is_possible(transport, transfer):
+    if lending.is_possible(transport, transfer, transfer.left):
         start = address_in(request.buffer, 0)
         header.loan = (
             start if start and lending.pays(transport, start, header.length, request.meanwhile) else 0

@@ -4,6 +4,7 @@ from ...arrays.buffers import Buffer
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_load, atomic_release, atomic_store
 from ...jit.system import lock
+from ...kernels.cpu.copies import address_in
 from ..news import let_go_of_gil
 from ..shm import lending, rings
 from ..state import Transport
@@ -66,8 +67,10 @@ def goes_at_once(office: Office, peer: int, buffer: Buffer) -> bool:
         return False
     if box.writing or box.records.first or box.backlog.first or box.spent - box.credited >= office.allowance:
         return False
-    if office.transport.unfinished and lending.pays_for_a_short_one(
-        office.transport, box.outflow, buffer.size, lending.RECEIVES
+    if (
+        office.transport.unfinished
+        and lending.is_possible(office.transport, box.outflow, buffer.size)
+        and lending.pays(office.transport, address_in(buffer, 0), buffer.size, lending.RECEIVES)
     ):
         return False
     size = header_bytes(buffer.ndim, buffer.element.text_bytes) + buffer.size
