@@ -117,7 +117,8 @@ class TracedJob(Job):
                 ctypes.memmove(start + size, END, len(END))
                 self._write(memoryview(self._text)[: size + len(END)])
 
-    def _write(self, lines: bytes | memoryview) -> None:
+    def _write(self, lines: bytes | memoryview) -> bool:
+        """It says whether it had its turn."""
         try:
             if self._titles and not self._is_broken:
                 self._file.add(self._titles + END, self._patience)
@@ -129,17 +130,20 @@ class TracedJob(Job):
             if self._patience:  # no more waiting, until a write has worked
                 self.mark("gap", "calls are missing here, since another process held the trace's lock")
             self._patience = 0
+            return False
         except OSError as error:
             self._is_broken = True
             text = f"the trace {plain(self._file.path)} ends here, since it cannot be written: {error}"
             warnings.warn(text, RuntimeWarning, 1)
+        return True
 
     def _flush_all(self) -> None:
         with self._turn:
             for owned in list(self._lanes.values()):
                 self.flush(owned.lane)
-            if (self._pending or self._titles) and self._patience:
-                self._write(b"".join(self._pending.popleft() for _ in range(len(self._pending))) + END)
+            marks = [self._pending.popleft() for _ in range(len(self._pending))]
+            if (marks or self._titles) and not self._write(b"".join(marks) + END):
+                self._pending.extendleft(reversed(marks))
 
     def _flush_often(self) -> None:
         while not self._stop.wait(_PERIOD_SECONDS):

@@ -1,6 +1,7 @@
 """The trace: what is in it, its clock, and its file."""
 
 import collections
+import contextlib
 import fcntl
 import itertools
 import json
@@ -39,6 +40,10 @@ def _lanes(path):
     for calls in lanes.values():
         assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in itertools.pairwise(calls))
     return lanes
+
+
+def _marks(trace):
+    return [event["name"] for event in json.loads(trace.read_text()) if event["ph"] == "i"]
 
 
 def _brief(calls):
@@ -144,8 +149,7 @@ def test_what_a_killed_rank_has_written_is_kept_with_the_story_of_its_death(star
     ranks.processes[1].kill()
     ranks.result(0)
     assert _brief(_lanes(trace)[1, "world, as rank 1 of 2"]) == [("barrier", 0, 1)]
-    marks = [event["name"] for event in json.loads(trace.read_text()) if event["ph"] == "i"]
-    assert marks == ["join", "join", "failure", "shrink"]
+    assert _marks(trace) == ["join", "join", "failure", "shrink"]
 
 
 def test_a_write_that_is_torn_anywhere_is_mended_by_the_next(tmp_path):
@@ -163,19 +167,33 @@ def test_a_write_that_is_torn_anywhere_is_mended_by_the_next(tmp_path):
         assert len(written) >= len(json.loads(before))
 
 
-def test_a_stopped_writer_costs_a_gap_and_no_hang(trace):
+@contextlib.contextmanager
+def _lock_held_by_another_process(trace):
     holder = (
         f"import fcntl; fcntl.lockf(f := open({str(trace)!r}, 'a'), {fcntl.LOCK_EX}, 1, 0); print(); input()"
     )
+    with subprocess.Popen([sys.executable, "-uc", holder], stdin=-1, stdout=-1) as process:
+        process.stdout.readline()
+        yield
+        process.kill()
+
+
+def test_a_stopped_writer_costs_a_gap_and_no_hang(trace):
     with nc.init() as comm:
-        with subprocess.Popen([sys.executable, "-uc", holder], stdin=-1, stdout=-1) as process:
-            process.stdout.readline()
+        with _lock_held_by_another_process(trace):
             for _ in range(100 * events.EVENTS):
                 comm.barrier()
-            process.kill()
         comm.allreduce(1)
-    # The writer may take its turn before the last call or after it.
-    assert {e["name"] for e in json.loads(trace.read_text())[-2:]} == {"allreduce", "gap"}
+    (calls,) = _lanes(trace).values()
+    assert calls[-1]["name"] == "allreduce" and len(calls) < 100 * events.EVENTS
+    assert _marks(trace) == ["join", "gap"]
+
+
+def test_a_stopped_writer_costs_no_line_of_the_log(trace):
+    with nc.init() as comm, _lock_held_by_another_process(trace):
+        comm._channel.job.mark("failure", "while the lock is held")
+        comm._channel.job._flush_all()
+    assert _marks(trace) == ["join", "failure", "gap"]
 
 
 def test_a_full_disk_ends_the_trace_with_a_warning_and_the_job_goes_on(run_ranks, trace):
