@@ -85,9 +85,10 @@ class Buffer(Struct):
     part_count: int
     parts: "Array[Buffer]"
     part_ends: Words
-    is_new: bool  # this call has made it
+    is_untouched: bool  # it is large and new, and Linux has yet to give it pages
 
     # The rest is for the callers of the engine.
+    is_new: bool  # this call has made it
     low: int  # its lowest address
     high: int  # and the one after its highest
     only_moves: bool  # the call does no arithmetic on it, so any fixed-size dtype will do

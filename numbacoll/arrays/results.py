@@ -10,6 +10,7 @@ from ..jit.cpython import NULL
 from ..jit.functions import callback, compiled, constant, inline, text
 from ..jit.intrinsics import mix, on_stack
 from ..jit.structs import PyObject, Words
+from ..jit.system import is_resident
 from . import views
 from .arena import Arena, adopt
 from .buffers import Buffer, Element, has_shape
@@ -19,6 +20,7 @@ from .intake import Family
 _NP_EMPTY = constant("np.empty", np.empty)
 _FORTRAN = text("F")
 _NO_INDEX = constant("()", ())
+_LARGE_BYTES = 4 << 20  # beside filling that many, a system call costs nothing
 
 _makers: dict[int, Callable[[tuple[int, ...]], Any]] = {}
 _addresses: dict[int, int] = {}
@@ -47,7 +49,11 @@ def new_array(
         array = py.call_object(PyObject(maker if maker else _learn_maker(key, like, element)), args, 1)
     else:
         array = py.call_object(_NP_EMPTY, args, 3 if fortran else 2)
-    return describe(arena, adopt(arena, array), OUT, is_new=True, only_moves=True)
+    made = describe(arena, adopt(arena, array), OUT, is_new=True, only_moves=True)
+    made.is_untouched = (
+        made.size >= _LARGE_BYTES and not made.device and not is_resident(made.data + made.size // 2)
+    )
+    return made
 
 
 @compiled

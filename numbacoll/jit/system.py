@@ -91,6 +91,10 @@ class _PageScan(Struct):
 def _ioctl(descriptor: Int32, request: int, argument: int) -> Int32: ...
 
 
+@external("mincore")
+def _mincore(start: int, length: int, flags: Words) -> Int32: ...
+
+
 @external("clock_gettime")
 def _clock_gettime(clock: Int32, moment: Timespec) -> Int32: ...
 
@@ -146,11 +150,18 @@ def should_retry() -> bool:
 
 @inline
 def is_in_a_huge_page(page_map: int, address: int) -> bool:
-    """It takes a microsecond. False before Linux 6.7, or without a descriptor of `/proc/self/pagemap`."""
+    """False before Linux 6.7, or without a descriptor of `/proc/self/pagemap`."""
     scan = on_stack(_PageScan)
     scan.size, scan.start, scan.end = _PageScan.BYTES, address & -_PAGE, (address & -_PAGE) + _PAGE
     scan.regions, scan.region_count, scan.required = on_stack(Words, 3), 1, _PAGE_IS_HUGE
     return _ioctl(page_map, _PAGEMAP_SCAN, scan.address) > 0
+
+
+@inline
+def is_resident(address: int) -> bool:
+    flags = on_stack(Words, 1)
+    flags[0] = 0
+    return _mincore(address & -_PAGE, _PAGE, flags) == 0 and flags[0] != 0
 
 
 @inline

@@ -15,7 +15,6 @@ from ...jit.intrinsics import (
 from ...jit.structs import Array, UInt8, Words
 
 STREAM_BYTES = 8 << 20  # streaming halved the time of a copy of 16 MiB, and added half at 4 MiB
-_MAPPED_BYTES = 32 << 20  # malloc reuses smaller blocks, and maps a larger one anew
 _BULK_BYTES = 1 << 10  # below this, starting a string copy costs what it saves
 PAGE = 4096
 _DETOUR_BYTES = 4 * PAGE  # it stays in the L1 cache
@@ -185,9 +184,7 @@ def write(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -
 @inline
 def should_stream(target: Buffer) -> bool:
     """Not into new pages, which the kernel brings into the cache as it clears them."""
-    return (
-        bool(target) and target.size >= STREAM_BYTES and not (target.is_new and target.size >= _MAPPED_BYTES)
-    )
+    return bool(target) and target.size >= STREAM_BYTES and not target.is_untouched
 
 
 @inline
