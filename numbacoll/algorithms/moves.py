@@ -6,7 +6,6 @@ from ..jit.intrinsics import on_stack
 from ..kernels.cpu.copies import address_in, consume, copy, deposit, read, should_stream, write
 from ..transport import transfers
 from ..transport.shm.board import inbox, local_rank, outbox
-from ..transport.shm.lending import IDLES, RECEIVES
 from ..transport.state import Batch
 from ..transport.waiting import wait
 from .call_check import check, meet, posted, publish, rides
@@ -116,11 +115,12 @@ def gather(engine: Engine, step: Step) -> None:
 def _swap_blocks(engine: Engine, step: Step, length: int) -> None:
     check(engine)
     batch, stride, me = on_stack(Batch), length if step.kind == ALLTOALL else 0, engine.rank
-    meanwhile = RECEIVES if step.target else IDLES
     for distance in range(1, engine.size):
         after, before = (me + distance) % engine.size, (me - distance) % engine.size
         if step.root == EVERY_RANK or step.root == after:
-            transfers.send(engine, batch, after, step.source, after * stride, length, meanwhile=meanwhile)
+            transfers.send(
+                engine, batch, after, step.source, after * stride, length, is_busy=bool(step.target)
+            )
         if step.target:
             transfers.receive(
                 engine, batch, before, step.target, before * length, length, should_stream(step.target)

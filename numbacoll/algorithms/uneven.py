@@ -10,7 +10,6 @@ from ..jit.structs import Array, Inline, Struct, Words
 from ..kernels.cpu.copies import read, should_stream, write
 from ..transport import transfers
 from ..transport.shm.board import outbox
-from ..transport.shm.lending import COPIES, IDLES, RECEIVES
 from ..transport.state import Batch
 from ..transport.waiting import wait
 from .call_check import posted, publish, rides
@@ -137,13 +136,12 @@ def move(engine: Engine, step: Step) -> None:
         return
 
     sends, receives = includes(root, me), includes(exchange.receiver, me)
-    meanwhile = IDLES if not receives else RECEIVES if root == EVERY_RANK else COPIES
     for distance in range(1, engine.size):
         after, before = (me + distance) % engine.size, (me - distance) % engine.size
         if sends and not exchange.rode and includes(exchange.receiver, after):
             block = block_for(exchange, after)
             transfers.send(
-                engine, batch, after, block.buffer, block.offset, block.rows * row, meanwhile=meanwhile
+                engine, batch, after, block.buffer, block.offset, block.rows * row, is_busy=receives
             )
         block = exchange.receives[before]
         if receives and block.buffer and block.posted:

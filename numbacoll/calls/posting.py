@@ -117,6 +117,7 @@ def send_at_once(shared: Shared, buffer: Buffer, dst: int, tag: int) -> bool:
     if buffer.size <= SHORT_STEP:
         rounds.send_in_place(office_of(shared.engine), request)
     else:
+        request.is_fleeting = True
         post_request(shared.engine, request)
     return True
 

@@ -19,7 +19,7 @@ from .mail.post import Post
 from .shm import regions, segment
 from .shm.handover import Handover
 from .shm.memory import Mapping
-from .state import MESSAGES, STAGING_BYTES, Link, Links, Transfer, Transport
+from .state import MESSAGES, PAGE_KINDS, STAGING_BYTES, Link, Links, Transfer, Transport
 from .tcp.links import Sockets
 from .topology import Topology
 
@@ -82,8 +82,8 @@ class Connections:
         self._owned.append(mapping := self._handover.share(layout.size, topology.local, "joining"))
         layout.install(transport, mapping.address)
         self.channel.wake = functools.partial(waiting.wake, transport)
-        transport.page_map = -1
-        with contextlib.suppress(OSError):  # large blocks then go through the rings
+        transport.page_kinds, transport.page_map = Words(self.reserve(8 * PAGE_KINDS)), -1
+        with contextlib.suppress(OSError):  # all pages then count as one kind
             if transport.local_size > 1:
                 transport.page_map = open_page_map()
                 self.channel.after_goodbye.callback(os.close, transport.page_map)

@@ -2,7 +2,7 @@
 
 from ..arrays.buffers import Buffer
 from ..control.channel import Standing
-from ..jit.structs import LINE, Array, Atomic, Inline, OnNewLine, PyObject, Struct, Words
+from ..jit.structs import LINE, Array, Atomic, Inline, OnNewLine, PyObject, Struct, Words, round_up
 from ..jit.system import PollEntry
 
 # Shared by the ranks of a host
@@ -55,7 +55,25 @@ class Ring(Struct):
     taken: OnNewLine[Inline[Atomic]]
     loans_returned: Inline[Atomic]
     is_used: Inline[Atomic]
+    report: Inline[Atomic]  # the reader's nanoseconds for a timed block; the writer clears it
 
+
+class Costs(Struct):
+    """Of sending one kind of block between two ranks; see `lending`."""
+
+    of_ring: int  # nanoseconds for 1 MiB; 0 until it has been timed
+    of_loan: int
+    lends: bool
+    is_busy: bool
+    blocks: int  # so far
+    last_trial: int  # that count, when they last tried the slower way
+    trial_blocks: int  # that are still to go that way
+
+
+CostsByKind = Array[Inline[Costs]]
+SIZE_CLASSES = 6
+KINDS_OF_BLOCK = 4 * SIZE_CLASSES  # each in huge pages or not, and with its sender busy or not
+COSTS_BYTES = round_up(KINDS_OF_BLOCK * Costs.BYTES, LINE)
 
 # Private to a rank
 
@@ -73,11 +91,17 @@ class Queue(Struct):
     limit: int  # how far it may go, by the last look at the other end's
     told: int  # the reader's position, as the writer knows it
     loans: int
+    copy_time: int  # this end's nanoseconds for the block that is timed
+    timed: Costs  # the writer's, until it has the report
+    timed_bytes: int
+    timed_a_loan: bool
+    untimed: int  # blocks since the last
 
 
 class Link(Struct):
     socket: Inline[Atomic]  # one of the states above, or else its descriptor plus 1
     seat: Seat
+    costs: CostsByKind
     outgoing: Inline[Queue]
     incoming: Inline[Queue]
 
@@ -90,7 +114,10 @@ class Frame(Struct):
 
     signature: int
     length: int
-    loan: int  # the payload's address in the sender, if the receiver is to read it there
+    loan: int  # the payload's address in the sender, if the receiver is to read it there; and TIMED
+
+
+TIMED = 1 << 62  # the receiver is to report how long its copy took
 
 
 class Batch(Struct):
@@ -109,6 +136,7 @@ class Transfer(Struct):
     queue: Queue
     ticket: int
     sends: bool
+    step: int  # what a sender puts into a ring at a time
     streams: bool  # what arrives goes past the cache
     frame: Frame
     frame_end: int  # more may go ahead than a `Frame`
@@ -157,6 +185,8 @@ class Transport(Struct):
     ring_bytes: int
     cross_memory: bool  # the host's ranks can read each other's memory
     page_map: int  # for `is_in_a_huge_page`
+    page_kinds: Words  # its latest answers, each after the page's number
+    next_to_send: int  # the address that a ring will next be filled from, or 0; it is only prefetched
     regions: Array[Inline[Region]]
     region_count: int
 
@@ -195,3 +225,4 @@ class Transport(Struct):
 
 
 STAGING_BYTES = 256 << 10
+PAGE_KINDS = 512  # that a rank keeps

@@ -52,17 +52,19 @@ def send(
     offset: int,
     length: int,
     frame: Frame = NO_FRAME,
-    meanwhile: int = lending.IDLES,
+    is_busy: bool = False,
 ) -> None:
     """With a `frame`, which this completes, the peer must `receive_frame` first."""
     if not length and not frame:
         return
     transfer = _post(transport, batch, peer, True)
     transfer.buffer, transfer.offset, transfer.left, transfer.frame = buffer, offset, length, frame
+    transfer.step = rings.step_for(length, is_busy)
     if lending.is_possible(transport, transfer, length):
         transfer.frame = frame if frame else transfer.own_frame
-        start = address_in(buffer, offset)
-        transfer.frame.loan = start if start and lending.pays(transport, start, length, meanwhile) else 0
+        transfer.frame.loan = lending.choose(
+            transport, transfer, address_in(buffer, offset), length, is_busy, True
+        )
     elif frame:
         frame.loan = 0
     if transfer.frame:

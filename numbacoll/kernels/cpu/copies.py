@@ -213,12 +213,12 @@ def _consume_lines(target: int, source: int, count: int, streams: bool) -> None:
 
 
 @inline
-def consume(buffer: Buffer, offset: int, flat: int, length: int, streams: bool) -> None:
+def consume(buffer: Buffer, offset: int, flat: int, length: int, streams: bool, ahead: int = 0) -> None:
     """`deposit`, for the only reader of bytes that another rank wrote. It may overwrite them."""
     if _MARKS_LINES and length >= _BULK_BYTES and address_in(buffer, offset):
         _consume_lines(address_in(buffer, offset), flat, length, streams)
     else:
-        deposit(buffer, offset, flat, length, streams)
+        deposit(buffer, offset, flat, length, streams, ahead)
 
 
 @inline

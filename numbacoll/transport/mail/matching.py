@@ -9,7 +9,6 @@ from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import call_at, copy_bytes
 from ...jit.system import free
 from ...kernels.cpu.copies import write
-from ..shm import lending
 from . import lines
 from .boxes import box_for
 from .lines import Line
@@ -136,8 +135,7 @@ def post_send(office: Office, request: Request) -> None:
     is_small = not request.buffer or request.buffer.size <= EAGER_BYTES
     request.traits |= EAGER if is_small and not request.traits & CARRIED else AWAITS
     request.parts = 1
-    is_busy = office.transport.unfinished > 1 and not request.traits & OBJECT
-    request.meanwhile = lending.RECEIVES if is_busy else lending.IDLES
+    request.is_busy = office.transport.unfinished > 1 and not request.traits & OBJECT
     lines.append(request.box.backlog, request)
     admit(office, request.box)
 

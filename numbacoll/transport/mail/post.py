@@ -11,7 +11,7 @@ from ...control.stall_diagnosis import Counts, Needs
 from ...jit.structs import Array
 from ...numerics import dtypes
 from ...numerics.dtypes import DType
-from ..state import Transport
+from ..state import TIMED, Transport
 from . import boxes, state
 from .reading import HEADER
 from .state import ANY_SOURCE, ANY_TAG, OBJECT, PICKLED, RECEIVES, REFUSED, Box, Header, Office, Request
@@ -134,7 +134,7 @@ class Post:
 
     def is_lending(self) -> bool:
         open_boxes = self.office.boxes.first(self.office.box_count)
-        return any(box.writing and box.written.header.loan for box in open_boxes)
+        return any(box.writing and box.written.header.loan & ~TIMED for box in open_boxes)
 
     def clear(self) -> int:
         """Give the count of messages that came and were never received."""

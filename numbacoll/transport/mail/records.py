@@ -103,10 +103,11 @@ def _begin(office: Office, box: Box, record: Record) -> None:
     transfer.frame, transfer.frame_end, transfer.frame_left = header, header.address + size, size
     transfer.buffer, transfer.offset = request.buffer if carries else NO_BUFFER, 0
     transfer.left = header.length if carries else 0
+    transfer.step = rings.step_for(transfer.left, carries and request.is_busy)
     if lending.is_possible(transport, transfer, transfer.left):
         start = address_in(request.buffer, 0)
-        header.loan = (
-            start if start and lending.pays(transport, start, header.length, request.meanwhile) else 0
+        header.loan = lending.choose(
+            transport, transfer, start, header.length, request.is_busy, not request.is_fleeting
         )
 
 

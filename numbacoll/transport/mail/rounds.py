@@ -67,10 +67,8 @@ def goes_at_once(office: Office, peer: int, buffer: Buffer) -> bool:
         return False
     if box.writing or box.records.first or box.backlog.first or box.spent - box.credited >= office.allowance:
         return False
-    if (
-        office.transport.unfinished
-        and lending.is_possible(office.transport, box.outflow, buffer.size)
-        and lending.pays(office.transport, address_in(buffer, 0), buffer.size, lending.RECEIVES)
+    if office.transport.unfinished and lending.would_lend(
+        office.transport, box.outflow, address_in(buffer, 0), buffer.size
     ):
         return False
     size = header_bytes(buffer.ndim, buffer.element.text_bytes) + buffer.size

@@ -99,7 +99,8 @@ class Request(Item):
     number: int
     promised: int  # 1 more than the number of the envelope that it has promised to take
     stuck_at: int  # 1 more than the number in its last STUCK
-    meanwhile: int  # for `lending`
+    is_busy: bool  # for `lending`
+    is_fleeting: bool  # it must finish as it is posted
     verdict: int
     is_twin: bool  # both of its call's halves meet one call of the peer's
     held: int  # where the payload waits for the gate

@@ -15,15 +15,15 @@ from ...jit.intrinsics import (
     prefetch,
     prefetch_to_write,
 )
-from ...jit.system import IoVector, last_error, read_process
+from ...jit.system import IoVector, last_error, now, read_process
 from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, write
 from .. import news
-from ..state import Queue, Ring, Transfer, Transport
-from . import abandonment
+from ..state import TIMED, Queue, Ring, Transfer, Transport
+from . import abandonment, lending
 from .bells import ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
-SHORT_STEP = 16 << 10  # for less than two such steps; a message of 64 KiB took a quarter less time
+SHORT_STEP = 16 << 10  # the least; a message of 64 KiB took a quarter less time
 _AHEAD_BYTES = 2 << 10  # lines of a small transfer, that cross between the cores together and early
 _LOAN_STEP = 4 << 20
 _STAGED_STEP = 128 << 10  # it stays in the L2 cache
@@ -31,7 +31,7 @@ _STAGED_STEP = 128 << 10  # it stays in the L2 cache
 
 @inline
 def _is_on_loan(transfer: Transfer) -> bool:
-    return bool(transfer.frame) and transfer.frame.loan != 0
+    return bool(transfer.frame) and transfer.frame.loan & ~TIMED != 0
 
 
 @inline
@@ -76,12 +76,9 @@ def pass_over(transport: Transport, transfer: Transfer, count: int) -> None:
 
 
 @inline
-def _step(transfer: Transfer) -> int:
-    return (
-        SHORT_STEP
-        if transfer.sends and transfer.buffer and transfer.buffer.size < 2 * RING_STEP
-        else RING_STEP
-    )
+def step_for(length: int, is_busy: bool) -> int:
+    """The receiver of a busy sender has a copy of its own to make first, so short steps would only cost."""
+    return RING_STEP if is_busy else min(max(length >> 5 & -SHORT_STEP, SHORT_STEP), RING_STEP)
 
 
 @compiled
@@ -89,7 +86,7 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
     """Read the next part of a payload from the sender's memory."""
     here, there, count = on_stack(IoVector), on_stack(IoVector), transfer.left
     if transfer.buffer or transfer.offset:
-        target, source = address_in(transfer.buffer, transfer.offset), transfer.frame.loan
+        target, source = address_in(transfer.buffer, transfer.offset), transfer.frame.loan & ~TIMED
         staged = not target or is_just_past(target, source)  # the kernel uses the string copy too
         here.start = transport.staging + ((source + PAGE // 2) & (PAGE - 1)) if staged else target
         there.start = source
@@ -108,9 +105,23 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
     return count
 
 
-@compiled
-def advance(transport: Transport, transfer: Transfer) -> int:
-    """Move what can be moved without waiting, and give the count of bytes."""
+@inline
+def _fill(transport: Transport, transfer: Transfer, flat: int, count: int) -> None:
+    read(transfer.buffer, transfer.offset, flat, count)
+    transport.next_to_send = (
+        address_in(transfer.buffer, transfer.offset + count) if transfer.left > count else 0
+    )
+
+
+@inline
+def _drain(transport: Transport, transfer: Transfer, flat: int, count: int) -> None:
+    """Memory is read for the next send while it is written for this: a tenth less time at 16 MiB."""
+    consume(transfer.buffer, transfer.offset, flat, count, transfer.streams, transport.next_to_send)
+    transport.next_to_send = 0
+
+
+@inline
+def _advance(transport: Transport, transfer: Transfer) -> int:
     queue, frame_left = transfer.queue, transfer.frame_left
     if not frame_left and _is_on_loan(transfer):
         if not transfer.sends:
@@ -122,7 +133,9 @@ def advance(transport: Transport, transfer: Transfer) -> int:
 
     # A receiver cannot tell what follows a frame until it has all of it.
     payload = 0 if frame_left and (_is_on_loan(transfer) or not transfer.sends) else transfer.left
-    count = passable(transport, transfer, min(frame_left + payload, _step(transfer)))
+    count = passable(
+        transport, transfer, frame_left + min(payload, transfer.step if transfer.sends else RING_STEP)
+    )
     if not count:
         return 0
     flat = next_byte(transport, transfer)
@@ -134,10 +147,21 @@ def advance(transport: Transport, transfer: Transfer) -> int:
         queue.loans += not transfer.frame_left and _is_on_loan(transfer)
     if count > framed and (transfer.buffer or transfer.offset):
         if transfer.sends:
-            read(transfer.buffer, transfer.offset, flat + framed, count - framed)
+            _fill(transport, transfer, flat + framed, count - framed)
         else:
-            consume(transfer.buffer, transfer.offset, flat + framed, count - framed, transfer.streams)
+            _drain(transport, transfer, flat + framed, count - framed)
         transfer.offset += count - framed
     transfer.left -= count - framed
     pass_over(transport, transfer, count)
+    return count
+
+
+@compiled
+def advance(transport: Transport, transfer: Transfer) -> int:
+    """Move what can be moved without waiting, and give the count of bytes."""
+    has_frame = bool(transfer.frame) and (transfer.sends or not transfer.frame_left)
+    began = now() if has_frame and transfer.frame.loan & TIMED else 0
+    count = _advance(transport, transfer)
+    if began and count:
+        lending.note_copy(transfer, now() - began)
     return count

@@ -4,7 +4,17 @@ import mmap
 
 from ...jit.functions import compiled, early
 from ...jit.structs import round_up
-from ..state import DESK_BYTES, MESSAGES, SLOT_STRIDE, Ring, Seat, Segment, Transport
+from ..state import (
+    COSTS_BYTES,
+    DESK_BYTES,
+    MESSAGES,
+    SLOT_STRIDE,
+    CostsByKind,
+    Ring,
+    Seat,
+    Segment,
+    Transport,
+)
 from .board import local_rank
 
 
@@ -16,7 +26,9 @@ class Layout:
         self._boards = round_up(Segment.BYTES + local_size * Seat.BYTES, mmap.PAGESIZE)
         self._desks = self._boards + 2 * local_size * SLOT_STRIDE
         self._rings = round_up(self._desks + 2 * DESK_BYTES, mmap.PAGESIZE)
-        self.size = self._rings + (MESSAGES + 1) * local_size**2 * (Ring.BYTES + self._ring_bytes)
+        self.size = self._rings + (MESSAGES + 1) * local_size**2 * (
+            COSTS_BYTES + Ring.BYTES + self._ring_bytes
+        )
 
     def install(self, transport: Transport, start: int) -> None:
         """Point the transport at a segment that this process has mapped at `start`."""
@@ -30,8 +42,12 @@ class Layout:
 @early
 @compiled
 def _link_up(transport: Transport, rings: int) -> None:
-    """The rings lie by purpose, then by source, and then by target."""
-    count, mine, stride = transport.local_size, transport.index, Ring.BYTES + transport.ring_bytes
+    """The rings lie by purpose, then by source, and then by target. Each has room for costs after it."""
+    count, mine, stride = (
+        transport.local_size,
+        transport.index,
+        Ring.BYTES + transport.ring_bytes + COSTS_BYTES,
+    )
     seats = transport.segment.address + Segment.BYTES
     transport.seat = Seat(seats + mine * Seat.BYTES)
     for purpose in range(MESSAGES + 1):
@@ -40,3 +56,5 @@ def _link_up(transport: Transport, rings: int) -> None:
             link.seat = Seat(seats + index * Seat.BYTES)
             link.outgoing.ring = Ring(rings + ((purpose * count + mine) * count + index) * stride)
             link.incoming.ring = Ring(rings + ((purpose * count + index) * count + mine) * stride)
+            first = min(link.outgoing.ring.address, link.incoming.ring.address)
+            link.costs = CostsByKind(first + Ring.BYTES + transport.ring_bytes)
