@@ -40,10 +40,12 @@ class Raised(Exception):
         return error
 
 
-def _raise(status: int) -> None:
-    if status == NO_THREAD:
-        raise RuntimeError(abi.IN_PRANGE)
-    raise Raised
+def _raise_if(context: Any, b: ir.IRBuilder, condition: ir.Value, error: type, *args: str) -> None:
+    """As a `raise` statement, around which Numba knows how to drop its atomic counting of references."""
+    with b.if_then(condition, likely=False):
+        with b.if_then(b.not_(context.call_conv.check_try_status(b).in_try)):
+            context.call_conv.return_user_exc(b, error, args)
+        context.call_conv.set_static_user_exc(b, error, args)
 
 
 def _store(b: ir.IRBuilder, struct: StructType, address: ir.Value, **fields: Any) -> None:
@@ -124,6 +126,6 @@ def enter(
     ]
     door = pointer(b, read(context, b, comm, "enter"), ir.FunctionType(I64, [I64, I64]))
     status = b.call(door, [context.make_helper(b, COMMUNICATOR, comm).entrance, arguments])
-    with b.if_then(b.icmp_signed("!=", status, I64(abi.DONE)), likely=False):
-        context.compile_internal(b, _raise, types.none(types.int64), [status])
+    _raise_if(context, b, b.icmp_signed("==", status, I64(abi.RAISED)), Raised)
+    _raise_if(context, b, b.icmp_signed("==", status, I64(NO_THREAD)), RuntimeError, abi.IN_PRANGE)
     return context.unpack_value(b, result, place)
