@@ -55,6 +55,8 @@ class Communicator:
     Every collective waits for all ranks, and returns the array that it wrote.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_call")  # a method call finds a slot in half the time
+
     rank: int
     world_size: int
     local_rank: int

@@ -45,14 +45,21 @@ def _add_block(arena: Arena, least: int) -> None:
 
 
 @inline
-def allocate(arena: Arena, size: int) -> int:
-    """The address of that many zeroed bytes."""
+def allocate_unset(arena: Arena, size: int) -> int:
+    """The address of that many bytes, which the caller will fill."""
     size = (size + 15) & -16
     if arena.free + size > arena.end:
         _add_block(arena, size)
     start = arena.free
     arena.free = start + size
-    zero_bytes(start, size)
+    return start
+
+
+@inline
+def allocate(arena: Arena, size: int) -> int:
+    """The address of that many zeroed bytes."""
+    start = allocate_unset(arena, size)
+    zero_bytes(start, (size + 15) & -16)
     return start
 
 

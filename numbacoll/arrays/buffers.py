@@ -10,7 +10,7 @@ from ..jit.structs import Array, PyObject, Struct, Words
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
 from . import dtype_text
-from .arena import Arena, allocate
+from .arena import Arena, allocate, allocate_unset
 
 MAX_DIMENSIONS = 64
 OPAQUE = len(dtypes.NAMES)
@@ -119,9 +119,14 @@ def takes(buffer: Buffer, element: Element) -> bool:
 @inline
 def lay_out(arena: Arena, buffer: Buffer, ndim: int, shape: Words, strides: Words, unit: int) -> None:
     """Complete a buffer that has its `data` and `element`. Null `strides` mean C order."""
-    buffer.ndim, buffer.shape = ndim, Words(allocate(arena, 16 * ndim))
+    buffer.ndim, buffer.shape = ndim, Words(allocate_unset(arena, 16 * ndim))
     buffer.strides = Words(buffer.shape.address + 8 * ndim)
     size = buffer.element.size
+    if ndim == 1 and shape[0] > 0 and (not strides or strides[0] * unit == size):  # as most are
+        buffer.shape[0], buffer.strides[0], size = shape[0], size, shape[0] * size
+        buffer.size, buffer.contiguous, buffer.aliased = size, True, False
+        buffer.low, buffer.high = buffer.data, buffer.data + size
+        return
     low, high, contiguous, aliased = buffer.data, buffer.data + size, True, False
     for axis in range(ndim - 1, -1, -1):
         length, stride = shape[axis], strides[axis] * unit if strides else size

@@ -9,7 +9,7 @@ from ..jit import cpython as py
 from ..jit.cpython import NULL
 from ..jit.functions import callback, compiled, constant, early, inline, text
 from ..jit.intrinsics import on_stack
-from ..jit.structs import Int32, PyObject, Words
+from ..jit.structs import Array, Int32, PyObject, Words
 from ..numerics import dtypes
 from . import borrowing, gpu, kinds, views
 from .arena import Arena, adopt, allocate, release
@@ -29,6 +29,9 @@ _CUDA = number_of(CUDA)
 
 _by_dtype: dict[Any, int] = {}
 _BY_DTYPE = constant("elements by dtype", _by_dtype)
+# In front of that table, by the dtype's address. An element keeps its own dtype alive.
+_Elements, _RECENT_COUNT = Array[Element], 61
+_RECENT = constant("recent elements", bytearray(8 * _RECENT_COUNT))
 
 
 class _NdArray(py.Header):
@@ -68,7 +71,10 @@ def _learn_dtype(buffer: Buffer, dtype: Any) -> Element:
 
 @inline
 def _set_element(buffer: Buffer, dtype: PyObject) -> None:
-    element = Element(py.recall(_BY_DTYPE, dtype))
+    recent, place = _Elements(py.bytearray_start(_RECENT)), (dtype.address >> 4) % _RECENT_COUNT
+    element = recent[place]
+    if not element or element.dtype != dtype:
+        element = recent[place] = Element(py.recall(_BY_DTYPE, dtype))
     buffer.element = element if element and takes(buffer, element) else _learn_dtype(buffer, dtype)
 
 
