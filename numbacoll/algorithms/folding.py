@@ -18,7 +18,7 @@ from ..kernels.cpu.reductions import (
     Reduction,
     kernel_of,
 )
-from .engine import FOLD_BYTES, MAX_DEPTH, Engine, Values
+from .engine import FOLD_BYTES, MAX_DEPTH, Engine, Value, Values
 from .steps import Step
 
 _Singles, _Doubles = Array[Float32], Array[float]
@@ -59,6 +59,12 @@ def _apply(reduction: Reduction, index: int, frame: Frame, length: int) -> None:
         _raised(reduction)
 
 
+@inline
+def _index_for(reduction: Reduction, left: Value, right: Value, whole: int) -> int:
+    divides = DIVIDES if reduction.op.averages and left.ranks + right.ranks == whole else 0
+    return (LEFT_WIDE if left.ranks > 1 else 0) | (RIGHT_WIDE if right.ranks > 1 else 0) | divides
+
+
 @early
 @compiled
 def fold(
@@ -89,9 +95,13 @@ def fold(
         divisor[0] = whole
     else:
         _Singles(divisor.address)[0] = whole
-    frame[3].pointer = divisor.address
+    frame[3].pointer, frame[0].step, last = divisor.address, echo - result, wide | (ECHOES if echo else 0)
+    if count == 2:  # with no partial result to keep in the cache
+        left, right = engine.values[0], engine.values[1]
+        frame[0].pointer, frame[1].pointer, frame[2].pointer = result, left.start, right.start
+        return _apply(reduction, _index_for(reduction, left, right, whole) | last, frame, length)
 
-    block, start = length if count == 2 else FOLD_BYTES // reduction.element.wide_size, 0
+    block, start = FOLD_BYTES // reduction.element.wide_size, 0
     while start < length:
         depth = 0
         for i in range(count):
@@ -102,16 +112,13 @@ def fold(
             while depth > 1 and (i == count - 1 or stack[depth - 1].ranks == stack[depth - 2].ranks):
                 depth -= 1
                 left, right = stack[depth - 1], stack[depth]
-                index = (LEFT_WIDE if left.ranks > 1 else 0) | (RIGHT_WIDE if right.ranks > 1 else 0)
+                index = _index_for(reduction, left, right, whole)
                 frame[1].pointer, frame[2].pointer = left.start, right.start
                 left.ranks += right.ranks
                 if depth == 1 and i == count - 1:
-                    index |= wide | (DIVIDES if reduction.op.averages and left.ranks == whole else 0)
-                    index |= ECHOES if echo else 0
-                    left.start, frame[0].step = result + start * width, echo - result
+                    index, left.start = index | last, result + start * width
                 else:
-                    index |= RESULT_WIDE
-                    left.start = engine.partials + (depth - 1) * FOLD_BYTES
+                    index, left.start = index | RESULT_WIDE, engine.partials + (depth - 1) * FOLD_BYTES
                 frame[0].pointer = left.start
                 _apply(reduction, index, frame, min(block, length - start))
         start += block
