@@ -1,16 +1,33 @@
 """Reading records from a peer, and taking each payload to where it belongs."""
 
 from ...arrays.buffers import NO_BUFFER, Buffer
-from ...jit.functions import inline
+from ...jit.functions import compiled, inline
 from ...jit.intrinsics import copy_bytes
 from ...jit.system import SECOND, now
-from ...kernels.cpu.copies import should_stream
+from ...kernels.cpu.copies import consume, should_stream
+from ..shm import rings
 from ..state import Frame
 from . import lines, matching
 from .boxes import allocate, expect_header, fit
 from .matching import NO_REQUEST
 from .records import finish_part, is_whole, move
-from .state import AWAITS, CREDIT, DATA, EAGER, ENVELOPE, STUCK, Box, Early, Header, Office, header_bytes
+from .state import (
+    ANSWER,
+    AWAITS,
+    CREDIT,
+    DATA,
+    EAGER,
+    ENVELOPE,
+    PROMISE,
+    STUCK,
+    UNDECIDED,
+    Box,
+    Early,
+    Header,
+    Office,
+    Request,
+    header_bytes,
+)
 
 HEADER, REST_OF_HEADER, AT_THE_GATE, PAYLOAD = range(4)
 
@@ -92,9 +109,8 @@ def _end_record(office: Office, box: Box) -> None:
         matching.list_early(office, box, early)
 
 
-@inline
-def read_record(office: Office, box: Box) -> int:
-    """Go on with the next one as far as that needs no waiting, and give the count of bytes."""
+@compiled
+def _read_in_stages(office: Office, box: Box) -> int:
     moved = 0
     while True:
         moved += move(office, box.inflow)
@@ -115,3 +131,51 @@ def read_record(office: Office, box: Box) -> int:
             box.stage = PAYLOAD
         else:
             return moved
+
+
+@inline
+def _is_ready_for(office: Office, request: Request, header: Header) -> bool:
+    """Whether the first of a box's posted receives takes that envelope, and need not wait for its gate."""
+    if not request or office.wildcards.first or not matching.tags_match(request.tag, header.tag):
+        return False
+    return not request.gate or request.gate.verdict != UNDECIDED
+
+
+@inline
+def _read_in_place(office: Office, box: Box, header: Header) -> int:
+    """The common records, where they lie in a ring. It gives the count of bytes, or 0 for any other."""
+    is_envelope, request = header.kind == ENVELOPE, Request(box.posted.first.address)
+    size = header_bytes(header.ndim, header.text_bytes)
+    whole = matching.bytes_with(header) if is_envelope else size
+    if header.loan or whole > rings.RING_STEP or rings.passable(office.transport, box.inflow, whole) < whole:
+        return 0
+    if header.kind == PROMISE or header.kind == ANSWER:
+        matching.hear_answer(office, box, header)
+        request = NO_REQUEST
+    elif is_envelope and header.traits & EAGER and _is_ready_for(office, request, header):
+        lines.remove(box.posted, request)
+        box.arrived, box.peer_awaits = box.arrived + 1, header.traits & AWAITS != 0
+        matching.accept(office, box, request, header)
+        if matching.may_write(request):
+            consume(request.buffer, 0, header.address + size, header.length, False)
+    else:
+        return 0
+    rings.pass_over(office.transport, box.inflow, whole)  # only now may the peer overwrite it
+    box.heard += 1
+    if request:
+        finish_part(office, request)
+    return whole
+
+
+@inline
+def read_record(office: Office, box: Box) -> int:
+    """Go on with the next one as far as that needs no waiting, and give the count of bytes."""
+    if box.stage == HEADER and box.inflow.frame_left == Header.BYTES and box.inflow.queue.ring:
+        ready = rings.passable(office.transport, box.inflow, Header.BYTES)
+        if not ready:
+            return 0
+        header = Header(rings.next_byte(office.transport, box.inflow))
+        count = _read_in_place(office, box, header) if ready == Header.BYTES else 0
+        if count:
+            return count
+    return _read_in_stages(office, box)

@@ -74,21 +74,33 @@ def _describe(header: Header, request: Request, size: int) -> None:
 
 
 @inline
+def _carries(request: Request, kind: int) -> bool:
+    return kind == DATA or (kind == ENVELOPE and request.traits & EAGER != 0)
+
+
+@inline
 def _head(header: Header, kind: int, number: int) -> None:
     header.kind, header.number, header.element = kind, number, NO_ELEMENT
     header.loan = header.ndim = header.text_bytes = 0
 
 
-@inline
-def write_in_place(office: Office, box: Box, request: Request) -> None:
-    """An envelope and its payload, straight into a ring that has room. No other record is waiting."""
-    header, size = Header(rings.next_byte(office.transport, box.outflow)), header_bytes_of(request)
-    _head(header, ENVELOPE, request.number)
+@compiled
+def write_in_place(office: Office, box: Box, request: Request, kind: int, number: int) -> int:
+    """A request's record and any payload, straight into a ring, if they are short and it has room.
+
+    No other record is waiting. It gives the count of bytes, or 0.
+    """
+    transport, size = office.transport, header_bytes_of(request)
+    length = request.buffer.size if request.buffer and _carries(request, kind) else 0
+    if length > rings.SHORT_STEP or rings.passable(transport, box.outflow, size + length) < size + length:
+        return 0
+    header = Header(rings.next_byte(transport, box.outflow))
+    _head(header, kind, number)
     _describe(header, request, size)
-    read(request.buffer, 0, header.address + size, request.buffer.size)
-    rings.pass_over(office.transport, box.outflow, size + request.buffer.size)
-    box.sent += 1
-    office.transport.progress += 1
+    if length:
+        read(request.buffer, 0, header.address + size, length)
+    rings.pass_over(transport, box.outflow, size + length)
+    return size + length
 
 
 @inline
@@ -99,7 +111,7 @@ def _begin(office: Office, box: Box, record: Record) -> None:
     _head(header, record.kind, record.number)
     if request:
         _describe(header, request, size)
-    carries = record.kind == DATA or (record.kind == ENVELOPE and request.traits & EAGER != 0)
+    carries = _carries(request, record.kind)
     transfer.frame, transfer.frame_end, transfer.frame_left = header, header.address + size, size
     transfer.buffer, transfer.offset = request.buffer if carries else NO_BUFFER, 0
     transfer.left = header.length if carries else 0
@@ -134,10 +146,17 @@ def flush(office: Office, box: Box) -> int:
     moved = 0
     while box.writing or box.records.first:
         if not box.writing:
-            box.writing = Record(box.records.first.address)
-            lines.remove(box.records, box.writing)
-            box.writing.is_queued = False
-            _begin(office, box, box.writing)
+            record = Record(box.records.first.address)
+            lines.remove(box.records, record)
+            record.is_queued, request = False, record.request
+            may_be_short = bool(request) and bool(box.outflow.queue.ring)
+            count = write_in_place(office, box, request, record.kind, record.number) if may_be_short else 0
+            if count:
+                moved += count
+                finish_part(office, request)
+                continue
+            box.writing = record
+            _begin(office, box, record)
         moved += move(office, box.outflow)
         kind, request = box.written.header.kind, box.writing.request
         # A peer that has gone needs no answer, and what it sent before can still be received.

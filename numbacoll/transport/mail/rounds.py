@@ -13,7 +13,18 @@ from . import lines, matching
 from .boxes import meet_correspondents
 from .reading import AT_THE_GATE, HEADER, read_record
 from .records import flush, write_in_place
-from .state import ANY_SOURCE, EAGER, EAGER_BYTES, RECEIVES, Box, Office, Request, header_bytes, office_of
+from .state import (
+    ANY_SOURCE,
+    EAGER,
+    EAGER_BYTES,
+    ENVELOPE,
+    RECEIVES,
+    Box,
+    Office,
+    Request,
+    header_bytes,
+    office_of,
+)
 
 
 @compiled
@@ -81,7 +92,8 @@ def send_in_place(office: Office, request: Request) -> None:
     box = office.by_rank[request.peer]
     request.traits |= EAGER
     matching.charge(box, request)
-    write_in_place(office, box, request)
+    box.sent += 1
+    office.transport.progress += write_in_place(office, box, request, ENVELOPE, request.number)
 
 
 @inline
