@@ -9,6 +9,7 @@ from ...jit.intrinsics import (
     CACHE_LINE,
     atomic_add,
     atomic_load,
+    atomic_release,
     atomic_store,
     copy_bytes,
     on_stack,
@@ -65,8 +66,13 @@ def pass_over(transport: Transport, transfer: Transfer, count: int) -> None:
     """Once that many have been written or read."""
     queue = transfer.queue
     queue.position += count
+    if transfer.sends and transfer.left and queue.position < queue.limit and not _is_on_loan(transfer):
+        # This does not wait for the line, so it may miss a reader that is falling asleep. But a further
+        # step is sure to follow before this rank waits, and the last one misses none.
+        atomic_release(queue.ring.written, queue.position)
+        ring(transfer.link.seat.bell)
     # A writer waits only once the ring seems full, so it need not hear of every few bytes.
-    if transfer.sends or queue.position - queue.told >= transport.ring_bytes >> 3:
+    elif transfer.sends or queue.position - queue.told >= transport.ring_bytes >> 3:
         queue.told = queue.position
         atomic_store(queue.ring.written if transfer.sends else queue.ring.taken, queue.position)
         ring(transfer.link.seat.bell)
