@@ -143,6 +143,9 @@ def compile_declared(declaration: Declaration[..., Any], symbol: str) -> bytes:
         for name in missing:
             module.link_in(_module_of(numba_types.INLINED[name], name))
     _export_only(module, symbol)
+    for function in module.functions:  # LLVM would keep many apart, for the code on their rare paths
+        if not function.is_declaration and function.name != symbol:
+            function.add_function_attribute("alwaysinline")
     module.data_layout = str(machine.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
