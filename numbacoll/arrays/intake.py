@@ -38,8 +38,8 @@ class Family(NamedTuple):
             import torch
 
             device = CPU if self.kind == CPU else f"cuda:{self.number}"
-            model = torch.empty(0, dtype=getattr(torch, dtypes.name(dtype)), device=device)
-            return lambda shape: model.new_empty(size=shape)  # a quarter less time than `torch.empty`
+            new = torch.empty(0, dtype=getattr(torch, dtypes.name(dtype)), device=device).new_empty
+            return lambda shape: new(*shape) if shape else new(())  # a third less time than `torch.empty`
         if self.kind == CPU:
             return lambda shape: np.empty(shape, dtype)
         if self.kind == CUDA:
