@@ -24,7 +24,7 @@ _NP_ARRAY = constant("np.array", np.array)
 _MASK = text("mask")
 _DATA, _PTR, _DEVICE_ID = text("data"), text("ptr"), text("device_id")
 _SHAPE, _STRIDES, _DTYPE = text("shape"), text("strides"), text("dtype")
-_WRITEABLE = 0x400
+WRITEABLE = 0x400
 _CUDA = number_of(CUDA)
 
 _by_dtype: dict[Any, int] = {}
@@ -83,7 +83,7 @@ def _set_element(buffer: Buffer, dtype: PyObject) -> None:
 def _read_ndarray(arena: Arena, buffer: Buffer, x: PyObject) -> None:
     array = _NdArray(x.address)
     _set_element(buffer, array.dtype)
-    buffer.array, buffer.data, buffer.writeable = x, array.data, array.flags & _WRITEABLE != 0
+    buffer.array, buffer.data, buffer.writeable = x, array.data, array.flags & WRITEABLE != 0
     lay_out(arena, buffer, array.ndim, array.shape, array.strides, 1)
 
 

@@ -1,7 +1,6 @@
 """DLPack's structs and numbers."""
 
-import ctypes
-
+from ..jit.cpython import pointer_in
 from ..jit.structs import Inline, Int32, Struct, UInt8, UInt16, Words
 
 ON_CPU, ON_CUDA, ON_PINNED, ON_MANAGED = 1, 2, 3, 13  # pinned memory is the host's, managed memory the GPU's
@@ -43,13 +42,8 @@ class ExchangeTable(Struct):
     current_stream: int
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 def table_of(kind: type) -> ExchangeTable:
     """The C functions that describe an array of this type; null if it has none."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
-    table = ExchangeTable(_capsule_pointer(capsule, b"dlpack_exchange_api") if capsule else 0)
+    table = ExchangeTable(pointer_in(capsule, b"dlpack_exchange_api") if capsule else 0)
     return table if table and table.major == 1 and table.export else ExchangeTable(0)

@@ -3,22 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import numpy as np
-
 from ..jit import cpython as py
 from ..jit.cpython import NULL
-from ..jit.functions import callback, compiled, constant, inline, text
+from ..jit.functions import callback, compiled, constant, inline
 from ..jit.intrinsics import mix, on_stack
 from ..jit.structs import PyObject, Words
 from ..jit.system import is_resident
-from . import views
+from . import numpy_api, views
 from .arena import Arena, adopt
 from .buffers import Buffer, Element, has_shape
 from .describe import OUT, describe, require_one_device, writeable
 from .intake import Family
 
-_NP_EMPTY = constant("np.empty", np.empty)
-_FORTRAN = text("F")
 _NO_INDEX = constant("()", ())
 _LARGE_BYTES = 4 << 20  # beside filling that many, a system call costs nothing
 
@@ -39,17 +35,18 @@ def new_array(
     arena: Arena, like: Buffer, element: Element, ndim: int, shape: Words, fortran: bool = False
 ) -> Buffer:
     """A tensor if `like` is one, and on its device. Only a NumPy array is made in `fortran` order."""
-    args = on_stack(py.Objects, 3)
-    args[0], args[1], args[2] = adopt(arena, py.new_tuple(ndim)), element.dtype, _FORTRAN
-    for axis in range(ndim):
-        py.fill_tuple(args[0], axis, py.new_int(shape[axis]))
     if like.is_tensor or like.device:
+        lengths = adopt(arena, py.new_tuple(ndim))
+        for axis in range(ndim):
+            py.fill_tuple(lengths, axis, py.new_int(shape[axis]))
         key = mix(mix(element.signature << 1 | like.is_tensor, like.device), like.device_index)
         maker = py.recall_by_number(_MAKERS, key)
-        array = py.call_object(PyObject(maker if maker else _learn_maker(key, like, element)), args, 1)
+        array = adopt(
+            arena, py.call_with(PyObject(maker if maker else _learn_maker(key, like, element)), lengths)
+        )
     else:
-        array = py.call_object(_NP_EMPTY, args, 3 if fortran else 2)
-    made = describe(arena, adopt(arena, array), OUT, is_new=True, only_moves=True)
+        array = numpy_api.empty(arena, element, ndim, shape, fortran)
+    made = describe(arena, array, OUT, is_new=True, only_moves=True)
     made.is_untouched = (
         made.size >= _LARGE_BYTES and not made.device and not is_resident(made.data + made.size // 2)
     )

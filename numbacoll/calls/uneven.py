@@ -7,7 +7,7 @@ import numpy as np
 from ..algorithms import steps, uneven
 from ..algorithms.steps import EVERY_RANK, add_step
 from ..algorithms.uneven import NOTE_WORDS, Block, Blocks, Exchange
-from ..arrays import views
+from ..arrays import numpy_api, views
 from ..arrays.arena import adopt, allocate
 from ..arrays.buffers import (
     MAX_DIMENSIONS,
@@ -76,7 +76,11 @@ def _list_result(call: Call) -> None:
     for rank in range(size):
         block = exchange.receives[rank]
         block.buffer, block.offset = whole, start * exchange.row_bytes
-        py.append(call.result, adopt(call.arena, py.get_slice(whole.given, start, start + block.rows)))
+        if py.type_of(whole.given) == NDARRAY:
+            shape[0] = block.rows
+            py.append(call.result, numpy_api.part_of(call.arena, whole, block.offset, shape))
+        else:
+            py.append(call.result, adopt(call.arena, py.get_slice(whole.given, start, start + block.rows)))
         start += block.rows
 
 

@@ -3,6 +3,7 @@
 A result is a new reference, which the caller must drop or hand on, unless it says that it is borrowed.
 """
 
+import ctypes
 import sys
 
 from .functions import constant, external, inline
@@ -317,6 +318,11 @@ def capsule_name(capsule: PyObject) -> int: ...
 
 @external("PyCapsule_GetPointer", failure=0)
 def capsule_pointer(capsule: PyObject, name: int) -> int: ...
+
+
+pointer_in = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(  # that, for Python
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 # Containers. Items are borrowed, and `fill_` takes the caller's reference over.
