@@ -5,6 +5,7 @@ from ..jit.functions import compiled, inline
 from ..jit.intrinsics import on_stack
 from ..kernels.cpu.copies import address_in, consume, copy, deposit, read, should_stream, write
 from ..transport import transfers
+from ..transport.news import let_go_of_gil
 from ..transport.shm.board import inbox, local_rank, outbox
 from ..transport.state import Batch
 from ..transport.waiting import wait
@@ -47,6 +48,7 @@ def broadcast(engine: Engine, step: Step) -> None:
 @compiled
 def spread(engine: Engine, buffer: Buffer, root: int, streams: bool) -> None:
     """A large broadcast."""
+    let_go_of_gil(engine)
     if engine.size == 1:
         check(engine)
     else:

@@ -10,7 +10,7 @@ from ..jit.intrinsics import address_of, call_at
 from ..jit.structs import Inline, PyObject, Struct
 from ..kernels.cpu import copies
 from ..transport import transfers
-from ..transport.news import look_around
+from ..transport.news import let_go_of_gil, look_around
 from ..transport.shm.rings import RING_STEP
 from .call_check import check, publish
 from .engine import Engine
@@ -61,6 +61,16 @@ def add_step(work: Work, kind: int, run: int, source: Buffer, target: Buffer, si
     return step
 
 
+@inline
+def are_brief(engine: Engine, step: Step) -> bool:
+    """From this one on, as far as their buffers tell, and but for waiting."""
+    size = 0
+    while step and size < engine.ride_bytes and step.kind != PYTHON and step.kind != MESSAGE:
+        size += step.source.size if step.source else step.target.size if step.target else 0
+        step = step.next
+    return not step and size < engine.ride_bytes and engine.host_count == 1
+
+
 @early
 @compiled
 def run(engine: Engine, step: Step) -> None:
@@ -85,6 +95,8 @@ def long_copy(
 ) -> None:
     """Pending transfers keep pace with it, so one that sends the same bytes finds them in the cache."""
     done = 0
+    if engine and length > RING_STEP:
+        let_go_of_gil(engine)
     while done < length:
         if done and engine:
             engine.progress += 1

@@ -4,7 +4,7 @@ Waking the background thread costs more than a small call does. So while calls k
 is woken only for a large one; the thread that waits usually finds its small call still in the queue.
 """
 
-from ..algorithms.steps import PYTHON
+from ..algorithms.steps import are_brief
 from ..arrays.arena import keep
 from ..control.channel import TICK_NANOSECONDS
 from ..jit import cpython as py
@@ -54,15 +54,6 @@ def wake(queue: Queue) -> None:
     futex_wake(queue.work.rung)
 
 
-@inline
-def _is_brief(call: Call) -> bool:
-    size, step = 0, call.first
-    while step:
-        size += call.engine.ride_bytes if step.kind == PYTHON else step.source.size if step.source else 0
-        step = step.next
-    return call.engine.host_count == 1 and size < call.engine.ride_bytes
-
-
 @callback
 def _start_thread(shared: Shared) -> None:
     shared.owner.value.background.start_thread()
@@ -74,7 +65,7 @@ def add(call: Call) -> None:
     queue = call.shared.queue
     if not queue.has_thread:
         _start_thread(call.shared)
-    waker, is_brief = address_of(wake), _is_brief(call)
+    waker, is_brief = address_of(wake), are_brief(call.engine, call.first)
     _drop_finished(queue)
     py.append(queue.owners, call.arena.held)
     call.stage, call.number = IN_STEP, atomic_load(queue.started)

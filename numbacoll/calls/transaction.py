@@ -112,21 +112,27 @@ def execute(call: Call) -> None:
     engine.standing.stalled = False
 
 
+@inline
+def _execute_from_python(call: Call) -> None:
+    if call.keeps_gil or (call.mode != INNER and steps.are_brief(call.engine, call.first)):
+        keeping_gil(call.engine, address_of(execute), call.address)
+    else:
+        py.without_gil(address_of(execute), call.address)
+
+
 @early
 @compiled
 def conduct(call: Call) -> None:
     """A blocking call, once the engine is this thread's."""
     bind(call)
-    if call.keeps_gil:
-        keeping_gil(call.engine, address_of(execute), call.address)
-    elif call.first or call.has_check:
-        py.without_gil(address_of(execute), call.address)
+    if call.first or call.has_check:
+        _execute_from_python(call)
     if call.resume:
         call.first, call.has_check = steps.Step(0), False
         call_at(call.resume, call)
         lower_if_needed(call)
         if call.first:
-            py.without_gil(address_of(execute), call.address)
+            _execute_from_python(call)
     call.stage = IN_STEP
     if call.finish:
         call_at(call.finish, call)

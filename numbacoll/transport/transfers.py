@@ -8,6 +8,7 @@ from ..arrays.buffers import Buffer
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import zero_bytes
 from ..kernels.cpu.copies import address_in
+from .news import let_go_of_gil
 from .shm import lending, rings
 from .state import COLLECTIVES, Batch, Frame, Transfer, Transport
 from .tcp import streams
@@ -22,6 +23,7 @@ def _lead_with(transfer: Transfer, frame: Frame) -> None:
 
 @compiled
 def _post(transport: Transport, batch: Batch, peer: int, sends: bool) -> Transfer:
+    let_go_of_gil(transport)
     transfer = transport.free
     if transfer:
         transport.free = transfer.next
