@@ -160,7 +160,8 @@ def fold_and_deliver(engine: Engine, step: ReduceStep, start: int, length: int) 
     """With a value of every rank."""
     result = place_for(step, start, engine.results)
     fold(engine, step.reduction, engine.size, length, result, result_width(step))
-    deliver(engine, step, start, length, result)
+    if result == engine.results:
+        deliver(engine, step, start, length, result)
 
 
 @inline
