@@ -8,7 +8,7 @@ rounds. A disagreement spreads along the same paths, so every rank reaches the s
 from typing import NoReturn
 
 from ..arrays.buffers import NO_BUFFER
-from ..jit.functions import callback, compiled, early, inline
+from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import on_stack
 from ..jit.structs import Struct
 from ..kernels.cpu.copies import copy_memory
@@ -101,8 +101,7 @@ def _agree_between_hosts(engine: Engine, agreed: bool) -> bool:
     return True
 
 
-@early
-@compiled
+@inline
 def publish(engine: Engine, length: int) -> None:
     """Check, and show every rank what this one has put in `outbox(engine, length)`. It must ride."""
     agreed = sync(engine, engine.signature, length)

@@ -155,7 +155,7 @@ def deliver(engine: Engine, step: ReduceStep, start: int, length: int, result: i
         copies.write(step.target, start * size, result, length * size, ahead)
 
 
-@compiled
+@inline
 def fold_and_deliver(engine: Engine, step: ReduceStep, start: int, length: int) -> None:
     """With a value of every rank."""
     result = place_for(step, start, engine.results)

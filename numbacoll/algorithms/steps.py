@@ -80,8 +80,7 @@ def run(engine: Engine, step: Step) -> None:
         step = step.next
 
 
-@early
-@compiled
+@inline
 def run_checked(engine: Engine, step: Step, signature: int) -> None:
     """As a collective. Its first step that involves other ranks opens with the check."""
     engine.signature, engine.checked = signature, False

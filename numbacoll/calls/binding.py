@@ -11,7 +11,7 @@ from ..arrays.describe import NDARRAY
 from ..arrays.overlap import coincide, overlap
 from ..arrays.results import twin
 from ..jit import cpython as py
-from ..jit.functions import callback, compiled, early, inline
+from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject
 from ..kernels.cpu.reductions import reduction_of
@@ -45,8 +45,7 @@ def protected(call: Call, source: Buffer, target: Buffer, in_place: bool = False
     return source
 
 
-@early
-@compiled
+@inline
 def add_reduce(call: Call, source: Buffer, target: Buffer) -> ReduceStep:
     reduction = reduction_of(call.op, source.element)
     step = ReduceStep(

@@ -52,7 +52,7 @@ def _element_of(door: Door, operand: Operand) -> Element:
     return _learn_element(door, operand)
 
 
-@compiled
+@inline
 def describe(door: Door, arena: Arena, operand: Operand, label: PyObject) -> Buffer:
     buffer = Buffer(allocate(arena, Buffer.BYTES))
     buffer.element, buffer.data, buffer.label = _element_of(door, operand), operand.data, label
