@@ -1,6 +1,8 @@
 """Whatever its arguments' sizes, layouts and kinds, a call runs no Python but its own method."""
 
 import sys
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -102,3 +104,33 @@ def test_a_tensor_whose_memory_is_not_its_value_is_refused(tensor):
         with pytest.raises((TypeError, ValueError), match=r"\bx\b"):
             comm.allreduce(tensor())
         assert comm.allreduce(1) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "i2,f8", "M8[s]"])
+def test_the_parts_of_a_result_are_ordinary_views_that_outlive_each_other(run_ranks, dtype):
+    def work(comm):
+        x = np.arange(6 * comm.rank).astype(dtype).reshape(-1, 3)
+        kind = comm.allgatherv(x)[0].dtype
+        before = sys.getrefcount(kind)
+        empty, part = comm.allgatherv(x)
+        assert empty.shape == (0, 3) and empty.base is part.base
+        whole = weakref.ref(part.base)
+        del empty
+        assert part.flags.writeable and part.flags.c_contiguous and part.flags.aligned
+        assert np.array_equal(part, np.arange(6).astype(dtype).reshape(2, 3))
+        del part
+        assert whole() is None
+        for _ in range(1000):
+            comm.allgatherv(x)
+        return abs(sys.getrefcount(kind) - before) < 100  # the other rank is a thread, and shares it
+
+    assert run_ranks(work, 2, threads=True) == [True, True]
+
+
+@pytest.mark.parametrize("call", ["allreduce", "allgatherv", "broadcast_object"])
+def test_other_threads_run_while_a_small_call_waits(run_ranks, call):
+    def work(comm):
+        time.sleep(0.2 * comm.rank)  # it needs the GIL to come back from that
+        return np.sum(getattr(comm, call)(np.ones(1)))
+
+    assert run_ranks(work, 2, threads=True) == [1 if call == "broadcast_object" else 2] * 2
