@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 
 import numbacoll as nc
 from numbacoll.arrays import dlpack
+from numbacoll.jit import cpython
 
 
 def fails(kind, match, ranks, function, *args, **options):
@@ -52,7 +53,7 @@ def _on_a_gpu():
 
         def __dlpack__(self, **_):
             capsule = self.numpy().__dlpack__()
-            dlpack.Tensor(dlpack._capsule_pointer(capsule, b"dltensor")).device_type = dlpack.ON_CUDA
+            dlpack.Tensor(cpython.pointer_in(capsule, b"dltensor")).device_type = dlpack.ON_CUDA
             return capsule
 
     return torch.ones(2).as_subclass(Exported)
