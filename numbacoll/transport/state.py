@@ -58,15 +58,26 @@ class Ring(Struct):
     report: Inline[Atomic]  # the reader's nanoseconds for a timed block; the writer clears it
 
 
-class Costs(Struct):
-    """Of sending one kind of block between two ranks; see `lending`."""
+CACHED, STREAMED, LENT = WAYS = range(3)  # how a large block travels; see `ways`
 
-    of_ring: int  # nanoseconds for 1 MiB; 0 until it has been timed
-    of_loan: int
-    lends: bool
+
+class Timing(Struct):
+    """Of one way, for one kind of block."""
+
+    cost: int  # nanoseconds for 1 MiB; 0 until it has been timed
+    last_trial: int  # the count of blocks when it was last tried
+
+
+class Costs(Struct):
+    """Of sending one kind of block between two ranks."""
+
+    cached: Inline[Timing]  # in the order of the ways
+    streamed: Inline[Timing]
+    lent: Inline[Timing]
+    way: int  # the quickest
     is_busy: bool
     blocks: int  # so far
-    last_trial: int  # that count, when they last tried the slower way
+    trial_way: int
     trial_blocks: int  # that are still to go that way
 
 
@@ -94,7 +105,7 @@ class Queue(Struct):
     copy_time: int  # this end's nanoseconds for the block that is timed
     timed: Costs  # the writer's, until it has the report
     timed_bytes: int
-    timed_a_loan: bool
+    timed_way: int
     untimed: int  # blocks since the last
 
 
@@ -137,7 +148,7 @@ class Transfer(Struct):
     ticket: int
     sends: bool
     step: int  # what a sender puts into a ring at a time
-    streams: bool  # what arrives goes past the cache
+    streams: bool  # this end writes past the cache
     frame: Frame
     frame_end: int  # more may go ahead than a `Frame`
     frame_left: int

@@ -9,7 +9,7 @@ from ..jit.functions import compiled, inline
 from ..jit.intrinsics import zero_bytes
 from ..kernels.cpu.copies import address_in
 from .news import let_go_of_gil
-from .shm import lending, rings
+from .shm import rings, ways
 from .state import COLLECTIVES, Batch, Frame, Transfer, Transport
 from .tcp import streams
 
@@ -62,9 +62,9 @@ def send(
     transfer = _post(transport, batch, peer, True)
     transfer.buffer, transfer.offset, transfer.left, transfer.frame = buffer, offset, length, frame
     transfer.step = rings.step_for(length, is_busy)
-    if lending.is_possible(transport, transfer, length):
+    if ways.has_choice(transfer, length):
         transfer.frame = frame if frame else transfer.own_frame
-        transfer.frame.loan = lending.choose(
+        transfer.frame.loan = ways.choose(
             transport, transfer, address_in(buffer, offset), length, is_busy, True
         )
     elif frame:
@@ -96,7 +96,7 @@ def receive(
     transfer = _post(transport, batch, peer, False)
     transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
     transfer.frame, transfer.streams = frame, streams
-    if not frame and lending.is_possible(transport, transfer, length):
+    if not frame and ways.has_choice(transfer, length):
         _lead_with(transfer, transfer.own_frame)
 
 

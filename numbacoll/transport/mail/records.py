@@ -4,7 +4,7 @@ from ...arrays.buffers import NO_BUFFER
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_release, copy_bytes
 from ...kernels.cpu.copies import address_in, read
-from ..shm import lending, rings
+from ..shm import rings, ways
 from ..state import Transfer
 from ..transfers import step
 from . import lines
@@ -115,10 +115,10 @@ def _begin(office: Office, box: Box, record: Record) -> None:
     transfer.frame, transfer.frame_end, transfer.frame_left = header, header.address + size, size
     transfer.buffer, transfer.offset = request.buffer if carries else NO_BUFFER, 0
     transfer.left = header.length if carries else 0
-    transfer.step = rings.step_for(transfer.left, carries and request.is_busy)
-    if lending.is_possible(transport, transfer, transfer.left):
+    transfer.step, transfer.streams = rings.step_for(transfer.left, carries and request.is_busy), False
+    if ways.has_choice(transfer, transfer.left):
         start = address_in(request.buffer, 0)
-        header.loan = lending.choose(
+        header.loan = ways.choose(
             transport, transfer, start, header.length, request.is_busy, not request.is_fleeting
         )
 

@@ -6,7 +6,7 @@ from ...jit.intrinsics import atomic_load, atomic_release, atomic_store
 from ...jit.system import lock
 from ...kernels.cpu.copies import address_in
 from ..news import let_go_of_gil
-from ..shm import lending, rings
+from ..shm import rings, ways
 from ..state import Transport
 from ..transfers import note_wait
 from . import lines, matching
@@ -78,7 +78,7 @@ def goes_at_once(office: Office, peer: int, buffer: Buffer) -> bool:
         return False
     if box.writing or box.records.first or box.backlog.first or box.spent - box.credited >= office.allowance:
         return False
-    if office.transport.unfinished and lending.would_lend(
+    if office.transport.unfinished and ways.would_lend(
         office.transport, box.outflow, address_in(buffer, 0), buffer.size
     ):
         return False

@@ -99,7 +99,7 @@ class Request(Item):
     number: int
     promised: int  # 1 more than the number of the envelope that it has promised to take
     stuck_at: int  # 1 more than the number in its last STUCK
-    is_busy: bool  # for `lending`
+    is_busy: bool  # for `ways`
     is_fleeting: bool  # it must finish as it is posted
     verdict: int
     is_twin: bool  # both of its call's halves meet one call of the peer's

@@ -17,10 +17,10 @@ from ...jit.intrinsics import (
     prefetch_to_write,
 )
 from ...jit.system import IoVector, last_error, now, read_process
-from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, write
+from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, stream_memory, write
 from .. import news
 from ..state import TIMED, Queue, Ring, Transfer, Transport
-from . import abandonment, lending
+from . import abandonment, ways
 from .bells import ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
@@ -66,7 +66,8 @@ def pass_over(transport: Transport, transfer: Transfer, count: int) -> None:
     """Once that many have been written or read."""
     queue = transfer.queue
     queue.position += count
-    if transfer.sends and transfer.left and queue.position < queue.limit and not _is_on_loan(transfer):
+    has_more = transfer.sends and transfer.left > 0 and queue.position < queue.limit
+    if has_more and not transfer.streams and not _is_on_loan(transfer):  # streaming needs the full fence
         # This does not wait for the line, so it may miss a reader that is falling asleep. But a further
         # step is sure to follow before this rank waits, and the last one misses none.
         atomic_release(queue.ring.written, queue.position)
@@ -113,7 +114,10 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
 
 @inline
 def _fill(transport: Transport, transfer: Transfer, flat: int, count: int) -> None:
-    read(transfer.buffer, transfer.offset, flat, count)
+    if transfer.streams:
+        stream_memory(flat, address_in(transfer.buffer, transfer.offset), count, 0)
+    else:
+        read(transfer.buffer, transfer.offset, flat, count)
     transport.next_to_send = (
         address_in(transfer.buffer, transfer.offset + count) if transfer.left > count else 0
     )
@@ -169,5 +173,5 @@ def advance(transport: Transport, transfer: Transfer) -> int:
     began = now() if has_frame and transfer.frame.loan & TIMED else 0
     count = _advance(transport, transfer)
     if began and count:
-        lending.note_copy(transfer, now() - began)
+        ways.note_copy(transfer, now() - began)
     return count

@@ -1,4 +1,4 @@
-"""A pair of ranks changes between the ring and loans as it goes, and no block suffers for it."""
+"""A pair of ranks changes between the ways of sending a block as it goes, and no block suffers for it."""
 
 import random
 
@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.transport.state import COLLECTIVES, KINDS_OF_BLOCK, MESSAGES
+from numbacoll.transport.shm import cross_memory
+from numbacoll.transport.state import COLLECTIVES, KINDS_OF_BLOCK, LENT, MESSAGES, WAYS
+
+
+def _timings(comm, costs):
+    """Of the ways that this pair may take."""
+    return [costs.cached, costs.streamed, costs.lent][: 2 + comm._dispatcher.engine.cross_memory]
 
 
 def _costs_in_use(comm, purpose):
-    engine = comm._dispatcher.engine
-    if not engine.cross_memory:
-        pytest.skip("ranks may not read each other's memory here")
-    link = engine.links[purpose * comm.world_size + 1 - comm.rank]
+    link = comm._dispatcher.engine.links[purpose * comm.world_size + 1 - comm.rank]
     return [costs for costs in link.costs.first(KINDS_OF_BLOCK) if costs.blocks]
 
 
@@ -34,6 +37,12 @@ def _allgatherv(comm, x, out):
     out[...] = comm.allgatherv(x)[1 - comm.rank]
 
 
+def _broadcasts(comm, x, out):
+    for root in range(2):
+        comm.broadcast(x if comm.rank == root else out, root=root)
+
+
+@pytest.mark.parametrize("may_lend", [True, False])
 @pytest.mark.parametrize(
     ("swap", "purpose", "size"),
     [
@@ -43,9 +52,15 @@ def _allgatherv(comm, x, out):
         (_sendrecv, MESSAGES, 3_000_000),
         (_in_turn, MESSAGES, 200_000),
         (_allgatherv, COLLECTIVES, 200_000),
+        (_broadcasts, COLLECTIVES, 700_000),
     ],
 )
-def test_both_ways_are_timed_and_every_block_arrives_whole(on_hosts, swap, purpose, size):
+def test_every_way_is_timed_and_every_block_arrives_whole(
+    on_hosts, monkeypatch, swap, purpose, size, may_lend
+):
+    if not may_lend:
+        monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: False)
+
     def work(comm):
         rng, base = random.Random(0), np.random.default_rng(0).integers(0, 200, size, np.uint8)
         x, out = np.empty_like(base), np.empty_like(base)
@@ -55,23 +70,28 @@ def test_both_ways_are_timed_and_every_block_arrives_whole(on_hosts, swap, purpo
             swap(comm, x[:length], out[:length])
             x.fill(255)  # a block that is still on loan would show it
             assert np.array_equal(out[:length], base[:length] + (turn + 7 - 7 * comm.rank) % 50)
-        return any(costs.of_ring and costs.of_loan for costs in _costs_in_use(comm, purpose))
+        in_use = _costs_in_use(comm, purpose)
+        assert may_lend or not any(costs.lent.cost for costs in in_use)
+        return any(all(timing.cost for timing in _timings(comm, costs)) for costs in in_use)
 
     assert on_hosts("aa", work) == [True, True]
 
 
-@pytest.mark.parametrize("loans_are_quicker", [False, True])
-def test_a_pair_changes_to_the_way_that_has_been_quicker(on_hosts, loans_are_quicker):
+@pytest.mark.parametrize("quickest", WAYS)
+def test_a_pair_changes_to_the_way_that_has_been_quickest(on_hosts, quickest):
     def work(comm):
+        if quickest == LENT and not comm._dispatcher.engine.cross_memory:
+            pytest.skip("ranks may not read each other's memory here")
         x, out = np.ones(3_000_000, np.uint8), np.zeros(3_000_000, np.uint8)
         _sendrecv(comm, x, out)
         comm.barrier()
         for costs in _costs_in_use(comm, MESSAGES):
-            costs.of_ring, costs.of_loan = (10**15, 1) if loans_are_quicker else (1, 10**15)
-            costs.lends, costs.last_trial, costs.blocks = not loans_are_quicker, 1000, 1000
+            for way, timing in enumerate(_timings(comm, costs)):
+                timing.cost, timing.last_trial = 1 if way == quickest else 10**15, 1000
+            costs.way, costs.blocks = (quickest + 1) % 2, 1000
         comm.barrier()
         for _ in range(3):
             _sendrecv(comm, x, out)
-        return {bool(costs.lends) for costs in _costs_in_use(comm, MESSAGES)}
+        return {costs.way for costs in _costs_in_use(comm, MESSAGES)}
 
-    assert on_hosts("aa", work) == [{loans_are_quicker}] * 2
+    assert on_hosts("aa", work) == [{quickest}] * 2
