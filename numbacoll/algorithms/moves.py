@@ -7,6 +7,7 @@ from ..kernels.cpu.copies import address_in, consume, copy, deposit, read, shoul
 from ..transport import transfers
 from ..transport.news import let_go_of_gil
 from ..transport.shm.board import inbox, local_rank, outbox
+from ..transport.shm.ways import LEAST_BYTES
 from ..transport.state import Batch
 from ..transport.waiting import wait
 from .call_check import check, meet, posted, publish, rides
@@ -51,8 +52,22 @@ def spread(engine: Engine, buffer: Buffer, root: int, streams: bool) -> None:
     let_go_of_gil(engine)
     if engine.size == 1:
         check(engine)
+    elif engine.size == 2 and engine.is_pair and buffer.size >= LEAST_BYTES:
+        _to_the_other(engine, buffer, root, streams)
     else:
         _down_the_tree(engine, buffer, root, streams)
+
+
+@compiled
+def _to_the_other(engine: Engine, buffer: Buffer, root: int, streams: bool) -> None:
+    """The board saves no copy for one reader, and a transfer finds the quickest way."""
+    check(engine)
+    batch = on_stack(Batch)
+    if engine.rank == root:
+        transfers.send(engine, batch, 1 - root, buffer, 0, buffer.size)
+    else:
+        transfers.receive(engine, batch, root, buffer, 0, buffer.size, streams)
+    wait(engine, batch)
 
 
 @inline
