@@ -3,7 +3,7 @@
 from ..arrays.buffers import NO_BUFFER
 from ..jit.functions import compiled, early, inline
 from ..jit.intrinsics import copy_bytes, on_stack
-from ..kernels.cpu.copies import copy_memory, flatten, read
+from ..kernels.cpu.copies import address_in, copy_memory, flatten, read, trade
 from ..transport.news import look_around
 from ..transport.shm.board import inbox, outbox
 from ..transport.state import DESK_BYTES
@@ -95,15 +95,18 @@ def _in_a_pair(engine: Engine, step: ReduceStep) -> None:
     """`_on_the_board` for two ranks, which write each result over the elements that the other posted.
 
     Those cache lines have just come to this core, and go straight back: 30% less time at 1 MiB.
-    Storing the result there and in the target in one pass took a further 20% off.
+    Storing the result there and in the target in one pass took a further 20% off, and posting the next
+    chunk in the pass that fetches this one's result 10%.
     """
     size, me, ahead = step.reduction.element.size, engine.rank, _ahead(step, _PAIR_CHUNK)
     own, given = engine.desks + me * DESK_BYTES, engine.desks + (1 - me) * DESK_BYTES
-    for chunk in range(0, step.count, _PAIR_CHUNK // size):
-        length = min(step.count - chunk, _PAIR_CHUNK // size)
+    most, is_posted = _PAIR_CHUNK // size, False
+    for chunk in range(0, step.count, most):
+        length = min(step.count - chunk, most)
         mine, theirs = chunk + cut(length, 2, me), chunk + cut(length, 2, 1 - me)
         count = chunk + cut(length, 2, me + 1) - mine
-        read(step.source, theirs * size, own, (length - count) * size)
+        if not is_posted:
+            read(step.source, theirs * size, own, (length - count) * size)
         meet(engine)
         set_value(engine, 1 - me, given)
         set_value(engine, me, flatten(step.source, mine * size, count * size, engine.gathered))
@@ -111,7 +114,12 @@ def _in_a_pair(engine: Engine, step: ReduceStep) -> None:
         fold(engine, step.reduction, 2, count, result, size, 0 if result == given else given)
         deliver(engine, step, mine, count, result)
         meet(engine)
-        deliver(engine, step, theirs, length - count, own, ahead)
+        target, following = place_for(step, theirs, 0), address_in(step.source, (theirs + most) * size)
+        is_posted = target != 0 and following != 0 and chunk + 2 * most <= step.count
+        if is_posted:
+            trade(target, own, following, (length - count) * size)
+        else:
+            deliver(engine, step, theirs, length - count, own, ahead)
 
 
 @inline

@@ -113,6 +113,23 @@ def test_any_split_over_hosts_gives_the_models_bits(on_hosts, layout):
     assert on_hosts(layout, random_calls, LAYOUTS.index(layout), 50)[0] == 50
 
 
+@pytest.mark.parametrize("name", ["uint8", "float32", "complex128"])
+def test_a_pair_reduces_whole_and_broken_chunks_in_any_layout(on_hosts, name):
+    def work(comm):
+        chunk = (256 << 10) // np.dtype(name).itemsize
+        for count in (2 * chunk - 1, 2 * chunk, 3 * chunk + 1, 4 * chunk - 65):
+            inputs = [model.values(r, (count,), name) for r in range(2)]
+            wanted, own = model.reduced(inputs, "sum"), inputs[comm.rank]
+            # Rank 1's layouts are one turn ahead, so that the two differ.
+            for steps in np.roll([(1, 1), (1, 2), (2, 1), (1, 1)], comm.rank, axis=0):
+                x, out = (np.repeat(own, step)[::step] for step in steps)
+                model.assert_same(comm.allreduce(x, out=out), wanted, f"{count} into out")
+                model.assert_same(x, own, f"{count} given")
+                model.assert_same(comm.allreduce(x), wanted, f"{count} in place")
+
+    on_hosts("aa", work)
+
+
 @pytest.mark.parametrize(("lends", "count"), [(True, 4_500_001), (True, 34_000_001), (False, 34_000_001)])
 def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, lends, count):
     if not lends:

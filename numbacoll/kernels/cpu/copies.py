@@ -221,6 +221,14 @@ def consume(buffer: Buffer, offset: int, flat: int, length: int, streams: bool, 
         deposit(buffer, offset, flat, length, streams, ahead)
 
 
+@compiled
+def trade(target: int, place: int, source: int, count: int) -> None:
+    """Empty each line at `place` into `target`, and refill it from `source`. The count is of whole lines."""
+    for offset in range(0, count, CACHE_LINE):
+        copy_line(target + offset, place + offset)
+        copy_line(place + offset, source + offset)
+
+
 @inline
 def flatten(buffer: Buffer, offset: int, length: int, spare: int) -> int:
     """The address of its bytes: where they lie, or else gathered at `spare`."""
