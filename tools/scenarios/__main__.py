@@ -1,0 +1,88 @@
+"""Kill, stop, starve, interrupt and cut off ranks at random moments, and check what the others make of it.
+
+Ranks make random calls and verify every result. With an even seed they shrink after each failure. With an odd
+one they run nc.elastic, and get replacements and newcomers. A scenario fails on a hang, a wrong result, a
+step that did not count exactly once, an error that blames a rank which was left alone, or a leak. The seed
+fixes the calls, the faults and their delays; the scheduler's own timing cannot be replayed.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import multiprocessing
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+import numbacoll as nc
+
+from . import calls, healing, shrinking
+from .stage import Stage
+
+
+def play(seed: int, hosts: int) -> tuple[list[str], str | None]:
+    """The faults that were injected, and what went wrong."""
+    with contextlib.ExitStack() as stack:
+        stage = Stage(hosts, stack)
+        run = (healing if seed % 2 else shrinking).Run(seed, hosts, stage)
+        try:
+            run.play()
+        except AssertionError as error:
+            return stage.injected, f"{error}\n{run.scenario}\n{stage.injected}\n{stage.pids}\n{stage.story()}"
+        return stage.injected, None
+
+
+def _compile(comm: nc.Communicator) -> None:
+    rng, shared = random.Random(0), comm.empty(calls.LONGEST, np.float32)
+    for _ in range(100):
+        calls.make_one(comm, [0, 1, 2], shared, rng)
+        comm.barrier()
+    comm.broadcast([np.zeros(calls.LONGEST), comm.broadcast_object(1)])
+    comm.allreduce(np.zeros(calls.LONGEST, np.int64), "max")
+    comm.allreduce(1, "bor"), comm.allgather(1)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        "tools/chaos", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--faults", type=int, default=500, help="stop after about this many")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="of the first scenario")
+    parser.add_argument(
+        "--hosts", type=int, default=1, help="network namespaces; from 3 up, hosts are cut off too"
+    )
+    parser.add_argument("--jobs", type=int, default=1, help="scenarios at once")
+    options = parser.parse_args()
+    for backend in ("auto", "tcp"):  # so that compiling takes none of a scenario's short timeout
+        nc.spawn(_compile, 3, backend=backend)
+    counts: collections.Counter[str] = collections.Counter()
+    seed, failures = options.seed, 0
+    with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        playing: dict[Any, int] = {}
+        while playing or counts.total() < options.faults:
+            while len(playing) < options.jobs and counts.total() < options.faults:
+                playing[pool.submit(play, seed, options.hosts)] = seed
+                seed += 1
+            for future in concurrent.futures.wait(playing, return_when="FIRST_COMPLETED").done:
+                (injected, problem), played = future.result(), playing.pop(future)
+                counts.update(injected)
+                if problem:
+                    failures += 1
+                    print(
+                        f"FAILED: {problem}\n"
+                        f"replay: tools/chaos --faults 1 --hosts {options.hosts} --seed {played}\n"
+                    )
+    for name, count in sorted(counts.items()):
+        print(f"{count:5} {name}")
+    print(
+        f"{counts.total()} faults in {seed - options.seed} scenarios from seed {options.seed}: "
+        f"{failures} failures"
+    )
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
