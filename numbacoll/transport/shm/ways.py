@@ -26,7 +26,7 @@ from ..state import (
     Transport,
 )
 
-LEAST_BYTES = 48 << 10  # on Ice Lake, swapping messages of 64 KiB took a fifth less time by loan
+LEAST_BYTES = 32 << 10  # from here, the cached way alone lost to loans between distant cores
 _SHORT_BYTES = 128 << 10  # the first class of size ends here, and each further one at four times as much
 _CACHED_BYTES = 2 << 20  # below this, reading the clock at every step would cost a few percent
 _TIMING_GAP = 17  # so only one such block in this many is timed; a prime, unlike most programs' periods
