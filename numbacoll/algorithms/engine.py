@@ -16,8 +16,8 @@ MAX_DEPTH = 18  # of the combining tree
 SCAN_BYTES = 128 << 10  # of a chunk of wide elements
 STAGES = 3  # chunks in flight between hosts: being sent, being combined, and being delivered
 SHARE_SLACK = 1 << 10  # cuts are at multiples of 64 elements, so a share may be this much over its due
-_SOCKET_CHUNK = 512 << 10
-_STAGE_BYTES = 2 << 20
+_SOCKET_CHUNK = 1 << 20  # half of it took up to a tenth more time
+_STAGE_BYTES = 3 << 20
 
 
 class Value(Struct):
