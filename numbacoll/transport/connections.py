@@ -19,7 +19,7 @@ from .mail.post import Post
 from .shm import regions, segment
 from .shm.handover import Handover
 from .shm.memory import Mapping
-from .state import MESSAGES, PAGE_KINDS, STAGING_BYTES, Link, Links, Transfer, Transport
+from .state import MESSAGES, PADDING_BYTES, PAGE_KINDS, STAGING_BYTES, Link, Links, Transfer, Transport
 from .tcp.links import Sockets
 from .topology import Topology
 
@@ -74,7 +74,7 @@ class Connections:
         most = 3 * (len(topology.local) * len(topology.hosts) + 3 * node.size) + 16
         transport.unused = Transfer(self.reserve(most * Transfer.BYTES))
         transport.polls = Array[Inline[PollEntry]](self.reserve((most + 2 * node.size) * PollEntry.BYTES))
-        transport.staging = self.reserve(STAGING_BYTES)
+        transport.staging, transport.padding = self.reserve(STAGING_BYTES), self.reserve(PADDING_BYTES)
         own_cores = max(cores.allowed(), (os.cpu_count() or 1) * (cores.allowed() == 1))
         transport.spins = 0 if len(self.machines.local) > own_cores else _SPINS
 

@@ -208,6 +208,7 @@ class Transport(Struct):
     free: Transfer
     unused: Transfer  # the start of the pool's untouched rest
     staging: int  # STAGING_BYTES, between the kernel and strided arrays
+    padding: int  # PADDING_BYTES of zeros; see `streams.pad`
 
     # Messages
     office: int  # the address of its `Office`
@@ -236,4 +237,5 @@ class Transport(Struct):
 
 
 STAGING_BYTES = 256 << 10
+PADDING_BYTES = 2 << 10
 PAGE_KINDS = 512  # that a rank keeps

@@ -11,7 +11,7 @@ from ..kernels.cpu.copies import address_in
 from .news import let_go_of_gil
 from .shm import rings, ways
 from .state import COLLECTIVES, Batch, Frame, Transfer, Transport
-from .tcp import streams
+from .tcp import streams as tcp
 
 NO_FRAME = Frame(0)
 
@@ -69,6 +69,8 @@ def send(
         )
     elif frame:
         frame.loan = 0
+    elif not transfer.queue.ring:
+        tcp.pad(transport, transfer)
     if transfer.frame:
         transfer.frame.length = length
         _lead_with(transfer, transfer.frame)
@@ -98,6 +100,8 @@ def receive(
     transfer.frame, transfer.streams = frame, streams
     if not frame and ways.has_choice(transfer, length):
         _lead_with(transfer, transfer.own_frame)
+    elif not frame and not transfer.queue.ring:
+        tcp.pad(transport, transfer)
 
 
 @inline
@@ -110,13 +114,13 @@ def note_wait(transport: Transport, transfer: Transfer) -> None:
     if transfer.queue.ring:
         transport.awaits_ring = True
     else:
-        streams.note_wait(transport, transfer)
+        tcp.note_wait(transport, transfer)
 
 
 @inline
 def step(transport: Transport, transfer: Transfer) -> int:
     """Move what can be moved without waiting, and give the count of bytes."""
-    return rings.advance(transport, transfer) if transfer.queue.ring else streams.advance(transport, transfer)
+    return rings.advance(transport, transfer) if transfer.queue.ring else tcp.advance(transport, transfer)
 
 
 @compiled

@@ -7,10 +7,22 @@ from ...jit.intrinsics import atomic_load, on_stack
 from ...jit.system import NO_SIGPIPE, IoVectors, SocketMessage, last_error, recv, sendmsg, should_retry
 from ...kernels.cpu.copies import address_in, read, write
 from .. import news
-from ..state import LOST, MESSAGES, STAGING_BYTES, UNOPENED, Transfer, Transport
+from ..state import LOST, MESSAGES, PADDING_BYTES, STAGING_BYTES, UNOPENED, Transfer, Transport
 
 _SOCKET_STEP = 1 << 20  # for one system call, so that one direction does not starve the other
+_PADDED_BYTES = 128 << 10
 _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
+
+
+@inline
+def pad(transport: Transport, transfer: Transfer) -> None:
+    """At both ends of a transfer with no frame: a long one has half a page of zeros ahead.
+
+    Linux puts what is sent at the start of a page, and a large NumPy array `is_just_past` one. Over loopback
+    on Zen 3, that doubled the time of an allreduce.
+    """
+    if transfer.left >= _PADDED_BYTES:
+        transfer.frame_end, transfer.frame_left = transport.padding + PADDING_BYTES, PADDING_BYTES
 
 
 @inline
