@@ -21,6 +21,8 @@ _DETOUR_BYTES = 4 * PAGE  # it stays in the L1 cache
 _DETOUR_WORDS = (_DETOUR_BYTES + PAGE) // 8
 _STAGED_WORDS = 1024
 _MARKS_LINES = int(linker.target()[0] == "znver4")  # on Zen 5 it costs 5%; no other core was measured
+# On a Xeon of model 85, which has these names, the string copy slowed alltoall and allgatherv by 10 to 20%.
+_COPIES_IN_BULK = int(linker.target()[0] not in ("skylake-avx512", "cascadelake", "cooperlake"))
 _Bytes = Array[UInt8]
 
 
@@ -43,7 +45,7 @@ def _copy_by_detour(target: int, source: int, count: int) -> None:
 @compiled
 def _copy_lines(target: int, source: int, count: int, ahead: int) -> None:
     """Into lines that a distant core had read, the string copy was four times as fast as the loop."""
-    if count >= _BULK_BYTES and not ahead:
+    if _COPIES_IN_BULK and count >= _BULK_BYTES and not ahead:
         if is_just_past(target, source):
             return _copy_by_detour(target, source, count)
         return copy_in_bulk(target, source, count)
