@@ -8,7 +8,7 @@ from ..arrays import layout
 from ..arrays.device import CPU, CUDA, DeviceArray
 from ..arrays.intake import Array
 from ..kernels import jobs
-from ..kernels.cuda.launch import JobLaunch
+from ..kernels.cuda.launch import Launch
 from ..kernels.jobs import Job
 from ..numerics import combining_tree, dtypes, formulas, ops
 from ..numerics.dtypes import BYTE, DType
@@ -89,7 +89,7 @@ class Lowering:
         operands, plan, launch = (
             list(map(self._plan.follow, (job.out, *job.inputs))),
             self._plan,
-            JobLaunch(job),
+            Launch(job),
         )
 
         def with_numbers(stream: int) -> None:

@@ -16,7 +16,7 @@ from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of, copy_bytes, mix
 from ..jit.structs import PyObject, Struct, Words
 from ..kernels import jobs
-from ..kernels.cuda import launch, streams
+from ..kernels.cuda import alarms, launch, streams
 from ..kernels.sweeps import Sweep
 from .typed import Plan, formula_for
 
@@ -31,6 +31,7 @@ class _Template(Struct):
     places: Words  # of each operand's pointer, or of the number itself
     shifts: Words  # from its first element to that pointer
     submit: PyObject
+    alarm: Words  # of its device
 
 
 class LaunchStep(Step):
@@ -61,7 +62,7 @@ def _learn_launch(plan: Plan, key: int, sweep: Sweep, operands: Buffers, count: 
     template, parts = _Template.new(), (_words(places), _words(shifts), planned.submit)
     template.words, template.word_count = Words(planned.words.ctypes.data), len(planned.words)
     template.places, template.shifts, template.submit = *parts[:2], PyObject(id(parts[2]))
-    launches = plan.launches.value
+    template.alarm, launches = Words(planned.alarm.address), plan.launches.value
     if len(launches) >= _MAX_LAUNCHES:
         launches.clear()
     entry = launches[key] = template.address, template, parts
@@ -91,6 +92,11 @@ def _call(submit: Any, parameters: int, handles: Any) -> None:
     submit(parameters, handles)
 
 
+@callback
+def _check_alarm(device: int) -> None:
+    alarms.of_device(device).check()
+
+
 def function_of(step: Step) -> Callable[[], None]:
     """What that step of a program does."""
     return functools.partial(LaunchStep(step.address).submit.value, step.argument, None)
@@ -106,6 +112,8 @@ def add_launch(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: i
         arena, py.new_reference(entry) if entry else _learn_launch(plan, key, sweep, operands, count)
     )
     template = _Template(py.as_word(py.tuple_item(entry, 0)))
+    if template.alarm[0]:
+        _check_alarm(operands[0].device_index)
     # The driver reads the words with the GIL released, so each call has its own.
     words, parameters = (
         Words(allocate(arena, 8 * template.word_count)),

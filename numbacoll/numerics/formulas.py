@@ -7,12 +7,25 @@ from . import dtypes
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
 
 
+Tree = int | tuple["Tree", "Tree"]  # the index of an input, or two trees to combine
+
+
+class Fold(NamedTuple):
+    """How a function of two values combines many inputs. Any other inputs follow the tree's leaves."""
+
+    tree: Tree
+    partial: DType  # what each step's result is rounded to, as if it were stored
+    divides: bool  # by the next input
+    updates: bool  # the last three inputs are x, a and b, and the result is `a*x + b*total`
+
+
 class Formula(NamedTuple):
     function: str | Callable[..., Any]  # a name in `scalar`, or a user's prepared function
     inputs: tuple[DType | None, ...]  # as stored; None is the element's C-order index
     values: tuple[DType, ...]  # as the function receives them
     output: DType
     via: DType | None = None  # the result is rounded to this before it is cast to `output`
+    fold: Fold | None = None
 
 
 def identity(dtype: DType) -> Formula:
@@ -57,5 +70,5 @@ def stochastic(formula: Formula, seed: DType) -> Formula:
 
 def floor_divide(x: DType, y: DType, result: DType, out: DType) -> Formula:
     work = dtypes.widened(result)
-    name = "floor_divide_" + ("short" if work.itemsize < 4 else work.name)
+    name = "floor_divide_" + ("half" if work != result else "short" if work.itemsize < 4 else work.name)
     return Formula(name, (x, y), (work, work), out, None if out == result else result)

@@ -1,6 +1,7 @@
 """Python's operators on numbers as NumPy defines them, where Numba's own differ or are undefined."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,9 +11,9 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype
-from numpy import int64, uint64
+from numpy import float64, int64, uint64
 
-from . import scalar
+from . import elementary, scalar
 from .dtypes import SHORT
 from .elements import inlined
 from .intrinsics import fmod, is_negative, like, power, quotient
@@ -102,12 +103,21 @@ def _complex_quotient(a: Any, b: Any) -> Any:
 
 
 @inlined
-def _complex_power(a: Any, b: Any) -> Any:
+def complex_power(a: Any, b: Any) -> Any:
     if b == 0:
         return like(a, 1)
     if a == 0:
         return like(a, 0) if b.real > 0 else like(a, complex(np.nan, np.nan))
-    return like(a, 0) if abs(a) == np.inf and b.real < 0 else like(a, a**b)
+    if abs(a) == np.inf and b.real < 0:
+        return like(a, 0)
+    if b == 2:
+        return a * a
+    # In polar form, since numba-cuda's own power is 0 whenever both real parts are.
+    radius, phase = math.hypot(float64(a.real), float64(a.imag)), math.atan2(float64(a.imag), float64(a.real))
+    length, angle = power(radius, float64(b.real)), phase * b.real
+    if b.imag != 0:
+        length, angle = quotient(length, math.exp(phase * b.imag)), angle + b.imag * math.log(radius)
+    return like(a, complex(length * math.cos(angle), length * math.sin(angle)))
 
 
 @functools.cache
@@ -131,7 +141,7 @@ _OWN: dict[Any, dict[str, Any]] = {
         "float64": scalar.floor_divide_float64,
     },
     operator.mod: {"i": _signed_remainder, "u": _unsigned_remainder, "f": _float_remainder},
-    operator.pow: {"i": _whole_power, "u": _whole_power, "f": power, "c": _complex_power},
+    operator.pow: {"i": _whole_power, "u": _whole_power, "f": power, "c": complex_power},
     operator.lshift: {"i": _shift_left, "u": _shift_left},
     operator.rshift: {"i": _signed_shift_right, "u": _unsigned_shift_right},
 }
@@ -249,3 +259,28 @@ def absolute(typing: Any, a: Any) -> Any:
     if isinstance(a, types.Boolean):
         return types.boolean(types.boolean), lambda context, builder, signature, args: args[0]
     return _numbas_own(typing, abs, [a])
+
+
+def _own_for_float32(function: Any, own: Any) -> Any:
+    def typed(typing: Any, a: Any) -> Any:
+        return _numbas_own(typing, own if a == types.float32 else function, [a])
+
+    typed.__name__ = function.__name__
+    return intrinsic(typed)
+
+
+# In a user's function, calls of these become calls of our own functions, or operators.
+UNARY = {
+    abs: absolute,
+    **{f: _own_for_float32(f, getattr(elementary, f.__name__)) for f in (math.exp, math.tanh, np.exp, np.tanh)},
+}
+AS_OPERATORS = {
+    pow: operator.pow,
+    divmod: divmod,
+    np.power: operator.pow,
+    np.divmod: divmod,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.left_shift: operator.lshift,
+    np.right_shift: operator.rshift,
+}

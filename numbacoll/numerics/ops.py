@@ -5,14 +5,14 @@ import hashlib
 import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from . import dtypes
+from . import dtypes, formulas
 from .dtypes import DType
-from .formulas import Formula
+from .formulas import Fold, Formula, Tree
 from .user_functions import UserFunction, parameters_of, value_dtypes
 
 Name = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
@@ -120,6 +120,21 @@ def combine(op: Op, left: DType, right: DType, out: DType, divide: bool = False)
             "complex_mean" if work.kind == "c" else "mean", (left, right, count), (work, work, count), out
         )
     return Formula(TABLE[op].kernels[dtypes.kind(work)], (left, right), (work, work), out)
+
+
+def fold(
+    op: Op, tree: Tree, leaves: Sequence[DType], out: DType, divide: bool, scales: Sequence[DType] = ()
+) -> Formula:
+    """Describe a whole tree of `op` in one pass. With `divide`, the divisor follows the leaves.
+
+    With `scales`, which are the dtypes of a and b, the result updates x. Those three then come last.
+    """
+    wide = dtypes.widened(leaves[0])
+    pair, divisor = combine(op, wide, wide, wide), [divisor_dtype(wide)] * divide
+    update = formulas.scaled("scaled_add", out, wide, scales[0], scales[1], out).values[:3] if scales else ()
+    inputs = (*leaves, *divisor, *([out, *scales] if scales else []))
+    values = (*[pair.values[0]] * len(leaves), *divisor, *update)
+    return Formula(pair.function, inputs, values, out, fold=Fold(tree, wide, divide, bool(scales)))
 
 
 def identity(op: Op, dtype: DType) -> Any:

@@ -6,6 +6,7 @@ It changes only functions that have `Rules` among their globals.
 import contextlib
 import functools
 import operator
+import types
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .operators import Rules
 
 RULES = "__numbacoll_rules__"
 _NUMBERS = (int, float, complex)
+_FUNCTIONS = (types.BuiltinFunctionType, np.ufunc)
 _LONGEST_FOLD = 1 << 12  # of an exponent or a shift, past which Python's own result could fill the memory
 
 
@@ -79,6 +81,8 @@ class _Rewriter:
             return None
         if source.op == "static_getitem" and isinstance(items := self._value_of(source.value), tuple):
             return items[source.index] if source.index in range(-len(items), len(items)) else None
+        if source.op == "getattr" and isinstance(module := self._value_of(source.value), types.ModuleType):
+            return found if isinstance(found := getattr(module, source.attr, None), _FUNCTIONS) else None
         if source.op == "unary":
             return _folded(source.fn, [self._value_of(source.value)])
         if source.op == "binop":
@@ -124,10 +128,11 @@ class _Rewriter:
                 self._call_operator(line, op, source.fn, [source.lhs, source.rhs])
         elif source.op == "call" and not (source.kws or source.vararg):
             called = self._value_of(source.func)
-            if called is abs:
-                source.func = self._variable(operators.absolute, line)
-            elif (called is pow or called is divmod) and len(source.args) == 2:
-                self._call_operator(line, operator.pow if called is pow else divmod, called, source.args)
+            called = called if isinstance(called, _FUNCTIONS) else None
+            if called in operators.UNARY and len(source.args) == 1:
+                source.func = self._variable(operators.UNARY[called], line)
+            elif called in operators.AS_OPERATORS and len(source.args) == 2:
+                self._call_operator(line, operators.AS_OPERATORS[called], called, source.args)
         elif source.op in ("getiter", "getitem"):
             items = self._value_of(source.value)
             if isinstance(items, tuple) and set(map(type, items)) == {int, float}:  # such as coefficients

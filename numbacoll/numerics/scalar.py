@@ -7,7 +7,7 @@ from typing import Any
 from numpy import float32, float64, int32, int64, uint32, uint64
 
 from .elements import inlined
-from .formulas import Formula
+from .formulas import Fold, Formula, Tree
 from .intrinsics import bits_float, float_bits, floor, fma, fmod, is_negative, like, quotient, rounder, trunc
 
 
@@ -182,6 +182,18 @@ def _floor_of(a: Any, b: Any, multiple: Any, inexact: Any) -> Any:
 
 
 @inlined
+def floor_divide_half(a: Any, b: Any) -> Any:
+    """Divide two halves in float32 alone. Rounded to a half, the result is NumPy's for every pair."""
+    ratio = quotient(a, b)
+    if (b != float32(0)) & (a - a != float32(0)):  # an infinity has no remainder
+        ratio = a - a
+    whole = floor(ratio)
+    remainder = a if whole == float32(0) else fma(-whole, b, a)  # its sign is exact
+    is_too_high = remainder > float32(0) if is_negative(b) else remainder < float32(0)
+    return whole - float32(1) if is_too_high else whole
+
+
+@inlined
 def floor_divide_float32(a: Any, b: Any) -> Any:
     # No fmod, so that it vectorises. Below 2^27, float64 holds the truncated quotient and its
     # product with b exactly. Above, the remainder is too small to change `a - remainder`.
@@ -208,9 +220,43 @@ def _named(name: str) -> Callable[..., Any]:
     return _stochastic(globals()[form], globals()[f"_chance_{half}"]) if half else globals()[form]
 
 
+def _combined(function: Callable[..., Any], tree: Tree, rounded: Any) -> Callable[[Any], Any]:
+    """Make the function that gives a tree's value, before any rounding, from the tuple of all values."""
+    if isinstance(tree, int):
+        return inlined(lambda values: values[tree])
+    left, right = (_combined(function, child, rounded) for child in tree)
+    return inlined(
+        lambda values: function(like(values[0], rounded(left(values))), like(values[0], rounded(right(values))))
+    )
+
+
+def _divided(total: Callable[[Any], Any], at: int, is_complex: bool) -> Callable[[Any], Any]:
+    @inlined
+    def by_parts(values: Any) -> Any:
+        whole = total(values)
+        return complex(quotient(whole.real, values[at]), quotient(whole.imag, values[at]))
+
+    return by_parts if is_complex else inlined(lambda values: quotient(total(values), values[at]))
+
+
+def _folded(function: Callable[..., Any], fold: Fold) -> Callable[..., Any]:
+    rounded = rounder(fold.partial)
+    result = _combined(function, fold.tree, rounded)
+    if fold.divides:
+        result = _divided(result, -4 if fold.updates else -1, fold.partial.kind == "c")
+
+    @inlined
+    def updated(*values: Any) -> Any:
+        return scaled_add(values[-3], like(values[-3], rounded(result(values))), values[-2], values[-1])
+
+    return updated if fold.updates else inlined(lambda *values: result(values))
+
+
 def function_of(formula: Formula) -> Callable[..., Any]:
     """The function that a kernel calls with the formula's values. Only binary ones have a `via`."""
     function = _named(formula.function) if isinstance(formula.function, str) else formula.function
+    if formula.fold:
+        return _folded(function, formula.fold)
     if formula.via is None:
         return function
     rounded = rounder(formula.via)

@@ -13,7 +13,7 @@ from .captures import Function
 from .dtypes import DType
 
 
-def _explain(function: Any, values: tuple[DType, ...], error: Exception) -> str:
+def explain(function: Any, values: tuple[DType, ...], error: Exception) -> str:
     """Numba's page of diagnostics, cut to the cause and the user's line."""
     code = function.__code__
     text = re.sub(r"\x1b\[\d+m", "", str(error))
@@ -133,7 +133,7 @@ def _returned_dtype(function: Function, values: tuple[DType, ...]) -> DType:
             signature = (*map(numba.from_dtype, values), *map(numba.types.Omitted, constants))
             compiled = numba.njit([signature], **KERNEL_OPTIONS)(function)
     except Exception as error:
-        raise TypeError(_explain(function, values, error)) from None
+        raise TypeError(explain(function, values, error)) from None
     returned = numba.types.unliteral(compiled.nopython_signatures[0].return_type)
     if not isinstance(returned, numba.types.Number | numba.types.Boolean):
         code = function.__code__

@@ -138,9 +138,8 @@ class Access:
 
     def put_pair(self) -> Any:
         # The NaN of a built-in op on bfloat16 values has no low bits, so rounding leaves it alone.
-        tidy = self.formula.function in ("add", "multiply", "mean") and all(
-            map(is_bfloat16, self.stored[1:3])
-        )
+        is_plain = self.formula.function in ("add", "multiply", "mean") and not self.formula.fold
+        tidy = is_plain and all(map(is_bfloat16, self.stored[1:3]))
 
         def rounded(context: Any, b: Any, value: Any, given: Any) -> Any:
             single = elements.to_single(context, b, value, given)

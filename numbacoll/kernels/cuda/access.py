@@ -1,22 +1,24 @@
-"""Intrinsics that find, load and store one variant's groups. They also compile for the CPU, for tests."""
+"""Intrinsics that load and store one variant's groups. They also compile for the CPU, for tests."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numba
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...numerics import elements
 from ...numerics.dtypes import DType
 from ...numerics.elements import I32, I64
-from .plans import DIVISORS, NUMBER, UNIFORM, VECTOR, VECTOR_BYTES, Variant
+from .indexing import Group
+from .plans import NUMBER, VECTOR, VECTOR_BYTES, Variant
 
 WORD = numba.int64
-_QUAD = ir.VectorType(I32, 4)  # any other 128-bit type makes the compiler split the access
+QUAD = ir.VectorType(I32, 4)  # any other 128-bit type makes the compiler split the access
 
 
-def _pointer(b: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
+def pointer(b: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
     return b.inttoptr(address, kind.as_pointer(1 if elements.on_gpu(b) else 0))
 
 
@@ -58,138 +60,88 @@ def _pack(b: ir.IRBuilder, stored: Sequence[ir.Value], dtype: DType) -> list[ir.
     return words
 
 
-def _paired(items: list[Any], pair: Callable[[Any, Any], Any]) -> Any:
-    """Lanes as nested pairs, which plain Python can map over with no loop to unroll."""
-    half = len(items) // 2
-    return pair(_paired(items[:half], pair), _paired(items[half:], pair)) if half else items[0]
+def _vectors(b: ir.IRBuilder, address: ir.Value, size: int) -> list[ir.Value]:
+    return [pointer(b, b.add(address, I64(start)), QUAD) for start in range(0, size, VECTOR_BYTES)]
 
 
-def _unpaired(b: ir.IRBuilder, value: ir.Value, lanes: int) -> list[ir.Value]:
-    return (
-        [leaf for i in (0, 1) for leaf in _unpaired(b, b.extract_value(value, i), lanes // 2)]
-        if lanes > 1
-        else [value]
-    )
+def _load(b: ir.IRBuilder, group: Group, k: int, dtype: DType) -> list[ir.Value]:
+    """Load an input's stored elements: one for each lane, or one for all."""
+    mode, addresses = group.mode(k), group.addresses(k)
+    if mode == VECTOR:
+        vectors = _vectors(b, addresses[0], group.lanes * dtype.itemsize)
+        quads = [b.load(vector, align=VECTOR_BYTES) for vector in vectors]
+        parts = [b.extract_element(quad, I32(i)) for quad in quads for i in range(4)]
+        return [_unpack(b, parts, dtype, lane) for lane in range(group.lanes)]
+    if mode == NUMBER:
+        words = [b.extract_value(group.words, group.variant.operand(k) + i) for i in (0, 1)]
+        parts = [b.trunc(b.lshr(word, I64(shift)), I32) for word in words for shift in (0, 32)]
+        return [_unpack(b, parts, dtype, 0)]
+    return [b.load(pointer(b, address, elements.stored_type(dtype))) for address in addresses]
 
 
-class Access:
-    """`lanes` is the variant's for its groups, and 1 for its edges. A place has each operand's address."""
+def _store_vectors(b: ir.IRBuilder, address: ir.Value, stored: list[ir.Value], dtype: DType) -> None:
+    words = _pack(b, stored, dtype)
+    for number, vector in enumerate(_vectors(b, address, 4 * len(words))):
+        quad = ir.Constant(QUAD, ir.Undefined)
+        for i in range(4):
+            quad = b.insert_element(quad, words[4 * number + i], I32(i))
+        b.store(quad, vector, align=VECTOR_BYTES)
 
-    def __init__(self, variant: Variant, lanes: int) -> None:
-        self.variant, self.lanes = variant, lanes
-        self.stored = (variant.formula.output, *variant.formula.inputs)
-        self.index = I64 if variant.wide else I32
-        self.words_type = numba.types.UniTuple(WORD, variant.words)
-        self.place_type = numba.types.UniTuple(WORD, len(variant.modes))
-        self.values_type = numba.types.Tuple([numba.from_dtype(dtype) for dtype in variant.formula.values])
 
-    def _divide(self, b: ir.IRBuilder, value: ir.Value, multiplier: ir.Value, shift: ir.Value) -> ir.Value:
-        bits = self.index.width
-        double = ir.IntType(2 * bits)
-        high = b.lshr(b.mul(b.zext(value, double), b.zext(multiplier, double)), double(bits))
-        return b.lshr(b.add(b.trunc(high, self.index), value), shift)
+class _Function:
+    """Calls the kernel's scalar function. An exception in a user's one spoils only its own element."""
 
-    def locate(self) -> Any:
-        variant = self.variant
+    def __init__(self, typing: Any, variant: Variant, function: Any) -> None:
+        self._variant, self._function = variant, function
+        self.kinds = tuple(numba.from_dtype(dtype) for dtype in variant.formula.values)
+        found = typing.resolve_function_type(typing.resolve_value_type(function), self.kinds, {})
+        self._result = numba.types.unliteral(found.return_type)
 
-        @intrinsic
-        def locate(typing: Any, words: Any, number: Any) -> Any:
-            def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-                def word(i: int) -> ir.Value:
-                    return b.trunc(b.extract_value(args[0], i), self.index)
+    def stored(self, context: Any, b: ir.IRBuilder, words: ir.Value, values: Sequence[ir.Value]) -> ir.Value:
+        """Give the result as a stored element."""
+        function, kinds = self._function, numba.types.Tuple(self.kinds)
+        signature = self._result(kinds)
+        compiled = context.compile_subroutine(b, lambda values: function(*values), signature)
+        arguments = [context.make_tuple(b, kinds, values)]
+        status, value = context.call_internal_no_propagate(b, compiled.fndesc, signature, arguments)
+        if not self._variant.is_builtin:
+            with cgutils.if_unlikely(b, status.is_error):
+                alarm, number = (b.extract_value(words, self._variant.alarm + i) for i in (0, 1))
+                b.store(number, pointer(b, alarm, I64))
+        return elements.encode(context, b, self._variant.formula.output, value, self._result)
 
-                rest, coordinates = b.trunc(args[1], self.index), []
-                for at in range(DIVISORS, variant.operand(0), 3):
-                    quotient = self._divide(b, rest, word(at + 1), word(at + 2))
-                    coordinates.append(b.sub(rest, b.mul(quotient, word(at))))
-                    rest = quotient
-                coordinates.append(rest)
-                coordinates[0] = b.mul(coordinates[0], self.index(self.lanes))
-                addresses = []
-                for k, mode in enumerate(variant.modes):
-                    at, offset = variant.operand(k), self.index(0)
-                    for axis, coordinate in enumerate(() if mode in (NUMBER, UNIFORM) else coordinates):
-                        offset = b.add(offset, b.mul(coordinate, word(at + 1 + axis)))
-                    addresses.append(b.add(b.extract_value(args[0], at), b.sext(offset, I64)))
-                return context.make_tuple(b, self.place_type, addresses)
 
-            return self.place_type(self.words_type, WORD), emit
+def computer(variant: Variant, function: Any, lanes: int) -> Any:
+    """Make `compute(words, number)`, which does one turn; or with one lane, the edge element of that number.
 
-        return locate
+    All loads come before any store, so that they are under way together.
+    """
+    formula = variant.formula
 
-    def _vectors(self, b: ir.IRBuilder, address: ir.Value, dtype: DType) -> list[ir.Value]:
-        starts = range(0, self.lanes * dtype.itemsize, VECTOR_BYTES)
-        return [_pointer(b, b.add(address, I64(start)), _QUAD) for start in starts]
+    @intrinsic
+    def compute(typing: Any, words: Any, number: Any) -> Any:
+        scalar = _Function(typing, variant, function)
 
-    def _whole(self, k: int) -> bool:
-        return self.variant.modes[k] == VECTOR and self.lanes == self.variant.lanes
+        def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+            group, inputs = Group(b, variant, lanes, *args), []
+            for k, (dtype, kind) in enumerate(zip(formula.inputs, scalar.kinds), 1):
+                if dtype is None:
+                    values = group.addresses(k)
+                else:
+                    values = [elements.decode(context, b, dtype, x, kind) for x in _load(b, group, k, dtype)]
+                inputs.append(values * (lanes // len(values)))
+            targets, by_lane = group.addresses(0), list(zip(*inputs))
+            if group.mode(0) == VECTOR:
+                with b.if_then(group.exist[0], likely=True):
+                    results = [scalar.stored(context, b, args[0], values) for values in by_lane]
+                    _store_vectors(b, targets[0], results, formula.output)
+            else:
+                for exists, target, values in zip(group.exist, targets, by_lane):
+                    with b.if_then(exists, likely=True):
+                        result = scalar.stored(context, b, args[0], values)
+                        b.store(result, pointer(b, target, result.type))
+            return context.get_dummy_value()
 
-    def _operand(self, context: Any, b: ir.IRBuilder, words: Any, place: Any, k: int) -> list[ir.Value]:
-        """An input's value in each lane."""
-        dtype, address = self.stored[k], b.extract_value(place, k)
-        second = b.extract_value(words, self.variant.operand(k) + 1)
-        if dtype is None:
-            return [b.add(address, b.mul(second, I64(lane))) for lane in range(self.lanes)]
-        if self._whole(k):
-            quads = [b.load(pointer, align=VECTOR_BYTES) for pointer in self._vectors(b, address, dtype)]
-            parts = [b.extract_element(quad, I32(i)) for quad in quads for i in range(4)]
-            stored = [_unpack(b, parts, dtype, lane) for lane in range(self.lanes)]
-        elif self.variant.modes[k] == NUMBER:
-            parts = [
-                b.trunc(b.lshr(word, I64(shift)), I32) for word in (address, second) for shift in (0, 32)
-            ]
-            stored = [_unpack(b, parts, dtype, 0)]
-        else:
-            stored = [b.load(_pointer(b, address, elements.stored_type(dtype)))]
-        values = [elements.decode(context, b, dtype, item, self.values_type[k - 1]) for item in stored]
-        return values * (self.lanes // len(values))
+        return numba.void(numba.types.UniTuple(WORD, variant.words), WORD), emit
 
-    def fetch(self) -> Any:
-        result = _paired([self.values_type] * self.lanes, lambda half, _: numba.types.UniTuple(half, 2))
-
-        @intrinsic
-        def fetch(typing: Any, words: Any, place: Any) -> Any:
-            def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-                def pair(left: Any, right: Any) -> Any:
-                    kind = numba.types.UniTuple(left[0], 2)
-                    return kind, context.make_tuple(b, kind, [left[1], right[1]])
-
-                inputs = [self._operand(context, b, args[0], args[1], k) for k in range(1, len(self.stored))]
-                lanes = [
-                    (self.values_type, context.make_tuple(b, self.values_type, lane)) for lane in zip(*inputs)
-                ]
-                return _paired(lanes, pair)[1]
-
-            return result(self.words_type, self.place_type), emit
-
-        return fetch
-
-    def put(self) -> Any:
-        dtype = self.variant.formula.output
-
-        @intrinsic
-        def put(typing: Any, place: Any, results: Any) -> Any:
-            given = results
-            while isinstance(given, numba.types.UniTuple):
-                given = given.dtype
-
-            def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-                address = b.extract_value(args[0], 0)
-                stored = [
-                    elements.encode(context, b, dtype, value, given)
-                    for value in _unpaired(b, args[1], self.lanes)
-                ]
-                if not self._whole(0):
-                    b.store(stored[0], _pointer(b, address, stored[0].type))
-                    return context.get_dummy_value()
-                words = _pack(b, stored, dtype)
-                for number, pointer in enumerate(self._vectors(b, address, dtype)):
-                    quad = ir.Constant(_QUAD, ir.Undefined)
-                    for i in range(4):
-                        quad = b.insert_element(quad, words[4 * number + i], I32(i))
-                    b.store(quad, pointer, align=VECTOR_BYTES)
-                return context.get_dummy_value()
-
-            return numba.void(self.place_type, results), emit
-
-        return put
+    return compute

@@ -8,10 +8,15 @@ from unittest import mock
 
 import numpy as np
 
+from ... import errors
 from ...arrays import gpu
-from ...numerics import rewriting
+from ...numerics import rewriting, user_functions
+from . import libdevice
 from .loops import body_of
+from .packing import Packing
 from .plans import ENTRY, Variant
+
+_CUDA_12_PACKAGES = "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12"  # which hold NVVM and nvJitLink
 
 
 @functools.cache
@@ -26,10 +31,21 @@ def _numba_cuda() -> Any:
     from numba.cuda.core import ir, rewrites
 
     rewriting.register(rewrites, ir)
+    _complete_ufuncs()
     return cuda
 
 
-def _kernel(variant: Variant) -> Any:
+def _complete_ufuncs() -> None:
+    """Give the GPU the loops that numba-cuda has only in its copy of the CPU's table."""
+    from numba.cuda import ufuncs
+    from numba.cuda.np import ufunc_db
+
+    for ufunc in ufunc_db.get_ufuncs():
+        loops = ufunc_db.get_ufunc_info(ufunc) | ufuncs.ufunc_db().get(ufunc, {})
+        ufuncs.ufunc_db()[ufunc] = {name: libdevice.ported(ufunc, name, emit) for name, emit in loops.items()}
+
+
+def _kernel(variant: Variant | Packing) -> Any:
     cuda, body = _numba_cuda(), body_of(variant)
 
     @cuda.jit
@@ -39,7 +55,18 @@ def _kernel(variant: Variant) -> Any:
     return kernel
 
 
-def ptx(variant: Variant, capability: tuple[int, int]) -> str:
+def ptx(variant: Variant | Packing, capability: tuple[int, int]) -> str:
+    _numba_cuda()
+    try:
+        return _ptx(variant, capability)
+    except Exception as error:
+        if isinstance(variant, Packing) or variant.is_builtin:
+            raise
+        cause = user_functions.explain(variant.formula.function, variant.formula.values, error)
+        raise TypeError(f"for the GPU, numbacoll {cause}") from error
+
+
+def _ptx(variant: Variant | Packing, capability: tuple[int, int]) -> str:
     import numba
 
     from ...jit.compiler import compiling
@@ -66,6 +93,22 @@ def ptx(variant: Variant, capability: tuple[int, int]) -> str:
     return text.replace(name, ENTRY)
 
 
+def _link_error(log: str, text: str) -> errors.Error:
+    """Explain why nvJitLink refused that PTX."""
+    from cuda.bindings import nvjitlink
+
+    major, minor = nvjitlink.version()
+    problem = f"nvJitLink {major}.{minor} cannot assemble a GPU kernel: {' '.join(log.split())}"
+    if "version" not in log:
+        return errors.Error(problem)
+    release = re.search(r"release (\d+\.\d+)", text)
+    nvvm, linker = ("nvidia-nvvm", "nvidia-nvjitlink") if major > 12 else _CUDA_12_PACKAGES
+    return errors.Error(
+        f"{problem}; NVVM{f' {release[1]}' if release else ''}, which compiled it, is newer than nvJitLink, as "
+        f'when PyTorch has pinned {linker}; to make them fit: pip install "{nvvm}=={major}.{minor}.*"'
+    )
+
+
 def assemble(text: str, capability: tuple[int, int]) -> tuple[bytes, str]:
     """The cubin, and the assembler's report. The driver's own assembler may be older than the PTX."""
     from cuda.bindings import nvjitlink as link
@@ -82,6 +125,9 @@ def assemble(text: str, capability: tuple[int, int]) -> tuple[bytes, str]:
         )
         link.get_linked_cubin(handle, cubin)
         link.get_info_log(handle, report)
+    except link.nvJitLinkError as error:
+        link.get_error_log(handle, log := bytearray(link.get_error_log_size(handle)))
+        raise _link_error(log.decode(errors="replace").rstrip("\0") or str(error), text) from error
     finally:
         link.destroy(handle)
     return bytes(cubin), report.decode(errors="replace")

@@ -1,6 +1,7 @@
 """Loading and launching GPU kernels, through CuPy's driver calls. Nothing here synchronises."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,23 +9,22 @@ from ...arrays import gpu
 from ...arrays.device import DeviceArray
 from ...jit import cache
 from ..jobs import Job
-from . import plans, streams
-from .plans import Variant
+from . import alarms, packing, plans, streams
+from .alarms import Alarm
+from .packing import Packing
+from .plans import BLOCK, Variant
 
-BLOCK = 256
 MAX_BLOCKS = 1 << 15
 MAJOR, MINOR = 75, 76  # cudaDevAttrComputeCapability
 
 
-def cubin(variant: Variant, capability: tuple[int, int]) -> bytes:
+def cubin(variant: Variant | Packing, capability: tuple[int, int]) -> bytes:
     def build() -> bytes:
         from . import compiler
 
         return compiler.assemble(compiler.ptx(variant, capability), capability)[0]
 
-    if not isinstance(variant.formula.function, str):
-        return build()
-    return cache.fetch(f"{variant} {capability} {_toolkit()}", build)
+    return cache.fetch(f"{variant} {capability} {_toolkit()}", build) if variant.is_builtin else build()
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def _toolkit() -> str:
 
 
 @functools.cache
-def _function(variant: Variant, index: int) -> int:
+def _function(variant: Variant | Packing, index: int) -> int:
     cuda = gpu.cuda()
     capability = (
         cuda.runtime.deviceGetAttribute(MAJOR, index),
@@ -51,21 +51,61 @@ def _function(variant: Variant, index: int) -> int:
         return cuda.driver.moduleGetFunction(cuda.driver.moduleLoadData(image), plans.ENTRY)
 
 
-class Launch:
-    def __init__(self, job: Job) -> None:
-        assert isinstance(job.out, DeviceArray)
-        self.index = job.out.device[1]
-        self.variant, words = plans.plan(job)
-        self._function = _function(self.variant, self.index)
-        self._blocks = min(MAX_BLOCKS, max(1, -(-words[plans.GROUPS] // BLOCK)))
-        self.words = np.array(words, np.uint64)
-        self._launch, self._current_stream = gpu.cuda().driver.launchKernel, gpu.cuda().get_current_stream
+def blocks_for(turns: int) -> int:
+    return min(MAX_BLOCKS, max(1, -(-turns // BLOCK)))
+
+
+class _Kernel:
+    """A loaded variant with its words. Called with a stream, it runs wherever its arrays point by then."""
+
+    def __init__(
+        self, variant: Variant | Packing, words: list[int], index: int, arrays: dict[int, DeviceArray]
+    ) -> None:
+        """`arrays` are by the place of their pointers among the words."""
+        self.index, self.words = index, np.array(words, np.uint64)
+        self._function, self._blocks = _function(variant, index), blocks_for(words[plans.TURNS])
+        self._launch = gpu.cuda().driver.launchKernel
+        self._parameters = self.words.ctypes.data + 8 * np.arange(len(words))
+        self._address, self._view = self._parameters.ctypes.data, self.words.data
+        self._arrays = [(place, x, (words[place] - x.pointer) % 2**64) for place, x in arrays.items()]
 
     def enqueue(self, parameters: int, stream: int) -> None:
-        """With its device selected. `parameters` is the address of a pointer to each word."""
+        """Launch it with its device selected. `parameters` is the address of a pointer to each word."""
         self._launch(self._function, self._blocks, 1, 1, BLOCK, 1, 1, 0, stream, parameters, 0)
 
+    def __call__(self, stream: int) -> None:
+        words = self._view
+        for place, array, shift in self._arrays:
+            words[place] = (array.pointer + shift) % 2**64
+        self.enqueue(self._address, stream)
+
+
+class PackingLaunch(_Kernel):
+    def __init__(self, packed: DeviceArray, arrays: Sequence[DeviceArray], inward: bool) -> None:
+        places = {packing.PACKED: packed} | {packing.ARRAYS + 2 * i: x for i, x in enumerate(arrays)}
+        super().__init__(*packing.plan(packed, arrays, inward), packed.device[1], places)
+
+
+class Launch(_Kernel):
+    def __init__(self, job: Job, alarm: Alarm | None = None) -> None:
+        """An exception in a user's function sets the `alarm` off, which by default is that of the device."""
+        assert isinstance(job.out, DeviceArray)
+        self.variant, words = plans.plan(job)
+        self.alarm = alarm or alarms.of_device(job.out.device[1])
+        if not isinstance(function := job.formula.function, str):
+            words[self.variant.alarm :] = self.alarm.address, alarms.number_of(function)
+            self.alarm.is_armed = True
+        operands = enumerate((job.out, *job.inputs))
+        places = {self.variant.operand(k): x for k, x in operands if isinstance(x, DeviceArray)}
+        super().__init__(self.variant, words, job.out.device[1], places)
+        self._current_stream = gpu.cuda().get_current_stream
+
+    def set_number(self, operand: int, value: np.generic) -> None:
+        """Change an operand that is a number of up to 8 bytes."""
+        self.words[self.variant.operand(operand)] = plans.number_words(value)[0]
+
     def submit(self, parameters: int, handles: streams.Handles) -> None:
+        """Launch it with other words, on the streams of an elementwise call's arrays."""
         if handles or streams.playing_now.routes:
             return self._submit_by(streams.route_for(self.index, handles), parameters)
         before = gpu.select(self.index)  # for CuPy's arrays alone, a route would add a quarter to the time
@@ -82,26 +122,3 @@ class Launch:
             self.enqueue(parameters, route.stream)
         finally:
             route.leave(before)
-
-
-class JobLaunch(Launch):
-    """It runs the job wherever the job's arrays point by then."""
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._parameters = self.words.ctypes.data + 8 * np.arange(len(self.words))
-        self._address = self._parameters.ctypes.data
-        self._arrays = [
-            (place := self.variant.operand(k), x, int(self.words[place].view(np.int64)) - x.pointer)
-            for k, x in enumerate((job.out, *job.inputs))
-            if isinstance(x, DeviceArray)
-        ]
-
-    def set_number(self, operand: int, value: np.generic) -> None:
-        """One of up to 8 bytes."""
-        self.words[self.variant.operand(operand)] = plans.number_words(value)[0]
-
-    def __call__(self, stream: int) -> None:
-        for place, array, shift in self._arrays:
-            self.words[place] = array.pointer + shift
-        self.enqueue(self._address, stream)

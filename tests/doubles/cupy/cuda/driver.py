@@ -52,7 +52,7 @@ def moduleGetFunction(module, funcname):
     assert funcname == plans.ENTRY
     variant = runtime._objects[module]
     key = f"{variant} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
-    ours = isinstance(variant.formula.function, str)
+    ours = variant.is_builtin
 
     def build(symbol):
         from numbacoll.jit.compiler import compile_kernel

@@ -208,3 +208,15 @@ def graphLaunch(graphExec, stream):
     graph_launches += 1
     for job in _objects[graphExec].jobs:
         enqueue(stream, job)
+
+
+def hostAlloc(size, flags):
+    _use_context()
+    return _objects[register(np.full(size, 0xAB, np.uint8))].ctypes.data
+
+
+def deviceSynchronize():
+    _use_context()
+    for lane in list(_lanes.values()):
+        if lane.device == getDevice() and lane._reached:
+            lane._reached.wait()

@@ -1,0 +1,55 @@
+"""`Alarm`: a word of the host's memory, in which a kernel reports that a user's function has raised."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ...arrays import gpu
+
+_PORTABLE_AND_MAPPED = 3  # for cudaHostAlloc; with unified addresses, the GPU then takes the same pointer
+
+_names: list[str] = []  # a function's number is 1 more than its index
+_of_devices: dict[int, "Alarm"] = {}
+
+os.register_at_fork(after_in_child=_of_devices.clear)  # the child has neither that memory nor the GPU
+
+
+@functools.cache
+def number_of(function: Callable[..., Any]) -> int:
+    _names.append(name := function.__name__)
+    return _names.index(name) + 1
+
+
+class Alarm:
+    """The host reads it without waiting for the GPU. Its memory is never freed, since kernels may be late."""
+
+    def __init__(self, device: int) -> None:
+        with gpu.selected(device):
+            self.address = gpu.cuda().runtime.hostAlloc(8, _PORTABLE_AND_MAPPED)
+        self.device, self.word = device, ctypes.c_int64.from_address(self.address)
+        self.word.value, self.is_armed = 0, False  # it is armed once a kernel has been given it
+
+    def check(self) -> None:
+        """Raise a `RuntimeError` if it has gone off, and set it back."""
+        if number := self.word.value:
+            self.word.value = 0
+            raise RuntimeError(
+                f"the function {_names[number - 1]} raised an exception in an earlier call on "
+                f"cuda:{self.device}; the elements for which it did are undefined"
+            )
+
+
+def of_device(device: int) -> Alarm:
+    """Give the one that all elementwise calls on that GPU share."""
+    return _of_devices.get(device) or _of_devices.setdefault(device, Alarm(device))
+
+
+def check_all(wait: bool = False) -> None:
+    """Check those of all GPUs. With `wait`, first let each that has run a user's function finish its work."""
+    for alarm in list(_of_devices.values()):
+        if wait and alarm.is_armed:
+            with gpu.selected(alarm.device):
+                gpu.cuda().runtime.deviceSynchronize()
+        alarm.check()
