@@ -303,6 +303,7 @@ class Communicator:
             self._dispatcher.mailroom.note_errors()
             self._dispatcher.background.raise_unreported()
             self._dispatcher.router.synchronize()
+            self._dispatcher.router.check_functions()
 
         self._dispatcher.locally("synchronize", wait)
 
@@ -351,7 +352,7 @@ class Communicator:
     def close(self) -> None:
         """Leave. Other ranks fail only in calls that still need this one.
 
-        It then raises the error of a started call, if nothing has done so yet.
+        It first waits for any GPU work. It raises that work's error, or a started call's, if nothing has yet.
         """
         self._lifetime.end()
 

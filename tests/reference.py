@@ -1,6 +1,6 @@
-"""The elementwise reference cases of Paddle, CINN and Poplibs, for any kind of array.
+"""Cases for any kind of array: the elementwise ones of Paddle, CINN and Poplibs, and reductions of halves.
 
-Each takes `up`, from NumPy to that kind; `down`, the other way; and `run`, which makes the calls
+Each takes `up`, from NumPy to that kind, and `down`, the other way. Some take `run`, which makes the calls
 of a function directly or through a program.
 """
 
@@ -94,3 +94,30 @@ def poplibs_scaled_add(up, down, run):
     x, y = up(np.arange(12, dtype="f2")), up(np.ones(12, "f4"))
     run(lambda: nc.scaled_add(x.reshape(3, 4)[::2], y.reshape(3, 4)[::2], b=2))
     assert down(x).tolist() == [2, 3, 4, 5, 4, 5, 6, 7, 10, 11, 12, 13]
+
+
+def reductions_of_halves(comm, up, down, name):
+    """Each has the defined value, in a short array and in one of several chunks with a tail."""
+    size, rank, uneven = comm.world_size, comm.rank, nc.reducer(lambda a, b: a * 0.5 + b)
+    for count in (5, 10_007):
+        everyone = [model.values([r, count], count, name) for r in range(size)]
+        x, total = everyone[rank], model.reduced(everyone, "sum")
+        for op in ("sum", "avg", "max", uneven):
+            model.assert_same(down(comm.allreduce(up(x.copy()), op)), model.reduced(everyone, op), str(op))
+        result = comm.reduce(up(x.copy()), root=size - 1)
+        assert result is None if rank < size - 1 else model.assert_same(down(result), total) is None
+        model.assert_same(down(comm.reduce_scatter(up(x))), np.array_split(total, size)[rank])
+        model.assert_same(down(comm.scan(up(x.copy()), "avg")), model.reduced(everyone[: rank + 1], "avg"))
+        weights, mean = model.values(rank, count, "float32"), model.reduced(everyone, "avg", rounded=False)
+        result = comm.allreduce_scaled_add(
+            up(weights.copy()), up(x), a=rank, b=up(np.float32([0.3])), op="avg"
+        )
+        model.assert_same(down(result), nc.scaled_add(weights, mean, a=rank, b=0.3))
+    whole, cuts = up(x.copy()), [0, 1, 8, 8, 11, 500, 3000, 3001, 9000]
+    nest = [
+        whole[start:end:step]
+        for (start, end), step in zip(itertools.pairwise(cuts), [1, 1, 1, 1, 2, 1, 1, 1])
+    ]
+    comm.allreduce(nest)
+    total[12:500:2], total[9000:] = x[12:500:2], x[9000:]
+    model.assert_same(down(whole), total)

@@ -5,7 +5,7 @@ from typing import NoReturn
 from ..arrays import views
 from ..arrays.buffers import NO_BUFFER, Buffer, signature_of
 from ..jit.functions import callback, compiled, inline
-from ..jit.intrinsics import on_stack
+from ..jit.intrinsics import call_at, on_stack
 from ..jit.structs import PyObject
 from ..jit.system import SECOND, free
 from ..transport.mail import matching, rounds
@@ -48,6 +48,7 @@ class MessageStep(Step):
     make_room: int
     owner: int
     carrier: PyObject  # if another library moves the data: a `Carrier`
+    by_host: bool  # it has a carrier, but its payloads take our own links all the same
     sender: int  # once it has run: the rank that it received from
     received: Buffer
 
@@ -77,14 +78,17 @@ def _half(office: Office, step: MessageStep, request: Request, receives: bool) -
     peer, traits = step.src if receives else step.dst, step.traits
     if peer == NO_PEER:
         return NO_REQUEST
-    if step.carrier:
+    if step.carrier and not step.by_host:
         traits |= CARRIED | (TWO_WAY if step.src == step.dst else 0)
         request.balance = box_for(office, peer).balance if peer != ANY_SOURCE else 0
     if receives:
         fill(request, step.target, peer, step.tag, traits & ~AWAITS | RECEIVES)
-        request.make_room, request.owner = step.make_room, step.owner
     else:
         fill(request, step.source, peer, step.tag, traits)
+    if receives or step.carrier:
+        request.make_room, request.owner = step.make_room, step.owner
+    if step.by_host and request.make_room and not receives:  # its payload may go with its envelope
+        call_at(request.make_room, request, 0)
     request.text, request.text_bytes = step.text, step.text_bytes
     return request
 
@@ -105,7 +109,8 @@ def _complain(office: Office, send: Request, receive: Request) -> None:
 
 
 @compiled
-def _await_halves(engine: Engine, send: Request, receive: Request, either: bool) -> None:
+def _await_halves(engine: Engine, send: Request, receive: Request, either: bool, hasty: bool = False) -> None:
+    """If it is `hasty`, it returns once nothing has happened for over a second."""
     office, halves, complaints = office_of(engine), on_stack(Requests, 2), 0
     halves[0], halves[1] = send if send else receive, receive
     set_awaited(engine, halves, bool(send) + bool(receive), False)
@@ -114,9 +119,11 @@ def _await_halves(engine: Engine, send: Request, receive: Request, either: bool)
             engine, office.events, office.events.value + 1, patience=_FIRST_COMPLAINT << complaints
         ):
             complaints = 0
-        else:
+        elif not hasty or _FIRST_COMPLAINT << complaints < SECOND:
             _complain(office, send, receive)
             complaints += _FIRST_COMPLAINT << complaints < SECOND
+        else:
+            break
     office.awaited_count = 0
 
 
@@ -135,9 +142,19 @@ def _deliver_carried(step: MessageStep) -> None:
     step.carrier.value.deliver()
 
 
+@callback
+def _unstage(step: MessageStep) -> None:
+    step.carrier.value.unstage()
+
+
+@inline
+def _is_to_carry(request: Request) -> bool:
+    return _has(request, MATCHED) and request.is_carried
+
+
 @inline
 def _carry_matched(step: MessageStep, send: Request, receive: Request, holds: bool) -> None:
-    sends, receives = _has(send, MATCHED), _has(receive, MATCHED)
+    sends, receives = _is_to_carry(send), _is_to_carry(receive)
     if sends:
         send.box.balance += 1
     if receives:
@@ -153,13 +170,16 @@ def _see_carried_through(engine: Engine, step: MessageStep, send: Request, recei
     if send and receive and send.peer == receive.peer:
         _await_halves(engine, send, receive, True)
         send_is_first = _has(receive, UNDECIDED) or (not _has(send, UNDECIDED) and send.stamp < receive.stamp)
-        if not (send if send_is_first else receive).is_twin:
+        is_twin = (send if send_is_first else receive).is_twin
+        if is_twin:  # then the other verdict is close behind, unless a posted half has come between
+            _await_halves(engine, send, receive, False, True)
+        if not (is_twin and is_over(send) and is_over(receive)):
             for turn in range(2):
                 sends = send_is_first != turn
                 _await_halves(engine, send if sends else NO_REQUEST, NO_REQUEST if sends else receive, False)
                 holds = not send_is_first or _has(send, MISMATCHED)
                 _carry_matched(step, send if sends else NO_REQUEST, NO_REQUEST if sends else receive, holds)
-            if not send_is_first and _has(send, MATCHED) and _has(receive, MATCHED):
+            if not send_is_first and _has(send, MATCHED) and _is_to_carry(receive):
                 _deliver_carried(step)
             return
     _await_halves(engine, send, receive, False)
@@ -203,6 +223,8 @@ def exchange(engine: Engine, step: MessageStep) -> None:
             long_copy(engine, receive.buffer, 0, NO_BUFFER, receive.held, receive.buffer.size, False)
         free(office.held)
         office.held = 0
+    if step.carrier and receive and receive.buffer != step.target and matching.may_write(receive):
+        _unstage(step)
     if _has(send, MISMATCHED) or _has(receive, MISMATCHED):
         disagree(engine, send, receive)
     step.received = receive.buffer if receive else NO_BUFFER

@@ -157,7 +157,7 @@ def _by_interface(buffer: Buffer) -> Any:
     if isinstance(array, np.ndarray):
         raise TypeError(f"{Label(buffer)} is a masked array; pass its .data or .filled()")
     if hasattr(array, "__cuda_array_interface__"):
-        array, buffer.stream = gpu.from_interface(array)
+        array, buffer.stream = gpu.from_interface(array, Label(buffer))
     if not isinstance(array, DeviceArray):
         kind = type(array).__name__
         raise TypeError(f"{Label(buffer)} must be an array or a number, not {kind}{_remedy(array)}")

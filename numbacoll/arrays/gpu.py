@@ -14,17 +14,21 @@ from .device import CUDA, DeviceArray
 
 # The handles of the two default streams, as the array protocols spell them. To CUDA, 0 is the first too.
 LEGACY, PER_THREAD = 1, 2
+_OLDEST_CUPY = 14
 
 
 def missing(what: str) -> errors.Error:
     return errors.missing_extra(f"{what} (with CUDA 12 or a GPU before sm_75, use cu12)", "cu13")
 
 
+@functools.cache
 def cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
         raise missing("GPU arrays need CuPy") from error
+    if int(cupy.__version__.partition(".")[0]) < _OLDEST_CUPY:
+        raise missing(f"GPU arrays need CuPy {_OLDEST_CUPY} or later, and this is {cupy.__version__}")
     return cupy
 
 
@@ -76,9 +80,13 @@ def is_cupy(x: Any) -> bool:
     return module is not None and isinstance(x, module.ndarray)
 
 
-def from_interface(x: Any) -> tuple[DeviceArray, int]:
+def from_interface(x: Any, label: object) -> tuple[DeviceArray, int]:
     """With the stream that it is being worked on, or 0."""
     interface, runtime = x.__cuda_array_interface__, cuda().runtime
+    if interface.get("mask") is not None:
+        raise TypeError(
+            f"{label} is a masked GPU array; fill its masked elements, and pass an array with no mask"
+        )
     pointer, read_only = interface["data"]
     # The interface spells bfloat16 as two untyped bytes, so the array's own dtype goes first.
     dtype = x.dtype if isinstance(getattr(x, "dtype", None), np.dtype) else np.dtype(interface["typestr"])

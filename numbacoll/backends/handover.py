@@ -9,12 +9,14 @@ from ..algorithms.steps import Step, Work
 from ..algorithms.uneven import Block, Exchange
 from ..arrays.arena import Arena, adopt
 from ..arrays.buffers import Buffer
+from ..arrays.dlpack import ON_CUDA
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline
-from ..jit.intrinsics import mix, on_stack
+from ..jit.intrinsics import address_of, mix, on_stack
 from ..jit.structs import Array, PyObject, Struct, Words
 from ..kernels.cuda import streams
 from ..numerics import dtypes
+from ..transport.mail.state import RECEIVES, Header, Request
 from .carrier import Carrier
 from .tasks import tasks_of
 
@@ -29,7 +31,8 @@ class _Survey(Struct):
     key: int  # a hash of all that a plan depends on
     count: int
     values: PyObject  # `plans.Values`
-    owners: PyObject  # a list of what keeps the memory alive
+    owners: PyObject  # a list of what keeps the caller's arrays alive
+    made: PyObject  # and one of the arrays that the call has made, or None
     handles: PyObject  # `streams.Handles`
 
 
@@ -49,8 +52,10 @@ def _note_array(survey: _Survey, buffer: Buffer) -> None:
         value = _value_of(buffer)
         py.append(survey.values, value)
         py.decref(value)
+        if buffer.array and buffer.is_new and survey.made == py.NONE:
+            survey.made = adopt(survey.arena, py.new_list(0))
         if buffer.array:
-            py.append(survey.owners, buffer.array)
+            py.append(survey.made if buffer.is_new else survey.owners, buffer.array)
         survey.handles = streams.note(survey.arena, survey.handles, survey.subject, buffer)
         traits = (buffer.element.index * _ALIGNMENT + (buffer.data & (_ALIGNMENT - 1))) * 2 + bool(
             buffer.array
@@ -103,19 +108,51 @@ def _driver_for(router: Any, subject: Buffer) -> Any:
 
 @callback
 def _job(
-    driver: Any, key: int, values: Any, owners: Any, handles: Any, started: int, recorded: int, first: int
+    driver: Any,
+    key: int,
+    values: Any,
+    owners: Any,
+    made: Any,
+    handles: Any,
+    started: int,
+    recorded: int,
+    first: int,
 ) -> Any:
-    route = None if recorded else driver.route(handles, started)
+    route = None if recorded else driver.route(handles)
     plan = driver.plans.get(key) or driver.plan(key, tasks_of(Step(first), driver.size), len(values), None)
-    return driver.job(plan, values, owners, route)
+    return driver.job(plan, values, owners, made, route, started)
 
 
 @callback
-def _carrier(driver: Any, key: int, values: Any, owners: Any, handles: Any, recorded: int, work: Work) -> Any:
-    carrier = Carrier(driver, key, values, owners, None if recorded else driver.route(handles, False), work)
+def _carrier(driver: Any, survey: _Survey, recorded: int, work: Work) -> Any:
+    route, owners = (
+        None if recorded else driver.route(survey.handles.value),
+        [survey.owners.value, survey.made.value],
+    )
+    carrier = Carrier(driver, survey.key, survey.values.value, owners, route, work)
     if work.first.kind == steps.COPY and work.first.target.device:
         steps.hand_to_python(work, work.first, carrier.copying())
     return carrier
+
+
+@callback
+def _stage(step: MessageStep, receives: bool) -> Buffer:
+    return step.carrier.value.stage(receives)
+
+
+@compiled
+def _make_room(request: Request, header: Header) -> None:
+    """Give a half host memory, if its payload is to go over our own link. A send's is filled too."""
+    if not request.is_carried and (not header or request.signature == header.signature):
+        request.buffer = _stage(MessageStep(request.owner), request.traits & RECEIVES != 0)
+        request.make_room = 0
+
+
+@inline
+def _add_carrier(step: MessageStep, carrier: PyObject, subject: Buffer) -> None:
+    step.carrier = carrier
+    if subject.device == ON_CUDA:
+        step.make_room, step.owner = address_of(_make_room), step.address
 
 
 @inline
@@ -144,7 +181,7 @@ def hand_over(
     if step.kind == steps.SIZES:
         Exchange(step.argument).carries = False
         return
-    survey.arena, survey.subject, survey.handles = arena, subject, py.NONE
+    survey.arena, survey.subject, survey.handles, survey.made = arena, subject, py.NONE, py.NONE
     survey.values, survey.owners = adopt(arena, py.new_list(0)), adopt(arena, py.new_list(0))
     while step:
         if not step.internal:
@@ -152,11 +189,13 @@ def hand_over(
         step = step.next
     key, values, owners, handles = survey.key, survey.values, survey.owners, survey.handles
     if work.last.kind == steps.MESSAGE or work.last.kind == steps.COPY:  # the latter to this rank itself
-        carrier = adopt(arena, _carrier(driver, key, values, owners, handles, recorded, work))
+        carrier = adopt(arena, _carrier(driver, survey, recorded, work))
         if work.last.kind == steps.MESSAGE:
-            MessageStep(work.last.address).carrier = carrier
+            _add_carrier(MessageStep(work.last.address), carrier, subject)
         return
-    job = adopt(arena, _job(driver, key, values, owners, handles, started, recorded, work.first.address))
+    job = adopt(
+        arena, _job(driver, key, values, owners, survey.made, handles, started, recorded, work.first.address)
+    )
     _keep_internal_steps(work)
     if not work.first:
         steps.add_check(work)

@@ -16,6 +16,10 @@ class Setup(NamedTuple):
     allgather: Callable[[bytes], list[bytes]]  # collective; for use in `__init__` only
 
 
+class GpuIsShared(Exception):
+    """Setting NCCL up raises this on every rank. Its arguments are two ranks, and their GPU's bus id."""
+
+
 class Backend(abc.ABC):
     """One rank's end of a library's communicator.
 

@@ -7,22 +7,22 @@ import numpy as np
 
 from .. import errors
 from ..algorithms.call_check import Disagreement
-from ..control.channel import Channel
-from .interface import Backend, Setup
+from .interface import Backend, GpuIsShared, Setup
+from .shared_gpu import Links, SharedGpu
 
 _PAIR_BYTES = 1024
 
 
-class Peers(Protocol):
+class Peers(Links, Protocol):
     """Our own connections to the other ranks, over which a back end sets itself up."""
-
-    channel: Channel
 
     def share(self, text: str, value: Any) -> list[Any]: ...
 
-    def swap(self, peer: int, mine: Any, theirs: Any) -> None: ...
-
     def describe_call(self) -> str: ...
+
+    def hosts(self) -> Sequence[int]: ...
+
+    def started_count(self) -> int: ...
 
 
 class _Pairs(NamedTuple):
@@ -49,16 +49,33 @@ class Libraries:
         """`watched(job, text)` runs a job that may block."""
         self._peers, self._name, self._kind, self._device, self._watched = peers, name, kind, device, watched
         self.world: Backend | None = None
+        self.has_shared_gpu = False  # some of them are `SharedGpu`s
         self._pairs: dict[int, Backend] = {}
         self._sets: dict[tuple[int, ...], _Pairs] = {}
 
     def all(self) -> list[Backend]:
         return [*self._pairs.values(), *([self.world] if self.world else [])]
 
-    def _make(self, rank: int, size: int, allgather: Callable[[bytes], list[bytes]]) -> Backend:
-        node = self._peers.channel.node
-        address = node.address(node.rank)[0] if node.endpoint else "127.0.0.1"
-        return self._kind(Setup(rank, size, self._device, address, allgather))
+    def _make(self, ranks: Sequence[int], allgather: Callable[[bytes], list[bytes]]) -> Backend:
+        channel = self._peers.channel
+        address = channel.node.address(channel.rank)[0] if channel.node.endpoint else "127.0.0.1"
+        setup = Setup(ranks.index(channel.rank), len(ranks), self._device, address, allgather)
+        try:
+            return self._kind(setup)
+        except GpuIsShared as found:
+            both, bus = channel.names([ranks[place] for place in found.args[0]]), found.args[1]
+        channel.job.warn_once(
+            "shared GPU",
+            f"{both} share the GPU at {bus}, so GPU arrays go by way of the host, and not by NCCL",
+        )
+        self.has_shared_gpu = True
+        return SharedGpu(setup, self._peers, ranks)
+
+    def is_staged(self, peers: Sequence[int] | None) -> bool:
+        """Tell whether data for any of these peers, or for the world, is known to go by way of the host."""
+        if self.world or peers is None:
+            return isinstance(self.world, SharedGpu)
+        return any(isinstance(self._pairs.get(peer), SharedGpu) for peer in peers)
 
     def join_world(self) -> Backend:
         """Collective."""
@@ -69,7 +86,7 @@ class Libraries:
             except Disagreement:
                 raise RuntimeError("the ranks set it up differently") from None
 
-        self.world = self._make(self._peers.channel.rank, self._peers.channel.size, allgather)
+        self.world = self._make(range(self._peers.channel.size), allgather)
         self._watched(self.world.connect, f"joining {self._name}")
         return self.world
 
@@ -79,13 +96,13 @@ class Libraries:
         def allgather(blob: bytes) -> list[bytes]:
             mine = np.frombuffer(len(blob).to_bytes(2, "little") + blob.ljust(_PAIR_BYTES), np.uint8)
             theirs = np.empty_like(mine)
-            self._peers.swap(peer, mine, theirs)
+            self._peers.swap(mine, peer, theirs, peer)
             blobs = [blob, theirs[2:].tobytes()[: int.from_bytes(theirs[:2].tobytes(), "little")]]
             return blobs[::-1] if is_second else blobs
 
         if peer not in self._pairs:
             try:
-                self._pairs[peer] = self._make(int(is_second), 2, allgather)
+                self._pairs[peer] = self._make(sorted([self._peers.channel.rank, peer]), allgather)
             except errors.UnanimousError as error:  # only of these two, and a third may be waiting
                 raise errors.Error(*error.args) from None
             self._watched(self._pairs[peer].connect, f"joining {self._name}")

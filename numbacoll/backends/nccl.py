@@ -10,12 +10,11 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from .. import errors
 from ..arrays import gpu
 from ..arrays.device import CUDA
 from ..control import host
 from ..numerics import dtypes
-from .interface import Backend, Setup
+from .interface import Backend, GpuIsShared, Setup
 
 
 def library() -> Any:
@@ -49,25 +48,21 @@ class NcclBackend(Backend):
         self._lock = threading.Lock()  # ends the communicator once, whichever thread gets there
         self._comm: Any = None
         self._ended = False
+        self._check_seats(setup)
         # Making the id starts a listener in this process, which is why the tracker cannot do it.
         identity = _LIBRARY.get_unique_id() if self.rank == 0 else None
-        seat = [
-            os.environ.get("NCCL_HOSTID") or host.identity(),
-            gpu.cuda().runtime.deviceGetPCIBusId(self._device),
-        ]
-        sharing = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
-        entries = [
-            msgpack.unpackb(blob) for blob in setup.allgather(msgpack.packb([identity, seat, sharing]))
-        ]
-        self._identity = entries[0][0]
-        seats: dict[Any, int] = {}
-        for rank, (_, seat, sharing) in enumerate(entries):
-            if (other := seats.setdefault(tuple(seat), rank)) != rank and not sharing:
-                raise errors.UnanimousError(
-                    f"ranks {other} and {rank} are both on the GPU at {seat[1]}, which NCCL refuses; give "
-                    "each rank its own device, or for testing give each process its own NCCL_HOSTID and "
-                    "set NCCL_SOCKET_IFNAME=lo (or, from NCCL 2.30, set NCCL_MULTI_RANK_GPU_ENABLE=1)"
-                )
+        self._identity = msgpack.unpackb(setup.allgather(msgpack.packb(identity))[0])
+
+    def _check_seats(self, setup: Setup) -> None:
+        """Raise if two ranks are on one GPU, unless NCCL has been told to put up with that."""
+        machine = os.environ.get("NCCL_HOSTID") or host.identity()
+        bus = gpu.cuda().runtime.deviceGetPCIBusId(self._device)
+        mine = machine, bus, os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+        seats: dict[tuple[str, str], int] = {}
+        for rank, blob in enumerate(setup.allgather(msgpack.packb(mine))):
+            machine, bus, is_allowed = msgpack.unpackb(blob)
+            if (other := seats.setdefault((machine, bus), rank)) != rank and not is_allowed:
+                raise GpuIsShared([other, rank], bus)
 
     def connect(self) -> None:
         with gpu.selected(self._device):

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..arrays.device import DeviceArray
 from ..arrays.intake import Array
+from ..numerics.dtypes import DType
 
 T = TypeVar("T")
 Action = Callable[[Any], Callable[[int], object]]  # given the connected back end, and then the stream
@@ -26,13 +27,18 @@ def library_call(name: str, *args: Any) -> Action:
 
 
 class Plan:
-    def __init__(self, value_count: int, peers: tuple[int, ...] | None) -> None:
+    def __init__(
+        self, value_count: int, peers: tuple[int, ...] | None, scratch: np.ndarray | tuple[str, int]
+    ) -> None:
+        """`scratch` is the host's memory; or the device, where each call appends a pointer to its values."""
         self.peers = peers  # of a message; None for a collective
         self.actions: list[Action] = []
-        self.temporaries: list[int] = []  # their sizes; each call appends their pointers to its values
+        self.temporaries: list[int] = []  # their sizes; their pointers follow that of the scratch memory
+        self.scratch_bytes = 0
         self.values: Values = []
+        self.label: object = None  # what it is called on a GPU's timeline
         self.library: object = None  # that it has last run with
-        self._value_count = value_count
+        self._value_count, self._scratch = value_count, scratch
         self._bound: Sequence[Callable[[int], object]] = ()
         self._moving: list[tuple[DeviceArray, int, int]] = []
 
@@ -42,11 +48,18 @@ class Plan:
             self._moving.append((array, array.owner.place, array.pointer - array.owner.pointer))
         return array
 
+    def scratch(self, offset: int, count: int, dtype: DType) -> Array:
+        """Give memory that all of a communicator's calls use in turn."""
+        self.scratch_bytes = max(self.scratch_bytes, offset + count * dtype.itemsize)
+        if isinstance(self._scratch, np.ndarray):
+            return self._scratch[offset : offset + count * dtype.itemsize].view(dtype).reshape(count)
+        return DeviceArray(Slot(self._value_count, 0), offset, (count,), None, dtype, self._scratch)
+
     def twin(self, array: Array) -> Array:
         """Contiguous memory of the same shape."""
         if isinstance(array, np.ndarray):
             return np.empty(array.shape, array.dtype)
-        slot = Slot(self._value_count + len(self.temporaries), 0)
+        slot = Slot(self._value_count + 1 + len(self.temporaries), 0)
         self.temporaries.append(array.nbytes)
         return DeviceArray(slot, 0, array.shape, None, array.dtype, array.device)
 

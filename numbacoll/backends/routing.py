@@ -1,18 +1,19 @@
 """Which back end a name means, and which one a call's arrays go to."""
 
 import importlib
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .. import errors
 from ..arrays import gpu, views
 from ..arrays.buffers import Buffer
 from ..arrays.device import CPU, CUDA
-from ..kernels.cuda.graphs import Graph
-from ..kernels.cuda.streams import Route
+from ..kernels.cuda import alarms
 from .driver import Driver
+from .gpu_driver import GpuDriver
 from .interface import Backend
 from .joining import Peers
+from .staging import Staged
+from .started import Started
 
 ENTRY_POINTS = "numbacoll.backends"
 _OWN = ("auto", "shm", "tcp")
@@ -23,7 +24,7 @@ _BUNDLED = {"nccl": "NcclBackend", "gloo": "GlooBackend"}
 class Options:
     backend: str
     device: int | None
-    exact: bool
+    exact: bool | None
 
 
 def load(name: str) -> type[Backend]:
@@ -71,17 +72,20 @@ class Router:
         self._peers, self._options, self.first_local_rank = peers, options, first_local_rank
         self.takes_host_arrays = options.backend not in _OWN  # or else refuses them
         self._driver: Driver | None = None
+        self.gpu: GpuDriver | None = None  # that same one, if it is for CUDA
+        self.unjoined: list[Started] = []  # the started calls that their callers' streams do not wait for yet
         self.drivers: dict[int, Driver] = {}  # for compiled code: by a buffer's device and index
 
     def device(self) -> int:
         return _gpu_index(self._options.device, self.first_local_rank)
 
     def _create(self, name: str) -> Driver:
-        kind, device = load(name), self._options.device
-        index = (
-            self.device() if kind.device_kind == CUDA else self.first_local_rank if device is None else device
-        )
-        self._driver = Driver(self._peers, name, kind, index, self._options.exact)
+        kind, device, exact = load(name), self._options.device, self._options.exact
+        if kind.device_kind == CUDA:
+            self._driver = self.gpu = GpuDriver(self._peers, name, kind, self.device(), exact, self.unjoined)
+        else:
+            index = self.first_local_rank if device is None else device
+            self._driver = Driver(self._peers, name, kind, index, exact)
         return self._driver
 
     def start(self) -> None:
@@ -102,23 +106,31 @@ class Router:
         self.drivers[buffer.device << 32 | index] = driver
         return driver
 
+    def stage(self, buffer: Buffer, receives: bool) -> Staged | None:
+        """Prepare a posted message, which takes our own links. An array on the host needs nothing."""
+        driver = self.driver_for(buffer)
+        if not isinstance(driver, GpuDriver):
+            if buffer.device:
+                kind = driver.kind.device_kind
+                raise TypeError(f"isend and irecv cannot copy arrays on {kind}; use send, recv or sendrecv")
+            return None
+        route = driver.route([buffer.stream] if buffer.stream else None)
+        staged = Staged(driver.channel, buffer, route.for_any_thread() if receives else route)
+        if not receives:
+            staged.download()
+        return staged
+
     def synchronize(self) -> None:
-        if self._driver:
-            self._driver.synchronize()
+        if self.gpu:
+            self.gpu.synchronize()
 
-    # For programs on a GPU
+    def check_functions(self) -> None:
+        """Raise if an elementwise function has raised on this rank's GPU, or on any if it has none yet."""
+        alarms.of_device(self.gpu.device).check() if self.gpu else alarms.check_all()
 
-    def _driver_on(self, gpu_index: int) -> Driver | None:
-        driver = self._driver
-        return driver if driver and (driver.kind.device_kind, driver.device) == (CUDA, gpu_index) else None
-
-    def capture(self, gpu_index: int, steps: Sequence[Callable[[], object]]) -> Graph:
-        driver = self._driver_on(gpu_index)
-        return driver.capture(steps) if driver else Graph(gpu_index, steps)
-
-    def launch(self, graph: Graph, route: Route) -> None:
-        driver = self._driver_on(graph.device)
-        driver.enqueue(graph.launch, graph, route) if driver else graph.launch(route.stream)
+    def has_lost_work(self) -> bool:
+        """Tell whether a call has returned whose work on the GPU then failed."""
+        return bool(self.gpu and self.gpu.has_lost_work)
 
     def close(self) -> None:
         if self._driver:

@@ -7,7 +7,7 @@ from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of, on_stack
 from ..transport.mail.post import dtype_in
-from ..transport.mail.state import CARRIED, NO_ELEMENT, OBJECT, Header, Request, shape_in
+from ..transport.mail.state import NO_ELEMENT, OBJECT, Header, Request, shape_in
 from .call import Call
 
 
@@ -37,7 +37,7 @@ def _make(request: Request, header: Header) -> None:
     if request.traits & OBJECT:
         if request.signature == header.signature:
             _make_bytes(request, header)
-    elif header.element != NO_ELEMENT and not header.traits & CARRIED:
+    elif header.element != NO_ELEMENT and not header.device:
         _make_array(request, header)
 
 

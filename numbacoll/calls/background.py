@@ -1,5 +1,6 @@
 """Python's side of started calls: their handles, their thread, and the errors that no handle has raised."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -10,6 +11,11 @@ from . import queue
 from .call import Call, Shared
 
 T = TypeVar("T", covariant=True)
+
+
+def call_in(held: list[Any]) -> Call:
+    """Give the call that a handle's list keeps alive."""
+    return Call(ctypes.addressof(ctypes.c_char.from_buffer(held[0])))
 
 
 class Handle(Generic[T]):
@@ -24,6 +30,11 @@ class Handle(Generic[T]):
         return self._keeper.channel.timeout
 
     def done(self) -> bool:
+        """Tell whether the call has finished, on the GPU too if it has work there."""
+        return self._can_return() and self._keeper.is_off_the_gpu(self._call)
+
+    def _can_return(self) -> bool:
+        """Tell whether `wait` would return at once."""
         if not (finished := queue.is_finished(PyObject(id(self._call)))):
             self._keeper.hurry()
         return finished
@@ -33,7 +44,7 @@ class Handle(Generic[T]):
         try:
             return self._keeper.result_of(self._call)
         except BaseException as error:
-            self._keeper.raised(error, self.done())
+            self._keeper.raised(error, self._can_return())
             raise
 
 
@@ -66,6 +77,10 @@ class Background:
 
     def hurry(self) -> None:
         queue.wake(self._shared.queue)
+
+    def is_off_the_gpu(self, held: list[Any]) -> bool:
+        router = self._shared.router.value
+        return not router.unjoined or router.gpu.started.is_finished(call_in(held).number)
 
     def failed(self, call: Call, error: BaseException) -> None:
         """Keep a started call's error for its handle."""

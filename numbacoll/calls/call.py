@@ -66,6 +66,7 @@ class Shared(Struct):
     owner: PyObject  # its `Dispatcher`
     router: PyObject
     drivers: PyObject  # the router's
+    unjoined: PyObject  # and its list of that name
     engine: Engine
     holder: Inline[Atomic]  # a thread is inside a call
     unusable: bool
@@ -126,6 +127,7 @@ class Call(Work):
     is_listed: bool  # among the posted
     handle: PyObject  # a weak reference; of messages, only for a send that had to wait
     error: PyObject
+    staged: PyObject  # for a message of a GPU array: its `Staged`, which `finish` takes to the array
 
 
 def method(

@@ -21,13 +21,33 @@ from ..numerics.ops import signature
 from ..tracing.recorder import OwnedLane
 from ..transport.connections import Connections
 from ..transport.shm import abandonment
-from . import composite, descriptions, doors, handles, messages, mismatch, objects, posting, queue, tracing
+from . import (
+    composite,
+    descriptions,
+    doors,
+    handles,
+    messages,
+    mismatch,
+    moves,
+    objects,
+    posting,
+    queue,
+    reductions,
+    tracing,
+)
 from .background import Background, Handle
 from .call import BINDING, COLLECTIVE, IN_STEP, MESSAGE, OPEN, OUTSIDE, POSTED, STARTED, Call, Shared
 from .mailroom import Mailroom
 
 T = TypeVar("T")
 
+_ON_HOST = {
+    "allreduce": reductions.ALLREDUCE,
+    "reduce": reductions.REDUCE,
+    "reduce_scatter": reductions.REDUCE_SCATTER,
+    "allgather": moves.ALLGATHER,
+    "broadcast": moves.BROADCAST,
+}
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -69,7 +89,10 @@ class Dispatcher:
         shared.owner, shared.engine = PyObject(id(self)), engine
         self.router = Router(self, options, first_local_rank)
         shared.router, shared.drivers = PyObject(id(self.router)), PyObject(id(self.router.drivers))
-        shared.has_backend = self.router.takes_host_arrays
+        shared.has_backend, shared.unjoined = (
+            self.router.takes_host_arrays,
+            PyObject(id(self.router.unjoined)),
+        )
         self.background = Background(shared, self.channel, self.give_up)
         self.mailroom = Mailroom(shared, connections, self.background)
         self.call = doors.blocking.builtin(shared.address)
@@ -117,9 +140,21 @@ class Dispatcher:
         """Every rank's plain data."""
         return self.inner(objects.SHARE, value, signature(text))
 
-    def swap(self, peer: int, mine: Any, theirs: Any) -> None:
-        """Two NumPy arrays, whatever the back end."""
-        self.inner(messages.SWAP, mine, peer, theirs, peer)
+    def swap(self, mine: Any, dst: int | None, theirs: Any, src: int | None) -> None:
+        """Send and receive NumPy arrays over our own links, whatever the back end."""
+        self.inner(messages.SWAP, mine, dst, theirs, src)
+
+    def on_host(self, name: str, *args: Any) -> Any:
+        """Make that collective on NumPy arrays over our own links, whatever the back end."""
+        return self.inner(_ON_HOST[name], *args)
+
+    # What a back end asks for
+
+    def hosts(self) -> list[int]:
+        return self.connections.machines.host_of
+
+    def started_count(self) -> int:
+        return self.shared.queue.started.value
 
     # What compiled code asks for
 
@@ -177,6 +212,8 @@ class Dispatcher:
         exception, that one comes here in turn.
         """
         call = Call(address)
+        if call.mode == STARTED and self.router.gpu:
+            self.router.gpu.started.cancel(call.number if is_queued else self.started_count())
         if interrupted:
             in_step = call.stage == IN_STEP
         else:

@@ -60,7 +60,7 @@ def _without_transaction(call: Call, body: int) -> PyObject:
 @compiled
 def _after_started_calls(call: Call) -> None:
     started = call.shared.queue
-    if started.dropped != atomic_load(started.started):
+    if queue.has_unjoined(call.shared):
         call.stage = OPEN  # they cannot be taken back
         queue.await_finished(call.shared, atomic_load(started.started))
         call.stage = IN_STEP

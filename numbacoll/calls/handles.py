@@ -92,9 +92,12 @@ def _bind_and_attend(call: Call) -> None:
         keeping_gil(call.engine, address_of(posting.attend), call.address)
     else:
         py.without_gil(address_of(posting.attend), call.address)
+    first = first_done(step) if step.any_one else -1  # before the loop, since another may finish meanwhile
+    for i in range(step.count):
+        posting.deliver(_call_of(py.tuple_item(handles, i)))
     call.stage = IN_STEP
     if step.any_one:
-        call.result = adopt(call.arena, py.new_int(first_done(step)))
+        call.result = adopt(call.arena, py.new_int(first))
 
 
 @compiled
@@ -117,7 +120,8 @@ def results_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
         handle = py.tuple_item(handles, i)
         if py.type_of(handle) != shared.handle_type or _Handle(handle.address).keeper != shared.mailroom:
             return py.new_reference(py.NONE)
-        all_over = all_over and is_over(_request_of(handle))
+        call = _call_of(handle)
+        all_over = all_over and (not call or (is_over(Request(call.argument)) and not call.finish))
     if not all_over:
         py.decref(attend(owner, args, count))
     address_of(posting.forget)  # so that nothing below can fail

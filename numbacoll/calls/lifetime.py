@@ -21,6 +21,7 @@ class Lifetime:
 
     def __init__(self, communicator: object, dispatcher: Dispatcher, close: Callable[[], None]) -> None:
         self._dispatcher, self._close = dispatcher, close
+        self._has_lost_work = False  # on a GPU, and the caller has not been told
         self._closer: threading.Thread | None = None
         dispatcher.communicator = weakref.ref(communicator)
         self._finalizer = weakref.finalize(communicator, self._on_drop, repr(communicator))
@@ -34,7 +35,8 @@ class Lifetime:
 
     def end(self, error: BaseException | None = None) -> None:
         """Close it, after telling the other ranks of the `error` that has ended its use."""
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+        is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        if is_failing:
             self.abort(f"{type(error).__name__}: {error}".removesuffix(": "))
         was_open = not self._dispatcher.unusable
         if was_open:
@@ -43,7 +45,21 @@ class Lifetime:
         at_exit.endings.discard(self._end_at_exit)
         if was_open:
             self._dispatcher.mailroom.warn_of_losses()
-            self._dispatcher.background.raise_unreported()
+            self._raise_unreported(is_quiet=is_failing)
+
+    def _raise_unreported(self, is_quiet: bool) -> None:
+        """Raise what no call has. If it `is_quiet`, another exception is on its way."""
+        dispatcher, failure = self._dispatcher, self._dispatcher.channel.liveness.failure
+        self._has_lost_work = dispatcher.router.has_lost_work() and not dispatcher.background.failure_is_known
+        dispatcher.background.raise_unreported()
+        if failure and self._has_lost_work:
+            error = failure.error()
+            error.add_note(
+                "The GPU had not finished this communicator's calls, so their results are undefined."
+            )
+            raise error
+        if not is_quiet:
+            dispatcher.router.check_functions()
 
     def _end_unattended(self, error: BaseException | None = None) -> None:
         try:
@@ -51,7 +67,12 @@ class Lifetime:
         except errors.Busy:
             pass  # a daemon thread is still inside a call
         except errors.Error as unreported:
+            if self._has_lost_work:
+                return at_exit.fail(unreported)
             warnings.warn(f"a started call failed, and was never waited for: {unreported}", RuntimeWarning, 1)
+        except RuntimeError as unreported:  # a function's, on the GPU
+            at_exit.fail(unreported)
+        return None
 
     def _on_drop(self, name: str) -> None:
         """The collector may call this on any thread, the communicator's own too, so another one closes."""

@@ -1,6 +1,6 @@
 """Python's side of posted messages: their handles, and what becomes of those that nobody waits for."""
 
-import ctypes
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,17 +13,13 @@ from ..transport.mail.post import text_of
 from ..transport.mail.state import ANY_SOURCE, MISMATCHED, Request
 from ..transport.shm import abandonment
 from . import handles, mismatch, posting
-from .background import Background, Handle
+from .background import Background, Handle, call_in
 from .call import Call, Shared
 
 T = TypeVar("T")
 
 _REVIEW_BYTES = 8 << 20
 DROPPED_BYTES = 32 << 20  # that unfinished sends without a handle may keep alive
-
-
-def _call_in(held: list[Any]) -> Call:
-    return Call(ctypes.addressof(ctypes.c_char.from_buffer(held[0])))
 
 
 class Mailroom:
@@ -48,24 +44,24 @@ class Mailroom:
 
     def error_of(self, held: list[Any]) -> BaseException:
         """Of a message that has finished, and not matched."""
-        self._note_error(call := _call_in(held))
+        self._note_error(call := call_in(held))
         posting.forget(call)
         self._background.forget(call.error.value)
         return call.error.value
 
     def is_over(self, held: list[Any]) -> bool:
-        request = Request(_call_in(held).argument)
+        request = Request(call_in(held).argument)
         return not request or bool(request.done.value)
 
     def peer_of(self, held: list[Any]) -> int:
         """Of a message that has finished."""
-        return Request(_call_in(held).argument).box.peer
+        return Request(call_in(held).argument).box.peer
 
     def cannot_come(self, held: list[Any]) -> bool:
         """Whether every rank that could finish it has left."""
         if not (departed := self.channel.liveness.departed):
             return False
-        peer = NO_PEER if self.is_over(held) else Request(_call_in(held).argument).peer
+        peer = NO_PEER if self.is_over(held) else Request(call_in(held).argument).peer
         return len(departed) == self.channel.size - 1 if peer == ANY_SOURCE else peer in departed
 
     # For the communicator's holder
@@ -82,6 +78,9 @@ class Mailroom:
         for call in reversed(self._posted()):
             if Request(call.argument).done.value:
                 self._note_error(call)
+                if call.finish:
+                    with contextlib.suppress(errors.Error):  # the communicator has then failed
+                        posting.deliver_arrived(call)
                 posting.forget(call)
 
     def review(self) -> Request:
@@ -132,9 +131,12 @@ class MessageHandle(Handle[T]):
             method = posting.WAIT_ANY if mailroom.cannot_come(self._call) else posting.POLL
             return mailroom.attend(method, (self,)) == 0
         except errors.Busy:
-            return mailroom.is_over(self._call)
+            return mailroom.is_over(self._call) and not call_in(self._call).finish
         except errors.Error:  # `wait` raises it too
             return True
+
+    def _can_return(self) -> bool:
+        return self.done()
 
     def wait(self) -> T:
         results_of = self._keeper.results_of

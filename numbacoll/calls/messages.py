@@ -12,6 +12,7 @@ from ..arrays import objects
 from ..arrays.arena import adopt
 from ..arrays.buffers import NO_BUFFER, Buffer, signature_of
 from ..arrays.describe import OUT, X, describe, require_one_device, writeable
+from ..arrays.dlpack import ON_CUDA
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import address_of
@@ -70,6 +71,11 @@ def has_mail_for_itself(call: Call) -> bool:
 
 
 @inline
+def _can_be_posted(buffer: Buffer) -> bool:
+    return not buffer.device or buffer.device == ON_CUDA
+
+
+@inline
 def _make_room_later(call: Call, step: MessageStep, finish: int) -> None:
     step.make_room, step.owner, call.finish = address_of(arrivals.make_room), call.address, finish
 
@@ -101,7 +107,7 @@ def _bind_arrays(call: Call, tag: int) -> None:
     if source and target:
         require_one_device(source, target)
         source = protected(call, source, target)
-    if dst == me and src == me and has_target and (is_alone or is_carried):
+    if dst == me and src == me and has_target and (is_alone or not _can_be_posted(source)):
         if signature_of(source) != signature_of(target):
             _unlike_itself(call, add_message(call, source, dst, target, src, tag))
         add_copy(call, target, source)
@@ -118,8 +124,10 @@ def _sendrecv(call: Call) -> None:
 
 @compiled
 def _swap(call: Call) -> None:
-    source, target = describe(call.arena, call.args[0], X), describe(call.arena, call.args[2], OUT)
-    add_message(call, source, py.as_word(call.args[1]), target, py.as_word(call.args[3]), OWN_TAG)
+    dst, src = dst_of(call, call.args[1]), src_of(call, call.args[3])
+    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, call.args[0], X)
+    target = NO_BUFFER if src == NO_PEER else describe(call.arena, call.args[2], OUT)
+    add_message(call, source, dst, target, src, OWN_TAG)
 
 
 # Objects. These take `pickle` too.
@@ -218,5 +226,5 @@ SENDRECV = method("sendrecv", _sendrecv, MESSAGE)
 SEND_OBJECT = method("send_object", _send_object, MESSAGE, OUTSIDE)
 RECV_OBJECT = method("recv_object", _recv_object, MESSAGE, OUTSIDE)
 PROBE = method("probe", _probe, MAIL, OUTSIDE)  # takes `src, tag, wait`
-SWAP = method("swap", _swap, MESSAGE)  # of two NumPy arrays, apart from the user's messages
+SWAP = method("swap", _swap, MESSAGE)  # a sendrecv of NumPy arrays, apart from the user's messages
 REFUSAL = method("refusal", _refusal, MESSAGE)

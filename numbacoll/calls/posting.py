@@ -1,19 +1,19 @@
 """Binds isend and irecv, and the calls that wait for them. None of these waits for a started call."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import errors
 from ..algorithms import messages, steps
 from ..algorithms.messages import NO_PEER
 from ..algorithms.requests import WaitStep, await_some, is_satisfied, poll_requests, post_request
 from ..algorithms.steps import add_step
-from ..arrays.arena import allocate
+from ..arrays.arena import adopt, allocate
 from ..arrays.buffers import NO_BUFFER, Buffer
 from ..arrays.describe import OUT, X, describe, writeable
 from ..control.channel import TICK_NANOSECONDS
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline, text
-from ..jit.intrinsics import address_of, atomic_load, on_stack
+from ..jit.intrinsics import address_of, atomic_load, call_at, on_stack
 from ..jit.structs import PyObject
 from ..jit.system import futex_wait, now
 from ..transport import waiting
@@ -32,22 +32,52 @@ _CALL_BYTES = 4096  # about what a posted call holds besides its array
 
 
 @callback
-def _only_blocking(call: Call) -> NoReturn:
-    raise TypeError(
-        f"{call.method.name.value} takes neither GPU arrays nor another library's back end, since those "
-        "cannot match messages; use send, recv or sendrecv"
-    )
+def _staged(call: Call, buffer: Buffer, receives: bool) -> Any:
+    return call.shared.router.value.stage(buffer, receives)
+
+
+@callback
+def _buffer_of(staged: Any) -> Buffer:
+    return staged.buffer
+
+
+@callback
+def _upload(staged: Any) -> None:
+    staged.upload()
+
+
+@compiled
+def _unstage(call: Call) -> None:
+    _upload(call.staged)
 
 
 @inline
-def _refuse_if_carried(call: Call, buffer: Buffer) -> None:
-    if call.shared.has_backend or (buffer and buffer.device):
-        _only_blocking(call)
+def deliver(call: Call) -> None:
+    """Take a receive's payload to its GPU array, once, if it has come. It needs the GIL."""
+    if call and call.finish and has_succeeded(Request(call.argument)):
+        finish, call.finish = call.finish, 0
+        call_at(finish, call)
+
+
+@compiled
+def _on_own_links(call: Call, buffer: Buffer, receives: bool) -> Buffer:
+    """Give what stands for an array that a blocking call would hand to another library."""
+    call.staged = adopt(call.arena, _staged(call, buffer, receives))
+    if call.staged == py.NONE:
+        return buffer
+    call.finish = address_of(_unstage) if receives else 0
+    return _buffer_of(call.staged)
+
+
+@inline
+def _is_foreign(call: Call, buffer: Buffer) -> bool:
+    return bool(buffer) and (call.shared.has_backend or buffer.device != 0)
 
 
 @inline
 def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -> Request:
-    _refuse_if_carried(call, buffer)
+    if _is_foreign(call, buffer):
+        buffer = _on_own_links(call, buffer, traits & RECEIVES != 0)
     request = Request(allocate(call.arena, Request.BYTES))
     messages.fill(request, buffer, peer, tag, traits)
     call.argument, call.subject = request.address, buffer
@@ -62,9 +92,11 @@ def _isend(call: Call) -> None:
     if source and call.lasts:
         _add_request(call, source, dst, tag, 0)
     elif not call.lasts:
-        _refuse_if_carried(call, source)
         call.stage, call.subject = OPEN, source
-        call.result = py.TRUE if not source or send_at_once(call.shared, source, dst, tag) else py.FALSE
+        is_over = not source or (
+            not _is_foreign(call, source) and send_at_once(call.shared, source, dst, tag)
+        )
+        call.result = py.TRUE if is_over else py.FALSE
 
 
 @compiled
@@ -177,6 +209,8 @@ def bind_and_post(call: Call) -> None:
         call.weight = _weight_of(request)
         shared.posted_bytes += call.weight
         shared.posted_receives += request.traits & RECEIVES != 0
+    else:
+        deliver(call)
     call.stage = IN_STEP
 
 
@@ -197,11 +231,18 @@ def forget(call: Call) -> None:
 
 
 @compiled
+def deliver_arrived(call: Call) -> None:
+    """`deliver`, for Python."""
+    deliver(call)
+
+
+@compiled
 def forget_succeeded(shared: Shared) -> None:
     call = shared.posted
     while call:
         after = call.next
         if has_succeeded(Request(call.argument)):
+            deliver(call)
             forget(call)
         call = after
 

@@ -17,6 +17,7 @@ from ..arrays.arena import lasting
 from ..arrays.buffers import Buffer
 from ..arrays.describe import stream_of
 from ..arrays.device import CUDA
+from ..backends.gpu_driver import GpuDriver
 from ..backends.worker import Worker
 from ..fused import on_gpu, recording
 from ..fused.recording import RECORDERS, Recorded, Recorder
@@ -24,7 +25,7 @@ from ..jit import cpython as py
 from ..jit.functions import compiled
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject
-from ..kernels.cuda import streams
+from ..kernels.cuda import alarms, streams
 from ..kernels.cuda.graphs import Graph
 from ..kernels.cuda.streams import Route
 from ..numerics.ops import signature
@@ -51,6 +52,8 @@ class _ThreadHandle(Handle[None]):
 
     def done(self) -> bool:
         return self._future.done()
+
+    _can_return = done
 
     def wait(self) -> None:
         return self._future.result()
@@ -136,6 +139,7 @@ class Program:
             handles = [0 if gpu.is_cupy(x) else stream_of(PyObject(id(x))) for x in arrays]
             routes.append(route := Route(device, handles))
             route.refuse_capture()
+            alarms.of_device(device).check()
         return routes
 
     def _or_refuse(self, preparation: Callable[[], T]) -> T:
@@ -146,15 +150,28 @@ class Program:
                 _refuse(self._dispatcher, "program", error)
             raise
 
+    def _driver(self) -> GpuDriver | None:
+        """Give the communicator's driver, if the program has work on its GPU."""
+        driver = self._dispatcher.router.gpu if self._dispatcher else None
+        return driver if driver and driver.device in self._on_gpus else None
+
     def _prepared(self, started: bool) -> Callable[[], None]:
-        """`_play`, on the streams that are current now."""
-        routes = self._or_refuse(self._routes)
-        return functools.partial(self._play, [r.for_any_thread() for r in routes] if started else routes)
+        """Give `_play`, on the streams that are current now."""
+        routes, driver = {route.device: route for route in self._or_refuse(self._routes)}, self._driver()
+        anywhere = {device: route.for_any_thread() for device, route in routes.items()} if started else routes
+        if not driver:
+            return functools.partial(self._play, list(anywhere.values()))
+
+        def job_on(route: Route) -> Callable[[], None]:
+            return functools.partial(self._play, list((anywhere | {driver.device: route}).values()))
+
+        own = driver.in_order(routes[driver.device])
+        return driver.start(own, job_on) if started else job_on(own)
 
     def _play(self, routes: list[Route]) -> None:
         """For a program that has work on a GPU, or no communicator."""
         assert self._arguments
-        dispatcher, (first, *identity) = self._dispatcher, self._arguments
+        dispatcher, driver, (first, *identity) = self._dispatcher, self._driver(), self._arguments
         with streams.playing(routes):
             if dispatcher:
                 dispatcher.inner(composite.PROGRAM, 0 if self._graph else first, *identity)
@@ -162,13 +179,18 @@ class Program:
                 _run_alone(self._work.first)
             if self._graph:
                 route = routes[0].on(routes[0].stream)
-                dispatcher.router.launch(self._graph, route) if dispatcher else self._graph.launch(
-                    route.stream
-                )
+                driver.launch(self._graph, route) if driver else self._graph.launch(route.stream)
             elif self._is_graph:
-                # The first run has paired the messages and let NCCL connect, which a capture cannot.
-                capture = dispatcher.router.capture if dispatcher else Graph
-                self._graph = capture(routes[0].device, list(self._launches()))
+                self._capture(routes[0].device, driver)
+
+    def _capture(self, device: int, driver: GpuDriver | None) -> None:
+        """Make the graph, now that the first run has paired the messages and let NCCL connect."""
+        if self._dispatcher:  # the host cannot wait within a graph, as it must for ranks that share a GPU
+            has_shared_gpu = bool(driver and driver.libraries.has_shared_gpu)
+            self._is_graph = not any(self._dispatcher.share("capture", has_shared_gpu))
+        if self._is_graph:
+            launches = list(self._launches())
+            self._graph = driver.capture(launches) if driver else Graph(device, launches)
 
     def _ready(self) -> tuple[Any, ...]:
         if self._arguments is None:
@@ -197,9 +219,14 @@ class Program:
             handle = _ThreadHandle(worker.submit(job))
             worker.close(0)
             return handle
-        if self._on_gpus:
+        if not self._on_gpus:
+            return self._dispatcher.start(composite.PROGRAM, *arguments)
+        try:
             return self._dispatcher.start(composite.PYTHON_STEP, arguments[2], job)
-        return self._dispatcher.start(composite.PROGRAM, *arguments)
+        except BaseException:
+            if driver := self._driver():
+                driver.started.cancel(self._dispatcher.started_count())
+            raise
 
 
 def _refuse(dispatcher: Dispatcher, name: str, error: Exception) -> None:

@@ -152,13 +152,26 @@ def _help_until(queue: Queue, count: int) -> None:
                 _await_runner(queue, count)
 
 
+@callback
+def _join(shared: Shared, count: int) -> None:
+    shared.router.value.gpu.started.join(count)
+
+
+@inline
+def has_unjoined(shared: Shared) -> bool:
+    """Tell whether a blocking call must first wait for started ones, or let a GPU's streams do so."""
+    return shared.queue.dropped != atomic_load(shared.queue.started) or py.list_size(shared.unjoined) != 0
+
+
 @compiled
 def await_finished(shared: Shared, count: int) -> None:
-    """With the GIL: until that many calls have finished."""
+    """Wait with the GIL until that many calls have finished, and order their callers' streams behind them."""
     queue = shared.queue
     if atomic_load(queue.finished) < count:
         queue.awaited = count
         py.without_gil(address_of(_help_until), queue.address, count)
+    if py.list_size(shared.unjoined):
+        _join(shared, count)
     _drop_finished(queue)
 
 
@@ -193,6 +206,12 @@ def call_in(held: PyObject) -> Call:
     return Call(py.bytearray_start(py.list_item(held, 0)))
 
 
+@callback
+def _raise_if_lost(shared: Shared) -> None:
+    if shared.router.value.has_lost_work():
+        raise shared.owner.value.failure()
+
+
 @compiled
 def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """A builtin that takes what the door gave. It waits, and gives the call's result or raises its error."""
@@ -202,6 +221,8 @@ def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     await_finished(shared, call.number + 1)
     if call.error:
         py.throw(py.new_reference(call.error))
+    if atomic_load(shared.engine.standing.failed):
+        _raise_if_lost(shared)
     if call.finish:
         call_at(call.finish, call)
         call.finish = 0

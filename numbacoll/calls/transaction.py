@@ -23,6 +23,7 @@ from .call import (
     LOCAL,
     MAIL,
     OPEN,
+    POSTED,
     RECORDED,
     STARTED,
     Call,
@@ -68,7 +69,8 @@ def begin(call: Call, shared: Shared, mode: int, args: py.Objects) -> None:
 @inline
 def lower_if_needed(call: Call) -> None:
     """Arrays that another library takes."""
-    if call.subject and (call.subject.device or call.shared.has_backend) and call.mode != INNER:
+    is_own = call.mode == INNER or call.mode == POSTED
+    if call.subject and (call.subject.device or call.shared.has_backend) and not is_own:
         shared, size = call.shared, call.engine.size
         hand_over(
             shared.router,

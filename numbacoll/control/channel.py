@@ -74,6 +74,9 @@ class Channel:
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
         self.liveness = Liveness(node, self._on_failure, self._tell_of)
         self.agreement = Agreement(node, self.liveness)
+        self.on_gpu: Activity | None = (
+            None  # the last collective that its GPU has begun, and any that it is in
+        )
         self._waiting = Activity(0)
         self._search: Future[None] | None = None
         self._searched_at = -float("inf")
@@ -161,6 +164,9 @@ class Channel:
         return self.standing.stalled or self._is_closing
 
     async def _on_status(self, peer: Wire, request: Message) -> None:
+        if request.get("on_gpu"):
+            self._asked_at = time.monotonic()
+            return await peer.send((self.on_gpu or Activity(0))._asdict())
         activity, held_up = self.activity(), [other for other in self.job.others(self) if other.is_held_up()]
         for other in held_up:
             if (doing := other.activity()).call:
@@ -169,16 +175,17 @@ class Channel:
             self._asked_at = time.monotonic()
             if activity.call is None and held_up:  # then a silent rank is to blame
                 activity = activity._replace(call="another communicator")
-        await peer.send(activity._asdict())
+        return await peer.send(activity._asdict())
 
     async def _on_look(self, peer: Wire, request: Message) -> None:
         with contextlib.suppress(Shortage):  # being looked at fails no job
             await peer.send(await self.job.look(request))
 
-    def _survey(self) -> dict[int, Activity | None]:
+    def _survey(self, on_gpu: bool = False) -> dict[int, Activity | None]:
         others = {rank: self.node.address(rank) for rank in list(self.node.members) if rank != self.rank}
         try:
-            return self.node.post(stall_diagnosis.survey(others, self.node.key, timed_out=True)).result()
+            asking = stall_diagnosis.survey(others, self.node.key, timed_out=True, on_gpu=on_gpu)
+            return self.node.post(asking).result()
         except Shortage as error:
             reason = f"it waited {self.timeout:g} s, and cannot ask for whom: {error}"
             self.abort(reason)
@@ -243,18 +250,51 @@ class Channel:
         is_searching = self._search and not self._search.done()
         if doing.needs and not is_searching and now - max(since, self._searched_at) > _SEARCH_SECONDS:
             self._searched_at, self._search = now, self.node.post(self._search_for_cycle(doing))
-        # Ranks take turns, and hold back for one that is asking already, so a large world asks once.
-        if (
-            self.timeout is not None
-            and now - since > self.timeout + min(self.rank, 50) * 0.005
-            and now - self._asked_at > 3
-        ):
+        if self.is_overdue(since):
             late = self.late_ranks() or suspects()
-            where = self._where(doing, ",")
-            self.liveness.lost.update(late)
+            if late_gpus := self._gpus_holding_up(late):
+                raise self._time_out(
+                    self._where(doing, ","), f"the GPU of {self.names(late_gpus)}", late_gpus
+                )
             awaited = self.names(late) or "work that every rank has begun"
-            text = f"{where} waited {self.timeout:g} s for {awaited}"
-            raise self._fail(errors.CollectiveTimeoutError, text, late)
+            raise self._time_out(self._where(doing, ","), awaited, late)
+
+    def _gpus_holding_up(self, late: list[int]) -> list[int]:
+        """Find whose GPUs those ranks' own are waiting for. A rank that reads a result is late by no fault."""
+        if self.on_gpu is None or self.size == 1:
+            return []
+        answers = self._survey(on_gpu=True) | {self.rank: self.on_gpu}
+        return sorted({rank for waiter in late for rank in stall_diagnosis.culprits(answers, waiter)})
+
+    def is_overdue(self, since: float) -> bool:
+        """Tell whether a wait that has stood still since then is over the timeout.
+
+        Ranks take turns, and hold back for one that is asking already, so a large world asks once.
+        """
+        if self.timeout is None:
+            return False
+        now = time.monotonic()
+        return now - since > self.timeout + min(self.rank, 50) * 0.005 and now - self._asked_at > 3
+
+    def _time_out(self, where: str, awaited: str, late: Sequence[int]) -> errors.RankError:
+        self.liveness.lost.update(late)
+        return self._fail(
+            errors.CollectiveTimeoutError, f"{where} waited {self.timeout:g} s for {awaited}", late
+        )
+
+    def time_out_on_gpu(self, doing: Activity, has_begun: bool) -> None:
+        """Fail for work that this rank's GPU has not finished, and name the ranks whose GPUs hold it up."""
+        if self.liveness.failure:
+            return
+        answers = self._survey(on_gpu=True) | {self.rank: doing} if self.size > 1 else {}
+        late = sorted([*stall_diagnosis.culprits(answers, self.rank), *[self.rank] * (not has_begun)])
+        nobody = "work that every rank's GPU has begun; NCCL_DEBUG=INFO shows the links between them"
+        self._time_out(self._where(doing, ","), f"the GPU of {self.names(late)}" if late else nobody, late)
+
+    def time_out_for_own_gpu(self) -> errors.RankError:
+        return self._time_out(
+            "a copy by way of the host", f"the GPU of {self.names([self.rank])}", [self.rank]
+        )
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ class Job:
         self.name = name
         self.identity = ""  # that of its first world
         self.channels: list[_Channel] = []
+        self._told: set[str] = set()
 
     def adopt(self, channel: _Channel) -> None:
         """Until it has closed."""
@@ -47,6 +48,11 @@ class Job:
         self.mark(event, text)
         if log.hasHandlers():
             log.log(level, "job %r: %s", self.name, "; ".join(plain(s.strip()) for s in text.splitlines()))
+
+    def warn_once(self, event: str, text: str) -> None:
+        if event not in self._told:
+            self._told.add(event)
+            self.tell(event, text, logging.WARNING)
 
     def others(self, channel: _Channel) -> list[_Channel]:
         return [other for other in list(self.channels) if other is not channel and not other.is_succeeded]

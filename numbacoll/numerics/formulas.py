@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from . import dtypes
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
 
-
 Tree = int | tuple["Tree", "Tree"]  # the index of an input, or two trees to combine
 
 

@@ -270,11 +270,14 @@ def _own_for_float32(function: Any, own: Any) -> Any:
 
 
 # In a user's function, calls of these become calls of our own functions, or operators.
-UNARY = {
+UNARY: dict[Any, Any] = {
     abs: absolute,
-    **{f: _own_for_float32(f, getattr(elementary, f.__name__)) for f in (math.exp, math.tanh, np.exp, np.tanh)},
+    **{
+        f: _own_for_float32(f, getattr(elementary, f.__name__))
+        for f in (math.exp, math.tanh, np.exp, np.tanh)
+    },
 }
-AS_OPERATORS = {
+AS_OPERATORS: dict[Any, Any] = {
     pow: operator.pow,
     divmod: divmod,
     np.power: operator.pow,

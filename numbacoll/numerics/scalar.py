@@ -226,7 +226,9 @@ def _combined(function: Callable[..., Any], tree: Tree, rounded: Any) -> Callabl
         return inlined(lambda values: values[tree])
     left, right = (_combined(function, child, rounded) for child in tree)
     return inlined(
-        lambda values: function(like(values[0], rounded(left(values))), like(values[0], rounded(right(values))))
+        lambda values: function(
+            like(values[0], rounded(left(values))), like(values[0], rounded(right(values)))
+        )
     )
 
 

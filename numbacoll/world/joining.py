@@ -177,7 +177,7 @@ class Request(NamedTuple):
     token: str | None
     backend: str
     device: int | None
-    exact: bool
+    exact: bool | None
     timeout: float | None
     interface: str | None
     ports: str | tuple[int, int] | None
@@ -208,9 +208,11 @@ def _take_place(
     sight = {"tracker": meeting.tracker, "member": node.member, **asked}
     node.look = show({"state": "forming", **sight})
     asked |= {"exact": bool(request.exact), "elastic": request.elastic, "replaces": replaces}
+    # The tracker compares `exact` as a bool, so what tells False from None goes with the back end's name.
+    backend = request.backend + " with exact=False" * (request.exact is not None and not request.exact)
     with contextlib.ExitStack() as until_placed, tracker_errors(meeting.tracker):
         until_placed.callback(node.close)
-        place = client.join_or_wait(node.member, time_left(), request.backend, **asked)
+        place = client.join_or_wait(node.member, time_left(), backend, **asked)
         if isinstance(place, Place):
             node.place(*place)
             until_placed.pop_all()
@@ -226,9 +228,8 @@ def join(request: Request, terms: Terms) -> Membership:
     """A newcomer must have the job's `terms`."""
     system.check()
     device, timeout = request.device, request.timeout
-    options = routing.Options(
-        request.backend, None if device is None else operator.index(device), bool(request.exact)
-    )
+    exact = None if request.exact is None else bool(request.exact)
+    options = routing.Options(request.backend, None if device is None else operator.index(device), exact)
     bind, ports = where_to_listen(request.interface, request.ports)
     meeting = locate(request.tracker, request.world_size, request.rank, request.job, request.token, timeout)
     if launchers.is_replacement(meeting) and not request.elastic:
@@ -277,7 +278,7 @@ def init(
     token: str | None = None,
     backend: str = "auto",
     device: int | None = None,
-    exact: bool = False,
+    exact: bool | None = None,
     timeout: float | None = 600.0,
     interface: str | None = None,
     ports: str | tuple[int, int] | None = None,

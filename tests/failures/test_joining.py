@@ -67,6 +67,7 @@ def test_a_wrong_token_or_taken_rank_is_refused_and_the_job_goes_on(tracker, joi
         ({"world_size": 3}, "world_size"),
         ({"backend": "tcp"}, "backend"),
         ({"exact": True}, "exact"),
+        ({"exact": False}, "exact=False"),
         ({"rank": 1}, "mix"),
     ],
 )

@@ -41,6 +41,12 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
+def on_double(double, run_ranks):
+    """`on_gpu`, for a test that looks inside the double."""
+    return lambda fn, size=1, **options: run_ranks(gpu_arrays.on_own_device, size, fn, **options)
+
+
+@pytest.fixture
 def on_gpu(device, run_ranks):
     """`on_gpu(fn, size)` calls `fn(comm)` in processes whose current device is their rank's."""
     return lambda fn, size=1, **options: run_ranks(gpu_arrays.on_own_device, size, fn, **options)

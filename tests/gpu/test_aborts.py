@@ -13,7 +13,7 @@ import pytest
 import gpu_arrays
 import numbacoll as nc
 from gpu_arrays import down, up
-from numbacoll.backends import driver
+from numbacoll.backends import driver, gpu_driver
 from ranks import wait_until
 
 
@@ -48,7 +48,7 @@ def test_a_first_message_to_a_dying_rank_raises_and_its_communicator_is_not_free
     def work(comm):
         from cupy.cuda import nccl
 
-        driver._CALL_SECONDS, x = 0.1, up(np.ones(3))
+        gpu_driver._CALL_SECONDS, x = 0.1, up(np.ones(3))
         if joined:  # the same message has gone before, over another communicator
             comm.sendrecv(x[:1], 1 - comm.rank, x[1:2], 1 - comm.rank)
             comm.allreduce(x[:0])
@@ -69,7 +69,7 @@ def test_an_abort_waits_for_the_callers_call_unless_only_the_abort_can_end_it(do
     def work(comm):
         from cupy.cuda import nccl
 
-        driver._CALL_SECONDS, x, launch = 0.5, up(np.ones(3)), nccl._launch
+        gpu_driver._CALL_SECONDS, x, launch = 0.5, up(np.ones(3)), nccl._launch
         down(comm.allreduce(x))
 
         def with_a_full_queue(entries):
@@ -93,7 +93,7 @@ def test_memory_is_not_given_back_while_the_gpu_may_still_write_it(double, run_r
     def work(comm):
         import cupy
 
-        driver._CLOSE_SECONDS, gate = 0.1, threading.Event()
+        driver.CLOSE_SECONDS, gate = 0.1, threading.Event()
         x = up(np.ones(777))
         down(comm.allreduce(x))
         with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -137,3 +137,15 @@ def test_a_rank_without_a_driver_says_so_and_no_rank_waits(double, run_ranks):
         return time.monotonic() - began < 30
 
     assert run_ranks(work, 2) == [True, True]
+
+
+def test_a_cupy_that_is_too_old_is_named_with_the_remedy(on_double):
+    def work(comm):
+        import cupy
+
+        cupy.__version__ = "13.6.0"
+        for call in (lambda x: nc.scaled_add(x, x), comm.allreduce):
+            with pytest.raises(nc.Error, match=r"CuPy 14 or later, and this is 13.6.0.*pip install"):
+                call(up(np.ones(3)))
+
+    on_double(work)

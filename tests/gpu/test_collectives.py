@@ -60,13 +60,10 @@ def test_a_dtype_with_no_arithmetic_is_moved_as_bytes(on_gpu):
     on_gpu(work, 2)
 
 
-def test_messages_are_matched_by_tag_and_what_nccl_cannot_do_is_refused(on_gpu):
+def test_messages_are_matched_by_tag(on_gpu):
     def work(comm):
-        peer, got = 1 - comm.rank, []
+        got = []
         x, out = (lambda value: up(np.full(5, float(value)))), up(np.zeros(5))
-        for call in (lambda: comm.isend(out, peer), lambda: comm.irecv(out, peer)):
-            with pytest.raises(TypeError, match="takes neither GPU arrays"):
-                call()
         if comm.rank == 0:
             with pytest.raises(nc.MismatchError, match=r"on cuda.*\n.*receives a NumPy array"):
                 comm.send(x(1), 1)
@@ -85,7 +82,8 @@ def test_messages_are_matched_by_tag_and_what_nccl_cannot_do_is_refused(on_gpu):
     assert on_gpu(work, 2) == [[5, 6], [2, 3, 4]]
 
 
-def test_every_collective_with_exact_has_the_cpus_bits(on_gpu):
+@pytest.mark.parametrize("gpus_are", ["their own", "one"])
+def test_every_collective_of_halves_has_the_cpus_bits(device, run_ranks, gpus_are):
     def work(comm):
         x, after, before = (
             model.values(comm.rank, (3, 1001), "bfloat16"),
@@ -117,7 +115,10 @@ def test_every_collective_with_exact_has_the_cpus_bits(on_gpu):
             assert result is None if expected is None else model.assert_same(down(result), expected) is None
         comm.synchronize()
 
-    on_gpu(work, 3, exact=True)
+    if gpus_are == "one":
+        run_ranks(work, 3, device=0)
+    else:
+        run_ranks(gpu_arrays.on_own_device, 3, work)
 
 
 def test_paddle_allreduce_directly_and_as_a_graph(on_gpu):
@@ -232,8 +233,6 @@ def test_wrong_devices_are_named(double, run_ranks, monkeypatch):
             nc.scaled_add(x, y)
         with pytest.raises(ValueError, match="on cuda:1, but this rank uses cuda:0"):
             comm.allreduce(y)
-        with pytest.raises(nc.Error, match=r"ranks 0 and 1 are both on the GPU .* NCCL_HOSTID"):
-            comm.allreduce(x)
         with pytest.raises(ValueError, match="device=8, but this process sees 8 GPUs"):
             nc.init(backend="nccl", device=8)
         return comm.allreduce(1)

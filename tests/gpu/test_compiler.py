@@ -10,7 +10,7 @@ import numbacoll as nc
 import reference
 from numbacoll.arrays.device import DeviceArray
 from numbacoll.kernels import jobs
-from numbacoll.kernels.cuda import compiler, launch, plans
+from numbacoll.kernels.cuda import compiler, launch, packing, plans
 from numbacoll.numerics import dtypes, ops
 
 pytestmark = pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
@@ -29,7 +29,7 @@ def _capture(job):
 def compiled(capability, monkeypatch):
     """The PTX of the kernel that a call would launch. It must assemble with no spills."""
 
-    def compile_call(call):
+    def compile_call(call, registers=64):
         monkeypatch.setattr(launch, "Launch", _capture)
         with pytest.raises(_Captured) as caught:
             call()
@@ -39,15 +39,15 @@ def compiled(capability, monkeypatch):
         assert cubin.startswith(b"\x7fELF") and plans.ENTRY.encode() in cubin
         assert len(re.findall(rf"\.param \.[ub]64 {plans.ENTRY}_param", text)) == len(words)
         assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", report)) == {"0"}, report
-        assert int(re.search(r"[Uu]sed (\d+) registers", report)[1]) <= 64, report
+        assert int(re.search(r"[Uu]sed (\d+) registers", report)[1]) <= registers, report
         return text
 
     return compile_call
 
 
-def array(name, shape=(1 << 20,), slot=[0], strides=None):  # noqa: B006
+def array(name, shape=(1 << 20,), slot=[0], strides=None, skip=0):  # noqa: B006
     slot[0] += 1 << 40
-    return DeviceArray(None, slot[0], shape, strides, model.dtype_of(name), ("cuda", 0))
+    return DeviceArray(None, slot[0] + skip, shape, strides, model.dtype_of(name), ("cuda", 0))
 
 
 def assert_vectorised(text, loads):
@@ -107,13 +107,41 @@ def test_floor_divide(compiled, name):
 )
 def test_combining_kernels(compiled, name, op):
     dtype, divide = model.dtype_of(name), op == "avg"
-    wide = dtypes.widened(dtype)
-    job = jobs.Job(
-        ops.combine(op, wide, dtype, dtype, divide),
-        array(name),
-        [array(wide.name), array(name), *[np.float32(3)] * divide],
-    )
-    assert_vectorised(compiled(lambda: launch.Launch(job)), 2)
+    leaves = [array(dtypes.widened(dtype).name), *(array(name) for _ in range(2 if dtype.kind == "c" else 7))]
+    tree = ((0, 1), 2) if dtype.kind == "c" else (((0, 1), (2, 3)), ((4, 5), (6, 7)))
+    formula = ops.fold(op, tree, [x.dtype for x in leaves], dtype, divide)
+    job = jobs.Job(formula, array(name), [*leaves, *[np.float32(8)] * divide])
+    assert_vectorised(compiled(lambda: launch.Launch(job), registers=128), len(leaves))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"shape": (50257,)},
+        {"shape": (2048, 1)},
+        {"shape": (2048, 50257), "skip": 2},
+        {"shape": (2048, 50256), "strides": (2, 4096)},
+    ],
+    ids=["row", "column", "misaligned", "transposed"],
+)
+def test_an_awkward_input_leaves_the_output_its_128_bits(compiled, layout):
+    x = array("bfloat16", (2048, max(50256, layout["shape"][-1])) if "strides" in layout else (2048, 50257))
+    assert_vectorised(compiled(lambda: nc.scaled_add(x, array("bfloat16", **layout))), 1)
+
+
+@pytest.mark.parametrize("inward", [True, False])
+def test_packing_keeps_its_table_off_the_stack(capability, inward):
+    text = compiler.ptx(packing.Packing(packing.MOST_ARRAYS, inward), capability)
+    report = compiler.assemble(text, capability)[1]
+    assert_vectorised(text, 1)
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", report)) == {"0"}, report
+    assert int(re.search(r"[Uu]sed (\d+) registers", report)[1]) <= 64, report
+
+
+def test_an_nvvm_that_is_newer_than_nvjitlink_is_named_with_the_remedy(capability):
+    text = re.sub(r"\.version \S+", ".version 99.9", compiler.ptx(packing.Packing(16, True), capability))
+    with pytest.raises(nc.Error, match=r'NVVM \d+\.\d+.* newer than nvJitLink.*pip install "nvidia-nvvm=='):
+        compiler.assemble(text, capability)
 
 
 def test_strided_copies_with_64_bit_indices(compiled):

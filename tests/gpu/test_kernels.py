@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import layouts
 import model
 import numbacoll as nc
 import reference
@@ -69,6 +70,20 @@ def test_heads_tails_and_strides_leave_their_neighbours_alone(on_gpu):
             add3(x[:-2], 1, 1, out=device[2:])
             add3(line[:-2], 1, 1, out=line[2:])
         model.assert_same(down(device), line)
+
+    on_gpu(work)
+
+
+@pytest.mark.parametrize("names", layouts.DTYPES, ids="-".join)
+def test_any_layouts_have_the_cpus_bits_and_leave_their_neighbours_alone(on_gpu, names):
+    def work(comm):
+        for seed in range(25):
+            (x, y), views = layouts.operands(seed, names)
+            rounding = {"rounding": "stochastic", "seed": seed} if names[0] == "float16" else {}
+            on_device = up(x), up(y)
+            for arrays in ((x, y), on_device):
+                nc.scaled_add(*(view(array) for view, array in zip(views, arrays)), a=3, b=2, **rounding)
+            model.assert_same(down(on_device[0]), x, f"seed {seed}")
 
     on_gpu(work)
 
@@ -174,6 +189,22 @@ def test_host_and_device_operands_do_not_mix(on_gpu):
         assert (down(x) == 1).all()
 
     on_gpu(work)
+
+
+def test_a_masked_array_is_refused(on_gpu):
+    class Masked:
+        def __init__(self, array, mask):
+            self.__cuda_array_interface__ = array.__cuda_array_interface__ | {"mask": mask}
+
+    def work(comm):
+        x, mask = up(np.ones(3)), up(np.ones(3, bool))
+        for call in (lambda x: nc.scaled_add(x, 1), comm.allreduce):
+            with pytest.raises(TypeError, match="x is a masked GPU array; fill its masked elements"):
+                call(Masked(x, mask))
+            call(Masked(x, None))
+        return down(x).tolist()
+
+    assert on_gpu(work) == [[2] * 3]
 
 
 @pytest.mark.gpu

@@ -140,11 +140,11 @@ def test_a_nest_is_one_group(double, run_ranks):
     assert run_ranks(gpu_arrays.on_own_device, 2, work) == [([["allReduce"] * 5, ["broadcast"] * 5], {2})] * 2
 
 
-def test_nccl_rounds_halves_at_each_step_unless_exact(on_gpu):
+def test_halves_have_the_defined_value_unless_all_is_left_to_nccl(on_gpu):
     def work(comm):
         ones = np.full(8, 256 if comm.rank == 1 else 1, nc.bfloat16)
         tiny = np.full(8, 2.0**-24, np.float16)
         return float(down(comm.allreduce(up(ones)))[0]), float(down(comm.allreduce(up(tiny), "avg"))[0])
 
-    assert on_gpu(work, 3, exact=True) == [(258, 2.0**-24)] * 3
-    assert {*on_gpu(work, 3)} <= {(256, 0), (258, 0)}  # by the order, which is NCCL's to choose
+    assert on_gpu(work, 3) == [(258, 2.0**-24)] * 3
+    assert {*on_gpu(work, 3, exact=False)} <= {(256, 0), (258, 0)}  # by the order, which is NCCL's to choose

@@ -9,16 +9,10 @@ import time
 import numpy as np
 import pytest
 
-import gpu_arrays
 import numbacoll as nc
 from gpu_arrays import down, up
 
 PAUSE = 0.15
-
-
-@pytest.fixture
-def on_double(double, run_ranks):
-    return lambda fn, size=1, **options: run_ranks(gpu_arrays.on_own_device, size, fn, **options)
 
 
 def _pause(stream):
@@ -192,13 +186,11 @@ def test_temporary_memory_is_not_used_before_its_last_user_has_finished(on_doubl
     def work(comm):
         import cupy
 
-        from numbacoll.backends.lowering import SCRATCH_BYTES
-
         stream = cupy.cuda.Stream(non_blocking=True)
         x = up(np.ones(64, "i2"))
         down(comm.allreduce(x[:8], "bor"))
         with comm.split(0) as fresh:
-            for size, view in ((SCRATCH_BYTES, x), (64, x[::2]), (64, x[::2])):
+            for size, view in ((1 << 20, x), (64, x[::2]), (64, x[::2])):
                 seen, earlier = [], up(np.full(size, 7, "u1"))
                 _pause(cupy.cuda.Stream.null)
                 cupy.cuda.runtime.enqueue(0, lambda m=earlier._memory, seen=seen: seen.append(set(m[:64])))

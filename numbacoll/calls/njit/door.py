@@ -44,7 +44,7 @@ def _conduct(door: Door, call: Call, given: Arguments) -> None:
     elif call.mode == POSTED:
         if not handles.post(door, call, given):
             return
-    elif shared.has_unreported or shared.queue.dropped != atomic_load(shared.queue.started):
+    elif shared.has_unreported or queue.has_unjoined(shared):
         return
     elif call_at(_binder_for(given.method), door, call, given):
         call.engine.caller = call.address

@@ -136,9 +136,9 @@ def computer(variant: Variant, function: Any, lanes: int) -> Any:
                     results = [scalar.stored(context, b, args[0], values) for values in by_lane]
                     _store_vectors(b, targets[0], results, formula.output)
             else:
-                for exists, target, values in zip(group.exist, targets, by_lane):
+                for exists, target, lane in zip(group.exist, targets, by_lane):
                     with b.if_then(exists, likely=True):
-                        result = scalar.stored(context, b, args[0], values)
+                        result = scalar.stored(context, b, args[0], lane)
                         b.store(result, pointer(b, target, result.type))
             return context.get_dummy_value()
 

@@ -104,8 +104,8 @@ def _link_error(log: str, text: str) -> errors.Error:
     release = re.search(r"release (\d+\.\d+)", text)
     nvvm, linker = ("nvidia-nvvm", "nvidia-nvjitlink") if major > 12 else _CUDA_12_PACKAGES
     return errors.Error(
-        f"{problem}; NVVM{f' {release[1]}' if release else ''}, which compiled it, is newer than nvJitLink, as "
-        f'when PyTorch has pinned {linker}; to make them fit: pip install "{nvvm}=={major}.{minor}.*"'
+        f"{problem}; NVVM{f' {release[1]}' if release else ''}, which compiled it, is newer than nvJitLink, "
+        f'as when PyTorch has pinned {linker}; to make them fit: pip install "{nvvm}=={major}.{minor}.*"'
     )
 
 

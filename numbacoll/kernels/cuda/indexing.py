@@ -5,7 +5,21 @@ import functools
 from llvmlite import ir
 
 from ...numerics.elements import I32, I64
-from .plans import EDGES, FLAT, GATHERED, HEAD, NUMBER, ROWS, SPREAD, STRIDED, TILE, UNIFORM, VECTOR, WARP, Variant
+from .plans import (
+    EDGES,
+    FLAT,
+    GATHERED,
+    HEAD,
+    NUMBER,
+    ROWS,
+    SPREAD,
+    STRIDED,
+    TILE,
+    UNIFORM,
+    VECTOR,
+    WARP,
+    Variant,
+)
 
 _TRUE = ir.Constant(ir.IntType(1), 1)
 
@@ -83,4 +97,6 @@ class Group:
             return [b.extract_value(self.words, self.variant.operand(k))]
         first = self._address(k, [self._first] if self.variant.order == FLAT else self._coordinates[0])
         stride = b.extract_value(self.words, self.variant.operand(k) + 1)
-        return [b.add(first, b.mul(stride, I64(lane))) for lane in range(self.lanes if mode == STRIDED else 1)]
+        return [
+            b.add(first, b.mul(stride, I64(lane))) for lane in range(self.lanes if mode == STRIDED else 1)
+        ]

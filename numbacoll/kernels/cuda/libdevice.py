@@ -38,7 +38,9 @@ _OWN = {
 def _redirect_calls(function: ir.Function) -> None:
     for block in function.blocks:
         for call in block.instructions:
-            if isinstance(call, ir.CallInstr) and (found := _MATH.fullmatch(getattr(call.callee, "name", ""))):
+            if isinstance(call, ir.CallInstr) and (
+                found := _MATH.fullmatch(getattr(call.callee, "name", ""))
+            ):
                 name = f"__nv_{found[1]}{'f' * (call.type == ir.FloatType())}"
                 call.replace_callee(get_or_insert_function(function.module, call.callee.function_type, name))
 

@@ -17,6 +17,7 @@ outermost; for each operand its pointer (or the number itself) and its stride al
 user's function, where to report an exception, and the function's number.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -86,7 +87,7 @@ def number_words(value: np.generic) -> list[int]:
 
 def _is_linear(axes: Axes, k: int) -> bool:
     """Whether one stride takes that operand through all of its elements."""
-    return all(outer[k] == length * inner[k] for (length, inner), (_, outer) in zip(axes, axes[1:]))
+    return all(outer[k] == length * inner[k] for (length, inner), (_, outer) in itertools.pairwise(axes))
 
 
 def _transposed_axis(axes: Axes, sizes: list[int]) -> int:

@@ -13,6 +13,9 @@ from ...arrays.gpu import LEGACY, PER_THREAD
 from ...jit import cpython as py
 from ...jit.functions import inline
 from ...jit.structs import PyObject
+from .order import Ticket
+
+NOT_READY = 600  # cudaErrorNotReady
 
 Handles = Sequence[int] | None  # the `stream` of some buffers, the main one's first; None if all have 0
 
@@ -33,9 +36,24 @@ def new_event() -> int:
     return runtime.eventCreateWithFlags(runtime.eventDisableTiming)
 
 
+def mark(stream: int) -> int:
+    """Give a new event, which happens once the stream's work so far is done."""
+    gpu.cuda().runtime.eventRecord(event := new_event(), stream)
+    return event
+
+
+def failure_of(status: int) -> RuntimeError:
+    return RuntimeError(f"the GPU's work failed with CUDA error {status}")
+
+
+def has_happened(event: int) -> bool:
+    if (status := gpu.cuda().runtime.eventQuery(event)) and status != NOT_READY:
+        raise failure_of(status)
+    return not status
+
+
 def _order(first: int, then: int) -> None:
-    runtime, event = gpu.cuda().runtime, new_event()
-    runtime.eventRecord(event, first)
+    runtime, event = gpu.cuda().runtime, mark(first)
     runtime.streamWaitEvent(then, event)
     runtime.eventDestroy(event)  # CUDA keeps it until the wait is over
 
@@ -46,12 +64,13 @@ class Route:
     It is made on the caller's thread, where the streams are current.
     """
 
-    __slots__ = ("device", "is_ours", "others", "owner", "stream")
+    __slots__ = ("device", "earlier", "is_ours", "others", "owner", "stream")
 
     def __init__(self, device: int, handles: Handles) -> None:
         self.owner = cupys = gpu.cuda().get_current_stream(device)  # its handle dies with it
         self.device, self.stream, self.is_ours = device, cupys.ptr, False  # ours is one that we are capturing
         self.others: Sequence[int] = ()
+        self.earlier: Sequence[Ticket] = ()  # other communicators' calls, which must be launched first
         if handles:
             given = (handle or cupys.ptr for handle in handles)
             self.stream, *self.others = dict.fromkeys(0 if handle == LEGACY else handle for handle in given)
@@ -60,6 +79,10 @@ class Route:
         route = copy.copy(self)
         route.stream, route.others = stream, others
         return route
+
+    def with_pool(self) -> Self:
+        """Also order it with CuPy's current stream, so that its work may use memory from that one's pool."""
+        return self.on(self.stream, [*self.others, gpu.cuda().get_current_stream(self.device).ptr])
 
     def for_any_thread(self) -> Self:
         """Elsewhere, the per-thread handle means another stream. The legacy one is in order with both."""

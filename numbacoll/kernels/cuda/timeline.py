@@ -1,26 +1,31 @@
-"""`Timeline`: one communicator's GPU work, and the memory and streams that it still needs."""
+"""`Timeline`: one communicator's GPU work, how far the GPU has come with it, and what it still needs."""
 
 import collections
+import threading
+from typing import Any
 
 from ...arrays import gpu
 from ...arrays.gpu import PER_THREAD
-from .streams import new_event
+from .streams import NOT_READY, failure_of, has_happened, new_event
 
-_NOT_READY = 600  # cudaErrorNotReady
+# The events before and after a call's work, what that keeps alive, its collective's number, and its label.
+Entry = tuple[tuple[int, int], object, int, Any]
 
 
 class Timeline:
     """The work shares scratch memory, so it stays in order when streams change.
 
-    Every method needs the device selected.
+    Every method needs the device selected. One thread at a time adds work, and any may look at it.
     """
 
     def __init__(self) -> None:
         self._runtime = runtime = gpu.cuda().runtime
         self._query, self._record = runtime.eventQuery, runtime.eventRecord
-        self._pending: collections.deque[tuple[int, object]] = collections.deque()
+        self.pending: collections.deque[Entry] = collections.deque()
+        self.last_number = self.finished = 0  # the latter counts entries
         self._awaited: collections.deque[int] = collections.deque()
-        self._spare: list[int] = []
+        self._spare: list[tuple[int, int]] = []
+        self._lock = threading.Lock()  # for taking entries off, whose events are then used again
         self._last_event = self._last_stream = 0
 
     def follow(self, stream: int) -> None:
@@ -28,39 +33,51 @@ class Timeline:
         self._record(event := new_event(), stream)
         self._awaited.append(event)
 
-    def begin(self, stream: int) -> None:
+    def begin(self, stream: int) -> tuple[int, int]:
+        """Mark the start of a call's work, and give its two events for `end`."""
         while self._awaited:
             self._runtime.streamWaitEvent(stream, event := self._awaited.popleft())
             self._runtime.eventDestroy(event)
-        if (stream != self._last_stream or stream == PER_THREAD) and self._pending:
+        if self.pending and not self.done() and (stream != self._last_stream or stream == PER_THREAD):
             self._runtime.streamWaitEvent(stream, self._last_event)
+        events = self._spare.pop() if self._spare else (new_event(), new_event())
+        self._record(events[0], stream)
+        return events
 
-    def end(self, stream: int, keep: object) -> None:
-        """`keep` stays alive until the device has done what was enqueued since `begin`."""
-        self.done()
-        event = self._spare.pop() if self._spare else new_event()
-        self._record(event, stream)
-        self._pending.append((event, keep))
-        self._last_event, self._last_stream = event, stream
+    def end(self, stream: int, events: tuple[int, int], keep: object, number: int, label: Any) -> None:
+        """Mark its end. `keep` stays alive until the device has come that far."""
+        self._record(events[1], stream)
+        self.pending.append((events, keep, number, label))
+        self._last_event, self._last_stream, self.last_number = events[1], stream, number
 
     def done(self) -> bool:
-        """It lets go of what the finished work needed."""
-        pending = self._pending
+        """Tell whether all of it is, and let go of what the finished work needed."""
+        pending = self.pending
         while pending:
-            status = self._query(pending[0][0])
-            if status == _NOT_READY:
-                return False
-            self._spare.append(pending.popleft()[0])
+            with self._lock:
+                if not pending:
+                    break
+                if (status := self._query(pending[0][0][1])) == NOT_READY:
+                    return False
+                entry = pending.popleft()
+                self._spare.append(entry[0])
+                self.finished += 1
+            del entry  # without the lock, since freeing an array may run any code
             if status:
-                raise RuntimeError(f"the GPU's work failed with CUDA error {status}")
+                raise failure_of(status)
         return True
 
+    def oldest(self) -> tuple[Entry, bool] | None:
+        """Give the first entry that is left, and whether the device has begun it."""
+        with self._lock:
+            return (self.pending[0], has_happened(self.pending[0][0][0])) if self.pending else None
+
     def is_busy(self) -> bool:
-        """Any thread may call it."""
-        return bool(self._pending) and self._query(self._last_event) == _NOT_READY
+        return bool(self.pending) and self._query(self._last_event) == NOT_READY
 
     def close(self) -> None:
-        """Once it is done."""
-        for events in (self._spare, self._awaited):
-            while events:
-                self._runtime.eventDestroy(events.pop())
+        """Destroy the events, once the work is done."""
+        for event in (*self._awaited, *(event for events in self._spare for event in events)):
+            self._runtime.eventDestroy(event)
+        self._awaited.clear()
+        self._spare.clear()

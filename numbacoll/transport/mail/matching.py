@@ -73,6 +73,13 @@ def _judge(office: Office, request: Request, header: Header, agrees: bool) -> No
 
 
 @inline
+def _make_room(request: Request, header: Header) -> None:
+    request.is_carried = request.traits & header.traits & CARRIED != 0
+    if request.make_room:
+        call_at(request.make_room, request, header)
+
+
+@inline
 def numbered(line: Line, number: int) -> Request:
     request = Request(line.first.address)
     while request and request.number != number:
@@ -92,8 +99,9 @@ def hear_answer(office: Office, box: Box, header: Header) -> None:
         copy_bytes(box.promise.address, header.address, Header.BYTES)
     elif header.kind == ANSWER or (agrees and tags_match(header.tag, request.tag)):
         lines.remove(box.unanswered, request)
+        _make_room(request, header)
         _judge(office, request, header, agrees)
-        if agrees and not request.traits & (EAGER | CARRIED):
+        if agrees and not request.traits & EAGER and not request.is_carried:
             queue(box, request.closing, request, DATA, request.number)
         finish_part(office, request)
 
@@ -164,15 +172,14 @@ def accept(office: Office, box: Box, request: Request, header: Header) -> None:
     """The receive takes that envelope. It is for the caller to finish an eager one."""
     if not request.box:
         _bind(request, box)
-    if request.make_room:
-        call_at(request.make_room, request, header)
+    _make_room(request, header)
     agrees, request.number = request.signature == header.signature, header.number
     _judge(office, request, header, agrees)
     box.served = request.stamp
     _give_credit(office, box, header)
     if header.traits & AWAITS and not (agrees and request.promised == header.number + 1):
         queue(box, request.closing, request, ANSWER, header.number)
-    if agrees and not header.traits & (EAGER | CARRIED):
+    if agrees and not header.traits & EAGER and not request.is_carried:
         lines.append(box.expecting, request)
     elif not header.traits & EAGER:
         finish_part(office, request)

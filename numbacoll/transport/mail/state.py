@@ -24,7 +24,7 @@ FACING = 6  # the reply of a half that faces it. These two are not counted among
 # What a half is like
 AWAITS = 1  # a send that is not finished until it has been answered
 EAGER = 2
-CARRIED = 4  # another library moves the payload
+CARRIED = 4  # another library can move the payload, and does if the other half says so too
 TWO_WAY = 8  # its call has the other half with the same peer
 RECEIVES = 16
 OBJECT = 32
@@ -91,7 +91,7 @@ class Request(Item):
     text_bytes: int
     balance: int  # of a carried call: the sends to this peer before it, less the receives
     gate: "Request"  # the send of a sendrecv, whose verdict the target must wait for
-    make_room: int  # the address of `make_room(request, header)`, if the envelope decides the buffer
+    make_room: int  # the address of `make_room(request, header)`, if the other half decides the buffer
     owner: int  # for that function
 
     box: "Box"  # null while its source may be any
@@ -102,6 +102,7 @@ class Request(Item):
     is_busy: bool  # for `ways`
     is_fleeting: bool  # it must finish as it is posted
     verdict: int
+    is_carried: bool  # both halves are CARRIED
     is_twin: bool  # both of its call's halves meet one call of the peer's
     held: int  # where the payload waits for the gate
     parts: int  # still to finish: its payload or verdict, and each of its records

@@ -15,7 +15,7 @@ from numbacoll.arrays import dlpack
 from . import cuda
 from .cuda import runtime
 
-__version__ = "double"
+__version__ = "14.0.0+double"
 
 _pools = collections.defaultdict(list)
 
@@ -67,6 +67,9 @@ class ndarray:
     @property
     def T(self):
         return self._like(self._memory.T)
+
+    def transpose(self, axes):
+        return self._like(self._memory.transpose(axes))
 
     def set(self, values):
         memory, values = self._memory, np.array(values)

@@ -79,8 +79,11 @@ def _launch(entries):
     for comm in communicators:
         comm._is_in_a_call = False
     (stream,) = set(streams)
-    run = _together if set(names) <= {"send", "recv"} else lambda jobs: [job() for job in jobs]
-    runtime.enqueue(stream, lambda: run(jobs), communicators)
+    lanes = {}  # only the sends to one peer, and the receives from it, keep their order
+    for name, comm, some, job in zip(names, communicators, peers, jobs):
+        lanes.setdefault((name, comm, *some) if name in ("send", "recv") else None, []).append(job)
+    jobs = [lambda lane=lane: [job() for job in lane] for lane in lanes.values()]
+    runtime.enqueue(stream, lambda: _together(jobs), communicators)
 
 
 def _together(jobs):

@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 import os
 import queue
@@ -135,6 +136,14 @@ def streamCreateWithFlags(flags):
     _use_context()
     _lanes[handle := next(_handles)] = _Lane("non-blocking" if flags & streamNonBlocking else "blocking")
     return handle
+
+
+def streamCreateWithPriority(flags, priority):
+    return streamCreateWithFlags(flags)
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    enqueue(stream, lambda: ctypes.memmove(dst, src, size))
 
 
 def streamDestroy(stream):
