@@ -2,8 +2,8 @@
 
     numbacoll run -n 2 examples/train_digits_gpu.py
 
-It needs a GPU for each rank, and cuBLAS, which the extra `ctk` of CuPy installs. CuPy does the
-matrix products, sums and maxima, and the rest are numbacoll's kernels.
+One GPU is enough, since ranks may share it. All of the arithmetic is numbacoll's kernels, so the extra
+`cu12` or `cu13` is all that it needs. A larger model would take its matrix products from cuBLAS.
 """
 
 import math
@@ -23,8 +23,18 @@ def activate(x, bias):
 
 
 @nc.elementwise
-def add(x, bias):
-    return x + bias
+def add(a, b):
+    return a + b
+
+
+@nc.elementwise
+def multiply(a, b):
+    return a * b
+
+
+@nc.elementwise
+def larger(a, b):
+    return max(a, b)
 
 
 @nc.elementwise
@@ -47,21 +57,29 @@ def store(x):
     return x
 
 
+def fold(combine, x: cp.ndarray) -> cp.ndarray:
+    """Combine a copy of `x` along its first axis, half onto half."""
+    x, count = store(x), x.shape[0]
+    while count > 1:
+        half, count = count // 2, count - count // 2
+        combine(x[:half], x[count : count + half], out=x[:half])
+    return x[0]
+
+
+def matmul(a: cp.ndarray, b: cp.ndarray) -> cp.ndarray:
+    return fold(add, multiply(a.T[:, :, None], b[:, None, :]))
+
+
 def step(comm: nc.Communicator, weights: cp.ndarray, grad: cp.ndarray, batch: np.ndarray) -> None:
     rows = batch[comm.rank :: comm.world_size]
     images, wanted = cp.asarray(IMAGES[rows]), cp.asarray(np.eye(10, dtype=np.float32)[LABELS[rows]])
     w1, b1, w2, b2 = layers(weights)
-    hidden = activate(cp.matmul(images, w1), b1)
-    scores = add(cp.matmul(hidden, w2), b2)
-    odds = odds_of(scores, cp.max(scores, axis=1, keepdims=True))
-    error = error_of(odds, cp.sum(odds, axis=1, keepdims=True), wanted)
-    inner = back_through(cp.matmul(error, w2.T), hidden)
-    parts = (
-        cp.matmul(images.T, inner),
-        cp.sum(inner, axis=0),
-        cp.matmul(hidden.T, error),
-        cp.sum(error, axis=0),
-    )
+    hidden = activate(matmul(images, w1), b1)
+    scores = add(matmul(hidden, w2), b2)
+    odds = odds_of(scores, fold(larger, scores.T)[:, None])
+    error = error_of(odds, fold(add, odds.T)[:, None], wanted)
+    inner = back_through(matmul(error, w2.T), hidden)
+    parts = (matmul(images.T, inner), fold(add, inner), matmul(hidden.T, error), fold(add, error))
     for part, place in zip(parts, layers(grad)):
         store(part, out=place)  # rounded to bfloat16
     comm.allreduce_scaled_add(weights, grad, b=-RATE / BATCH)

@@ -15,6 +15,8 @@ def on_own_device(comm, fn):
     count = cupy.cuda.runtime.getDeviceCount()
     if count < comm.world_size:
         os.environ["NCCL_HOSTID"] = f"rank{comm.rank}"
+    if os.environ.get("NUMBACOLL_TESTS_WITHOUT_POOL"):  # so that compute-sanitizer sees each array's bounds
+        cupy.cuda.set_allocator(None)
     cupy.cuda.Device(comm.rank % count).use()
     return fn(comm)
 

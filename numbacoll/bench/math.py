@@ -10,14 +10,14 @@ import numpy as np
 from ..fused.builtin import floor_divide, scaled_add
 from ..fused.custom import elementwise
 from ..numerics import dtypes
-from .timing import seconds_per_call
+from .timing import race
 
 BROADCASTS = {
     "broadcast 1": ((1, 2048, 3584), (1, 2048, 1), (1, 1, 3584)),
     "broadcast 2": ((1, 256, 4, 256, 256), (1, 256, 1, 1, 256), (1, 1, 4, 256, 256)),
 }
 FLOATS = ("float32", "float16", "bfloat16")
-_COUNT = 1 << 24
+_COUNT, _SIDE = 1 << 24, 4096
 A, B = 0.5, 0.25  # powers of two, so that NumPy's unfused answer is the right one
 
 
@@ -26,11 +26,17 @@ def add3(a: Any, b: Any, c: Any) -> Any:
     return a + b + c
 
 
+@elementwise
+def add(a: Any, b: Any) -> Any:
+    return a + b
+
+
 class Row(NamedTuple):
     case: str
     dtype: str
     seconds: dict[str, float]  # by contender
     wrong: int
+    aim: float | None = None  # in per cent of the first contender's speed
 
 
 def random(shape: Any, dtype: str, seed: int) -> np.ndarray:
@@ -41,7 +47,7 @@ def random(shape: Any, dtype: str, seed: int) -> np.ndarray:
 def _tensors(*arrays: np.ndarray) -> list[Any]:
     import torch
 
-    return [torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name)) for x in arrays]
+    return [torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name)) for x in arrays]
 
 
 def _row(
@@ -53,7 +59,7 @@ def _row(
 ) -> Row:
     source = np.ones_like(out)
     calls = {"copy": lambda: np.copyto(out, source), **calls}
-    seconds = {name: seconds_per_call(call, budget) for name, call in calls.items()}
+    seconds = dict(zip(calls, race(list(calls.values()), budget)))
     right = expected().astype(out.dtype)
     calls["numbacoll"]()
     return Row(case, out.dtype.name, seconds, int(np.count_nonzero(out != right)))
@@ -83,6 +89,24 @@ def _broadcast(case: str, dtype: str, torch: Any, budget: float) -> Row:
         torch=lambda: torch.add(ta, tb, out=tout).add_(tc),
     )
     return _row(case, out, calls, lambda: a.astype("f4") + b.astype("f4") + c.astype("f4"), budget)
+
+
+def _layouts(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Give the operands of `x + y` whose rows are short, or that lie across each other."""
+    for length in (3, 7):
+        x = random((2 * _COUNT // length, length), dtype, 0)
+        yield f"rows of {length} + a row", x, random(length, dtype, 1)
+        yield f"rows of {length} + a column", x, random((len(x), 1), dtype, 1)
+    yield "x + y.T", random((_SIDE, _SIDE), dtype, 0), random((_SIDE, _SIDE), dtype, 1).T
+
+
+def _sum(case: str, x: np.ndarray, y: np.ndarray, torch: Any, budget: float) -> Row:
+    out = np.ones_like(x)
+    tx, ty, tout = _tensors(x, y, out) if torch else [None] * 3
+    calls = _contenders(
+        x.dtype.name, numbacoll=lambda: add(x, y, out=out), torch=lambda: torch.add(tx, ty, out=tout)
+    )
+    return _row(case, out, calls, lambda: x.astype("f4") + y.astype("f4"), budget)
 
 
 def _scaled(dtype: str, torch: Any, budget: float) -> Row:
@@ -143,6 +167,8 @@ def run(threads: int, budget: float) -> Iterator[Row]:
         for case in BROADCASTS:
             yield _broadcast(case, dtype, torch, budget)
         yield _scaled(dtype, torch, budget)
+        for layout in _layouts(dtype):
+            yield _sum(*layout, torch, budget)
     for dtype in ("int32", "float32"):
         yield _division(dtype, torch, budget)
     yield from _small(budget)

@@ -50,9 +50,21 @@ def _comparisons(rows: Iterable[math.Row], limit: str = "copy") -> list[dict[str
             "wrong": r.wrong,
             **{f"{name} us": t * 1e6 for name, t in r.seconds.items()},
             f"% of {limit}": 100 * r.seconds[limit] / r.seconds["numbacoll"],
+            **({"aim": r.aim} if r.aim else {}),
         }
         for r in rows
     ]
+
+
+def _check_aims(rows: Sequence[dict[str, Any]]) -> None:
+    missed = [
+        f"{row['case']} in {row['dtype']} ({share:.0f}{name}, aim {row['aim']}%)"
+        for row in rows
+        for name, share in row.items()
+        if name.startswith("% of") and share < row.get("aim", 0)
+    ]
+    if missed:
+        raise click.ClickException(f"{len(missed)} aims were missed: {'; '.join(missed)}")
 
 
 @click.command()
@@ -77,6 +89,8 @@ def _comparisons(rows: Iterable[math.Row], limit: str = "copy") -> list[dict[str
     type=click.FloatRange(0, min_open=True),
     help="For each figure.",
 )
+@click.option("--shrink", default=1, type=click.IntRange(1), help="Divide the sizes of math --gpu by this.")
+@click.option("--check-aims", is_flag=True, help="Fail if a GPU figure is below its aim.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def bench(
     what: str,
@@ -88,6 +102,8 @@ def bench(
     gpu: bool,
     threads: int | None,
     seconds: float,
+    shrink: int,
+    check_aims: bool,
     as_json: bool,
 ) -> None:
     """Time a call, and check its results.
@@ -98,13 +114,14 @@ def bench(
     if shared and gpu:
         raise click.UsageError("--shared arrays are on the host, so they cannot go with --gpu")
     try:
-        if what == "nccl" or (what == "math" and gpu):
+        if what == "nccl":
+            from ..bench import nccl
+
+            rows = _comparisons(spawn(nccl.allreduce, ranks, (sizes, seconds))[0], "nccl")
+        elif what == "math" and gpu:
             from ..bench import gpu as device
 
-            if what == "math":
-                rows = _comparisons(device.math(seconds))
-            else:
-                rows = _comparisons(spawn(device.allreduce, ranks, (sizes, seconds))[0], "nccl")
+            rows = _comparisons(device.math(seconds, shrink))
         elif what == "math":
             rows = _comparisons(math.run(threads or cores.threads(), seconds))
         else:
@@ -124,3 +141,5 @@ def bench(
     except (errors.Error, TypeError, ValueError) as error:
         raise click.ClickException(str(error)) from error
     _print(rows, as_json)
+    if check_aims:
+        _check_aims(rows)

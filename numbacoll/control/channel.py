@@ -260,7 +260,7 @@ class Channel:
             raise self._time_out(self._where(doing, ","), awaited, late)
 
     def _gpus_holding_up(self, late: list[int]) -> list[int]:
-        """Find whose GPUs those ranks' own are waiting for. A rank that reads a result is late by no fault."""
+        """Find the GPUs that those ranks' own wait for, since a rank that reads a result waits too."""
         if self.on_gpu is None or self.size == 1:
             return []
         answers = self._survey(on_gpu=True) | {self.rank: self.on_gpu}

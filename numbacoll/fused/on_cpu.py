@@ -3,12 +3,12 @@
 from ..algorithms.engine import Engine
 from ..algorithms.steps import COMPUTE, Step, Work, add_step
 from ..arrays import views
-from ..arrays.buffers import NO_BUFFER, Buffer
+from ..arrays.buffers import NO_BUFFER, Buffer, Buffers
 from ..jit import cpython as py
-from ..jit.functions import callback, compiled
+from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of
 from ..kernels import sweeps
-from ..kernels.cpu import catalogue, threads
+from ..kernels.cpu import catalogue, threads, tiles
 from ..kernels.cpu.frames import BLOCK_BYTES
 from ..kernels.sweeps import Sweep
 from .typed import Plan, formula_for
@@ -29,12 +29,23 @@ def _compute(engine: Engine, step: Step) -> None:
     threads.run(Sweep(step.argument))
 
 
+@inline
+def _has_long_runs(sweep: Sweep, size: int) -> bool:
+    """Tell whether the kernel writes the output in runs that are mostly whole cache lines."""
+    row = sweep.lengths[0] * size
+    is_dense = sweep.axis_count > 1 and sweep.strides[sweep.operand_count] == row
+    if sweep.tiling and sweep.tiling.joins:
+        return sweep.strides[0] == size and is_dense
+    return sweep.strides[0] == size and row >= (BLOCK_BYTES if is_dense else 32 * BLOCK_BYTES)
+
+
 @compiled
-def add_sweep(work: Work, plan: Plan, sweep: Sweep, out: Buffer, may_stream: bool) -> None:
+def add_sweep(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: int, may_stream: bool) -> None:
     """Streaming is not for an output in place, whose lines are fetched anyway, nor for new pages."""
-    row = sweep.lengths[0] * out.element.size
-    long_rows = row % BLOCK_BYTES == 0 or row > 32 * BLOCK_BYTES
-    if may_stream and out.size >= _STREAM_BYTES and long_rows and sweep.strides[0] == out.element.size:
+    out = operands[0]
+    if sweep.axis_count > 1:
+        tiles.arrange(work.arena, sweep, operands, count)
+    if may_stream and out.size >= _STREAM_BYTES and _has_long_runs(sweep, out.element.size):
         sweep.modes |= sweeps.STREAMED
     key = sweep.modes << 8 | out.element.index
     kernel = py.recall_by_number(plan.kernels, key)

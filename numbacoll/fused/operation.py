@@ -132,7 +132,7 @@ def _bind(work: Work, owner: PyObject, args: py.Objects, count: int, operands: B
     if out.device:
         on_gpu.add_launch(work, plan, sweep, operands, count)
     else:
-        on_cpu.add_sweep(work, plan, sweep, out, args[0] != py.NONE and not in_place)
+        on_cpu.add_sweep(work, plan, sweep, operands, count, args[0] != py.NONE and not in_place)
 
 
 @compiled

@@ -113,18 +113,13 @@ def _copy_line(b: ir.IRBuilder, target: ir.Value, source: ir.Value, alignment: i
 def copy_line(target: int, source: int) -> None: ...
 
 
-def _stream_line(b: ir.IRBuilder, target: ir.Value, source: ir.Value, alignment: int = 16) -> None:
-    _copy_line(b, target, source, alignment).set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+def _stream_line(b: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
+    _copy_line(b, target, source, CACHE_LINE).set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
 
 
 @intrinsic(_stream_line)
-def stream_line(target: int, source: int) -> None:
-    """Copy a line past the cache, to a multiple of 16. Weakly ordered until the next atomic update."""
-
-
-@intrinsic(lambda b, target, source: _stream_line(b, target, source, CACHE_LINE))
 def stream_whole_line(target: int, source: int) -> None:
-    """To the start of a line, which allows wider stores."""
+    """Copy to the start of a line, past the cache. It is weakly ordered until the next atomic update."""
 
 
 def _prefetch(b: ir.IRBuilder, address: ir.Value, writes: int = 0) -> None:
@@ -148,9 +143,9 @@ def stack_space(b: ir.IRBuilder, size: int, alignment: int) -> ir.Value:
     return b.ptrtoint(space, I64)
 
 
-@intrinsic(lambda b: stack_space(b, 256, 256))
+@intrinsic(lambda b: stack_space(b, 512, 256))
 def stack_block() -> int:
-    """256 bytes on the calling function's stack, aligned to their size.
+    """Give 512 bytes on the calling function's stack, at a multiple of 256.
 
     Unaligned, a streaming kernel ran nine times slower in some processes.
     """

@@ -12,6 +12,17 @@ from .cpu.frames import MAX_OPERANDS, MODES
 _CONTIGUOUS, _CONSTANT, _STRIDED, STREAMED = range(len(MODES))
 
 
+class Tiling(Struct):
+    """How a CPU takes the two inner axes a rectangle at a time; see `cpu.tiles`."""
+
+    width: int
+    height: int
+    joins: bool  # the rows are short, and a tile is one row to the kernel
+    sizes: Words  # of each buffered operand's elements; 0 for one that is used where it lies
+    buffer_bytes: int
+    arrays: int  # the operands before the element's index
+
+
 class Sweep(Struct):
     """Operands are in the order: output, inputs, and the element's index if the formula takes it."""
 
@@ -24,6 +35,7 @@ class Sweep(Struct):
     size: int  # in elements
     output_bytes: int
     kernel: int
+    tiling: Tiling  # null if it has none
 
 
 def letters(sweep: Sweep) -> str:
@@ -53,6 +65,15 @@ def _insert_axis(sweep: Sweep, length: int, strides: Words) -> None:
     for k in range(count):
         sweep.strides[at * count + k] = strides[k]
     sweep.axis_count += 1
+
+
+@inline
+def swap_axes(sweep: Sweep, first: int, second: int) -> None:
+    lengths, strides, count = sweep.lengths, sweep.strides, sweep.operand_count
+    lengths[first], lengths[second] = lengths[second], lengths[first]
+    for k in range(count):
+        one, other = first * count + k, second * count + k
+        strides[one], strides[other] = strides[other], strides[one]
 
 
 @inline

@@ -55,6 +55,26 @@ def test_divmod_and_pow_are_the_operators():
         model.assert_same(nc.elementwise(both)(a, b), both(a, b))
 
 
+def test_ufuncs_that_are_operators_follow_numpy_too():
+    def shifted(a, b):
+        return np.left_shift(a, b) + np.right_shift(a, b) + np.remainder(a, b) + np.power(a, np.minimum(b, 3))
+
+    a, b = np.array([7, -7, 7, 5]), np.array([2, 64, 2**40, 0])
+    with np.errstate(all="ignore"):
+        model.assert_same(nc.elementwise(shifted)(a, b), shifted(a, b))
+
+
+@pytest.mark.parametrize(("function", "places"), [(lambda x: np.exp(x), 1), (lambda x: np.tanh(x), 1.5)])
+def test_exp_and_tanh_of_float32_are_right_to_the_last_places(function, places):
+    x = np.append(np.arange(0, 2**32, 4099).astype("u4").view("f4"), np.float32([np.inf, -np.inf, -0.0]))
+    with np.errstate(all="ignore"):
+        result, exact = nc.elementwise(function)(x), function(x.astype("f8"))
+        is_finite = np.isfinite(rounded := exact.astype("f4"))
+        assert (abs(result - exact) <= places * np.spacing(abs(rounded)))[is_finite].all()
+    model.assert_same(result[~is_finite], rounded[~is_finite])
+    model.assert_same(result[-3:], rounded[-3:])
+
+
 def test_defaults_and_keywords():
     @nc.elementwise
     def leaky(x, slope=0.1, *, shift=0):

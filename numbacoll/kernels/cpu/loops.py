@@ -3,12 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...jit.intrinsics import CACHE_LINE, stack_block, stream_line
+from ...jit.intrinsics import (
+    CACHE_LINE,
+    copy_bytes,
+    copy_line,
+    stack_block,
+    stream_whole_line,
+)
 from ...numerics import scalar
 from ...numerics.elements import inlined
 from ...numerics.formulas import Formula
 from . import frames as f
 from .access import Access
+
+LINE_MASK = CACHE_LINE - 1
+
+
+@inlined
+def _send_lines(target: int, source: int, count: int) -> int:
+    """Copy bytes as far as the last line of the target that they fill, and give how many that was."""
+    head = min(-target & LINE_MASK, count)
+    copy_bytes(target, source, head)
+    for offset in range(head, count - LINE_MASK, CACHE_LINE):
+        stream_whole_line(target + offset, source + offset)
+    return count - ((count - head) & LINE_MASK)
 
 
 def rows_kernel(formula: Formula, modes: str) -> Callable[[int, int, int], int]:
@@ -41,15 +59,29 @@ def rows_kernel(formula: Formula, modes: str) -> Callable[[int, int, int], int]:
         return 0
 
     def streamed(frame: int, rows: int, length: int) -> int:
-        block = stack_block()
+        # Results gather in a block on the stack, behind the `waiting` bytes of a line that is not whole yet.
+        # So they leave as whole lines, wherever the output starts and across the ends of its rows.
+        block, target, waiting = stack_block() + f.BLOCK_BYTES, 0, 0
         for number in range(rows):
-            row = row_of(frame, number)
-            whole = 0 if row[0] & 15 else length - length % block_length
-            for start in range(0, whole, block_length):
-                compute(row, start, block_length, block)
-                for offset in range(0, f.BLOCK_BYTES, CACHE_LINE):
-                    stream_line(row[0] + start * size + offset, block + offset)
-            compute(row, whole, length - whole, row[0] + whole * size)
+            row, start = row_of(frame, number), 0
+            if row[0] != target + waiting:
+                copy_bytes(target, block - waiting, waiting)
+                target, waiting = row[0], 0
+            while start < length:
+                count = min(block_length, length - start)
+                if count == block_length and not target & LINE_MASK:
+                    compute(row, start, block_length, block)
+                    for offset in range(0, f.BLOCK_BYTES, CACHE_LINE):
+                        stream_whole_line(target + offset, block - waiting + offset)
+                    copy_line(block - CACHE_LINE, block + f.BLOCK_BYTES - CACHE_LINE)
+                    target += f.BLOCK_BYTES
+                else:
+                    compute(row, start, count, block)
+                    moved = _send_lines(target, block - waiting, waiting + count * size)
+                    copy_line(block - CACHE_LINE, block + count * size - CACHE_LINE)
+                    target, waiting = target + moved, waiting + count * size - moved
+                start += count
+        copy_bytes(target, block - waiting, waiting)
         return 0
 
     return streamed if modes[0] == f.STREAMED else cached

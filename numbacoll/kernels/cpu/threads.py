@@ -7,9 +7,10 @@ from typing import NoReturn
 
 from ...jit import cpython as py
 from ...jit.functions import callback, compiled
-from ...jit.intrinsics import address_of, fails, on_stack
+from ...jit.intrinsics import CACHE_LINE, address_of, fails, on_stack, unwind
+from ...jit.system import free, realloc
 from ..sweeps import Sweep
-from . import cores
+from . import cores, tiles
 from .frames import MAX_OPERANDS, Frame
 
 # Handing work to a sleeping thread and collecting it took about 100 us, or 1 MiB of output.
@@ -30,8 +31,8 @@ def _raised() -> NoReturn:
 
 
 @compiled
-def _compute(sweep: Sweep, position: int, end: int) -> None:
-    """That range of the elements, in as few calls of the kernel as the axes allow."""
+def _compute_with(sweep: Sweep, position: int, end: int, buffers: int) -> None:
+    """Compute that range of the elements, in as few calls of the kernel as the axes allow."""
     count, frame, length = sweep.operand_count, on_stack(Frame, MAX_OPERANDS), sweep.lengths[0]
     rows = sweep.lengths[1] if sweep.axis_count > 1 else 1
     for k in range(count):
@@ -48,9 +49,32 @@ def _compute(sweep: Sweep, position: int, end: int) -> None:
         width, height = min(length - position % length, end - position), 1
         if width == length and rows > 1:
             height = min(rows - position // length % rows, (end - position) // length)
-        if fails(sweep.kernel, frame, height, width):
+        if sweep.tiling:
+            has_raised = tiles.fails_by_tiles(sweep, frame, height, width, buffers)
+        else:
+            has_raised = fails(sweep.kernel, frame, height, width)
+        if has_raised:
             _raised()
         position += height * width
+
+
+@callback
+def _no_memory() -> NoReturn:
+    raise MemoryError("cannot allocate the buffers of an elementwise call")
+
+
+@compiled
+def _compute(sweep: Sweep, position: int, end: int) -> None:
+    if not sweep.tiling:
+        return _compute_with(sweep, position, end, 0)
+    body, memory = address_of(_compute_with), realloc(0, sweep.tiling.buffer_bytes + CACHE_LINE)
+    if not memory:
+        _no_memory()
+    has_raised = fails(body, sweep, position, end, (memory + CACHE_LINE - 1) & -CACHE_LINE)
+    free(memory)
+    if has_raised:
+        unwind()
+    return None
 
 
 @compiled

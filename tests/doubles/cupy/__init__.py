@@ -116,15 +116,3 @@ def asarray(values):
 
 def asnumpy(array):
     return array.get()
-
-
-def matmul(a, b):
-    return asarray(a.get() @ b.get())
-
-
-def sum(a, **options):
-    return asarray(a.get().sum(**options))
-
-
-def max(a, **options):
-    return asarray(a.get().max(**options))
