@@ -34,13 +34,22 @@ def _run_keeping(action: Callable[[int], object], keep: object) -> None:
 class Driver:
     """It serves a library whose calls finish before they return. `GpuDriver` serves one that enqueues."""
 
-    def __init__(self, peers: Peers, name: str, kind: type[Backend], device: int, exact: bool | None) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        name: str,
+        kind: type[Backend],
+        device: int,
+        exact: bool | None,
+        alarm: Alarm | None = None,
+    ) -> None:
+        """On a GPU, a reducer's exception sets the `alarm` off."""
         self.name, self.kind, self.device = name, kind, device
         self._peers, self.channel = peers, peers.channel
         self.size, self._world = self.channel.size, World(self.channel.rank, peers.hosts(), exact)
         self.plans: dict[Hashable, Plan] = {}
         self.libraries = Libraries(peers, name, kind, device, self._watched)
-        self._alarm: Alarm | None = None  # for reducers on a GPU
+        self._alarm = alarm
         self._scratch: Any = None
         self._is_watched = False
         self._worker = Worker(f"numbacoll-{name}")

@@ -50,8 +50,8 @@ class GpuDriver(Driver):
         self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._in_library = threading.RLock()  # held around calls, groups and captures, and by an abort
         self._is_aborted = False
-        super().__init__(peers, name, kind, device, exact)
-        self._alarm = Alarm(device)
+        self._reducers_alarm = Alarm(device)
+        super().__init__(peers, name, kind, device, exact, self._reducers_alarm)
         self._watchdog = Watchdog(self.channel, device, self._timeline, self._check_work)
 
     # Preparing a call, on the caller's thread
@@ -197,12 +197,11 @@ class GpuDriver(Driver):
 
     def _check_work(self) -> bool:
         """Tell whether the GPU has done all of the work. If any has failed, so does the communicator."""
-        assert self._alarm
         try:
             for backend in self.libraries.all():
                 backend.check()
             is_done = self._timeline.done()
-            self._alarm.check()
+            self._reducers_alarm.check()
         except Exception as error:
             self.has_lost_work = True
             raise self._blame(error) from error
@@ -272,6 +271,7 @@ class GpuDriver(Driver):
                 time.sleep(TICK)
             self._timeline.done()
             self._timeline.close()
+        self._reducers_alarm.close()
         self._plain_route = None
 
     def close(self) -> None:

@@ -74,10 +74,17 @@ def test_reductions_give_the_right_values(run: Run, size: int) -> None:
     run(_reductions, size)
 
 
-def _exact(comm: Communicator) -> None:
+def _halves(comm: Communicator) -> None:
     bfloat16 = dtypes.named("bfloat16")
     _equal(comm.allreduce(_up(np.full(9, 256 if comm.rank == 0 else 1, bfloat16))), [258] * 9)
     _equal(comm.allreduce(_up(np.full(9, 60000, np.float16)), "avg"), [60000] * 9)
+
+
+def test_halves_have_the_defined_value_by_default(run: Run) -> None:
+    run(_halves, 3)
+
+
+def _exact(comm: Communicator) -> None:
     _equal(comm.allreduce(_up(np.array([[1e8, -1e8, 1][comm.rank]], np.float32))), [1])
     _equal(comm.allreduce(_up(np.array([1 << comm.rank], np.int16)), "bor"), [7])
 

@@ -289,6 +289,7 @@ def init(
     With no tracker anywhere, the world is this process alone. `timeout` bounds the join, and every
     later wait for a live but late rank. `interface` and `ports` say where this worker listens. An
     `elastic` job keeps its name, and a later worker that gives it waits here for the job's `grow`.
+    `exact` says which dtypes get the defined value from another library: halves for None, or all, or none.
     """
     where = tracker, world_size, rank, job, token
     return Communicator(

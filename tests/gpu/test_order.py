@@ -31,7 +31,7 @@ def test_calls_of_several_communicators_are_launched_in_the_programs_order(on_do
                 comm.synchronize(), second.synchronize(), third.synchronize()
             return nccl.calls[:]
 
-    # A graph's calls are not listed.
+    # The program is a graph by the last turn, and the double does not list a graph's calls.
     assert on_double(work, 2) == [["allReduce", "broadcast"], ["broadcast", "allReduce"]]
 
 

@@ -12,8 +12,10 @@ _PORTABLE_AND_MAPPED = 3  # for cudaHostAlloc; with unified addresses, the GPU t
 
 _names: list[str] = []  # a function's number is 1 more than its index
 _of_devices: dict[int, "Alarm"] = {}
+_spare: list[int] = []  # the addresses of closed ones
 
-os.register_at_fork(after_in_child=_of_devices.clear)  # the child has neither that memory nor the GPU
+# A child has neither that memory nor the GPU.
+os.register_at_fork(after_in_child=lambda: (_of_devices.clear(), _spare.clear()))
 
 
 @functools.cache
@@ -23,11 +25,14 @@ def number_of(function: Callable[..., Any]) -> int:
 
 
 class Alarm:
-    """The host reads it without waiting for the GPU. Its memory is never freed, since kernels may be late."""
+    """The host reads it without waiting for the GPU. Its memory is never freed, since that would wait."""
 
     def __init__(self, device: int) -> None:
-        with gpu.selected(device):
-            self.address = gpu.cuda().runtime.hostAlloc(8, _PORTABLE_AND_MAPPED)
+        try:
+            self.address = _spare.pop()
+        except IndexError:
+            with gpu.selected(device):
+                self.address = gpu.cuda().runtime.hostAlloc(8, _PORTABLE_AND_MAPPED)
         self.device, self.word = device, ctypes.c_int64.from_address(self.address)
         self.word.value, self.is_armed = 0, False  # it is armed once a kernel has been given it
 
@@ -39,6 +44,10 @@ class Alarm:
                 f"the function {_names[number - 1]} raised an exception in an earlier call on "
                 f"cuda:{self.device}; the elements for which it did are undefined"
             )
+
+    def close(self) -> None:
+        """Let another one have its memory, once no kernel that has it can still run."""
+        _spare.append(self.address)
 
 
 def of_device(device: int) -> Alarm:
