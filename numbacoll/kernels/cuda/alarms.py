@@ -15,7 +15,8 @@ _of_devices: dict[int, "Alarm"] = {}
 _spare: list[int] = []  # the addresses of closed ones
 
 # A child has neither that memory nor the GPU.
-os.register_at_fork(after_in_child=lambda: (_of_devices.clear(), _spare.clear()))
+os.register_at_fork(after_in_child=_of_devices.clear)
+os.register_at_fork(after_in_child=_spare.clear)
 
 
 @functools.cache
