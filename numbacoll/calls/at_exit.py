@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 endings: set[Callable[[], None]] = set()
 _errors: list[BaseException] = []
+stuck_gpus: set[int] = set()  # their work has failed, and may never end, so the exit does not wait for it
 
 os.register_at_fork(after_in_child=_errors.clear)
 
@@ -25,7 +26,7 @@ def _end_all() -> None:
         end()
     if alarms := sys.modules.get("numbacoll.kernels.cuda.alarms"):  # or else no kernel has run on a GPU
         try:
-            alarms.check_all(wait=not _errors)
+            alarms.finish_all(stuck_gpus)
         except RuntimeError as error:
             fail(error)
     if _errors:

@@ -50,6 +50,8 @@ class Lifetime:
     def _raise_unreported(self, is_quiet: bool) -> None:
         """Raise what no call has. If it `is_quiet`, another exception is on its way."""
         dispatcher, failure = self._dispatcher, self._dispatcher.channel.liveness.failure
+        if failure and dispatcher.router.gpu:
+            at_exit.stuck_gpus.add(dispatcher.router.gpu.device)
         self._has_lost_work = dispatcher.router.has_lost_work() and not dispatcher.background.failure_is_known
         dispatcher.background.raise_unreported()
         if failure and self._has_lost_work:

@@ -35,7 +35,7 @@ def test_a_back_end_passes_the_conformance_suite(installed, tmp_path, backend):
     env = os.environ | {"NUMBACOLL_BACKEND": backend, "PYTHONPATH": str(installed)}
     line = [sys.executable, "-m", "pytest", "-q", "--pyargs", "numbacoll.testing.conformance"]
     result = subprocess.run(line, env=env, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0 and "8 passed" in result.stdout, result.stdout
+    assert result.returncode == 0 and "9 passed" in result.stdout, result.stdout
 
 
 def test_a_plug_in_can_serve_a_device_of_its_own(installed, monkeypatch, run_ranks):

@@ -5,7 +5,7 @@ import pytest
 
 import model
 import numbacoll as nc
-from gpu_arrays import down, gpu_held, up
+from gpu_arrays import down, gpu_held, on_own_device, up
 from ranks import wait_until
 
 
@@ -100,3 +100,31 @@ def test_a_mismatch_leaves_the_array_alone(on_gpu):
         return down(out).tolist()
 
     assert on_gpu(work, 2) == [[1] * 4] * 2
+
+
+def _exchanges(comm, seed, up, down):
+    """Pass arrays round a ring, each rank in a way of its own, with collectives in between."""
+    after, before, got = (comm.rank + 1) % comm.world_size, (comm.rank - 1) % comm.world_size, []
+    for turn in range(40):
+        shared, own = np.random.default_rng([seed, turn]), np.random.default_rng([seed, turn, comm.rank])
+        count, tag, way = shared.choice([1, 300, 40_000]), shared.integers(2), own.integers(4)
+        x, out = (
+            up(model.values([turn, comm.rank, k], 2 * count, "int32"))[:: own.choice([1, 2])][:count]
+            for k in (0, 1)
+        )
+        started = comm.iallreduce(up(np.full(3, turn))) if shared.random() < 0.3 else None
+        handles = [comm.irecv(out, before, tag=tag)] if way & 1 else []
+        handles += [comm.isend(x, after, tag=tag)] if way & 2 else []
+        comm.sendrecv(x, None if way & 2 else after, out, None if way & 1 else before, tag=tag)
+        nc.wait_all(handles)
+        got += [down(out).tolist(), started and down(started.wait()).tolist()]
+    return got
+
+
+@pytest.mark.parametrize(("size", "gpus_are"), [(2, "their own"), (3, "their own"), (3, "one")])
+def test_seeded_exchanges_give_what_they_do_on_the_host(device, run_ranks, size, gpus_are):
+    def work(comm):
+        for seed in range(3):
+            assert _exchanges(comm, seed, up, down) == _exchanges(comm, seed, np.asarray, np.asarray), seed
+
+    run_ranks(work, size, device=0) if gpus_are == "one" else run_ranks(on_own_device, size, work)

@@ -70,7 +70,7 @@ def test_ranks_may_be_threads(device, run_ranks):
 def test_a_rank_whose_stream_is_stuck_is_named(device, run_ranks):
     def work(comm):
         x = comm.allreduce(up(np.ones(4)))
-        comm._channel.timeout = 1
+        comm._channel.timeout = 2
         with pytest.raises(nc.CollectiveTimeoutError) as caught:
             if comm.rank == 1:
                 with gpu_held():

@@ -27,7 +27,7 @@ def _connected(comm, timeout):
 @pytest.mark.parametrize("call", ["allreduce", "iallreduce", "messages"])
 def test_a_late_gpu_is_named_though_nobody_synchronizes(on_gpu, call):
     def work(comm):
-        x = _connected(comm, 1)
+        x = _connected(comm, 2)
 
         def make_call():
             if call == "messages":  # rank 0 waits for rank 2, which only waits for rank 1
@@ -65,10 +65,10 @@ def test_a_rank_that_waits_for_its_own_gpu_names_itself(on_gpu):
 
 def test_gpus_that_are_all_busy_with_the_users_own_work_are_not_late(on_gpu):
     def work(comm):
-        x = _connected(comm, 1)
+        x = _connected(comm, 2)
         with gpu_held():
             comm.allreduce(x)
-            time.sleep(1.5)
+            time.sleep(2.5)
         return down(x)[0]
 
     assert on_gpu(work, 3) == [9] * 3
@@ -105,6 +105,25 @@ def test_a_sum_that_never_finished_makes_the_exit_status_1(device, script, tmp_p
             result = subprocess.run(lines[0], env=env, capture_output=True, text=True, timeout=200)
     assert result.returncode == 1 and "RankFailedError: rank 1 " in result.stderr
     assert "results are undefined" in result.stderr and (tmp_path / "0").read_text()  # files are flushed
+
+
+_STUCK = """
+import threading, cupy
+from gpu_arrays import up
+
+with nc.init(timeout=0.5) as comm:
+    x = comm.allreduce(nc.elementwise(lambda a: a + 1)(up(np.ones(4))))
+    cupy.cuda.runtime.enqueue(0, threading.Event().wait)
+    comm.allreduce(x), comm.synchronize()
+"""
+
+
+def test_a_gpu_that_is_stuck_for_ever_does_not_hold_up_the_exit(double, script):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run(
+        [sys.executable, script(_STUCK)], env=env, capture_output=True, text=True, timeout=200
+    )
+    assert result.returncode == 1 and "for the GPU of rank 0" in result.stderr
 
 
 def test_a_failure_after_the_work_has_finished_is_not_raised_by_close(device, start_ranks):

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from ...arrays import gpu
@@ -56,10 +56,15 @@ def of_device(device: int) -> Alarm:
     return _of_devices.get(device) or _of_devices.setdefault(device, Alarm(device))
 
 
-def check_all(wait: bool = False) -> None:
-    """Check those of all GPUs. With `wait`, first let each that has run a user's function finish its work."""
+def check_all() -> None:
     for alarm in list(_of_devices.values()):
-        if wait and alarm.is_armed:
+        alarm.check()
+
+
+def finish_all(but_for: Container[int]) -> None:
+    """Wait for each GPU that has been given a user's function, but for those, and check all."""
+    for alarm in list(_of_devices.values()):
+        if alarm.is_armed and alarm.device not in but_for:
             with gpu.selected(alarm.device):
                 gpu.cuda().runtime.deviceSynchronize()
-        alarm.check()
+    check_all()
