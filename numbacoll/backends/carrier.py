@@ -80,9 +80,7 @@ class Carrier:
         """Give the buffer of a half whose payload goes over our own link, and not by the library."""
         route = self._route or streams.route_for(self._driver.device, None)
         buffer = self._step.target if receives else self._step.source
-        staged = self._staged[receives] = Staged(self._driver.channel, buffer, route)
-        if not receives:
-            staged.download()
+        staged = self._staged[receives] = Staged(self._driver.channel, buffer, route, receives)
         return staged.buffer
 
     def unstage(self) -> None:

@@ -149,10 +149,8 @@ class GpuDriver(Driver):
     def _await_earlier(self, route: Route) -> None:
         for ticket in route.earlier:
             if not ticket.done():
-                self.channel.wait(ticket, "a call behind another communicator's on the GPU", self._own_rank)
-
-    def _own_rank(self) -> list[int]:
-        return [self.channel.rank]
+                call = "a call behind another communicator's on the GPU"
+                self.channel.wait(ticket, call, [self.channel.rank].copy)
 
     def _claim(self) -> None:
         """Only after a failure does another thread have the library."""

@@ -124,12 +124,10 @@ def _job(
 
 
 @callback
-def _carrier(driver: Any, survey: _Survey, recorded: int, work: Work) -> Any:
-    route, owners = (
-        None if recorded else driver.route(survey.handles.value),
-        [survey.owners.value, survey.made.value],
-    )
-    carrier = Carrier(driver, survey.key, survey.values.value, owners, route, work)
+def _carrier(
+    driver: Any, key: int, values: Any, owners: Any, made: Any, handles: Any, recorded: int, work: Work
+) -> Any:
+    carrier = Carrier(driver, key, values, [owners, made], None if recorded else driver.route(handles), work)
     if work.first.kind == steps.COPY and work.first.target.device:
         steps.hand_to_python(work, work.first, carrier.copying())
     return carrier
@@ -187,14 +185,15 @@ def hand_over(
         if not step.internal:
             _note_step(survey, step, size)
         step = step.next
-    key, values, owners, handles = survey.key, survey.values, survey.owners, survey.handles
+    key, values, handles = survey.key, survey.values, survey.handles
+    owners, made = survey.owners, survey.made
     if work.last.kind == steps.MESSAGE or work.last.kind == steps.COPY:  # the latter to this rank itself
-        carrier = adopt(arena, _carrier(driver, survey, recorded, work))
+        carrier = adopt(arena, _carrier(driver, key, values, owners, made, handles, recorded, work))
         if work.last.kind == steps.MESSAGE:
             _add_carrier(MessageStep(work.last.address), carrier, subject)
         return
     job = adopt(
-        arena, _job(driver, key, values, owners, survey.made, handles, started, recorded, work.first.address)
+        arena, _job(driver, key, values, owners, made, handles, started, recorded, work.first.address)
     )
     _keep_internal_steps(work)
     if not work.first:

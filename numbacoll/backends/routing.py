@@ -115,10 +115,7 @@ class Router:
                 raise TypeError(f"isend and irecv cannot copy arrays on {kind}; use send, recv or sendrecv")
             return None
         route = driver.route([buffer.stream] if buffer.stream else None)
-        staged = Staged(driver.channel, buffer, route.for_any_thread() if receives else route)
-        if not receives:
-            staged.download()
-        return staged
+        return Staged(driver.channel, buffer, route.for_any_thread() if receives else route, receives)
 
     def synchronize(self) -> None:
         if self.gpu:

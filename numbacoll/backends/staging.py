@@ -13,6 +13,7 @@ from ..kernels import jobs
 from ..kernels.cuda import streams
 from ..kernels.cuda.launch import Launch
 from ..kernels.cuda.streams import Route
+from ..numerics.dtypes import BYTE
 
 _TO_DEVICE, _TO_HOST = 1, 2  # cudaMemcpyKind
 
@@ -55,17 +56,18 @@ class Staged:
     The engine takes `buffer`, which describes the array to the peer as it is, on its GPU.
     """
 
-    def __init__(self, channel: Channel, buffer: Buffer, route: Route) -> None:
+    def __init__(self, channel: Channel, buffer: Buffer, route: Route, receives: bool) -> None:
+        """A send's array is copied now."""
         self._channel, self._array = channel, views.layout_of(buffer)
-        self._route, self._host = route, np.empty(buffer.size, np.uint8)
+        self._route, self._host = route, np.empty(buffer.size, BYTE)
         self.buffer = Buffer.new()
         ctypes.memmove(self.buffer.address, buffer.address, Buffer.BYTES)
         self.buffer.data, self.buffer.contiguous = self._host.ctypes.data, True
-
-    def download(self) -> None:
-        self._move(inward=False)
+        if not receives:
+            self._move(inward=False)
 
     def upload(self) -> None:
+        """Take what has been received to the array."""
         self._move(inward=True)
 
     def _move(self, inward: bool) -> None:
@@ -77,7 +79,7 @@ class Staged:
         before, flat = route.enter(), array
         try:
             if is_strided:
-                memory = gpu.empty((array.nbytes,), np.dtype(np.uint8), route.device)
+                memory = gpu.empty((array.nbytes,), BYTE, route.device)
                 flat = DeviceArray(memory, memory.data.ptr, array.shape, None, array.dtype, array.device)
             if is_strided and not inward:
                 Launch(jobs.copy(flat, array))(stream)

@@ -21,7 +21,6 @@ class Lifetime:
 
     def __init__(self, communicator: object, dispatcher: Dispatcher, close: Callable[[], None]) -> None:
         self._dispatcher, self._close = dispatcher, close
-        self._has_lost_work = False  # on a GPU, and the caller has not been told
         self._closer: threading.Thread | None = None
         dispatcher.communicator = weakref.ref(communicator)
         self._finalizer = weakref.finalize(communicator, self._on_drop, repr(communicator))
@@ -47,14 +46,17 @@ class Lifetime:
             self._dispatcher.mailroom.warn_of_losses()
             self._raise_unreported(is_quiet=is_failing)
 
+    def _has_lost_work(self) -> bool:
+        """Tell whether work on a GPU has failed, and the caller has not been told."""
+        return self._dispatcher.router.has_lost_work() and not self._dispatcher.background.failure_is_known
+
     def _raise_unreported(self, is_quiet: bool) -> None:
         """Raise what no call has. If it `is_quiet`, another exception is on its way."""
         dispatcher, failure = self._dispatcher, self._dispatcher.channel.liveness.failure
         if failure and dispatcher.router.gpu:
             at_exit.stuck_gpus.add(dispatcher.router.gpu.device)
-        self._has_lost_work = dispatcher.router.has_lost_work() and not dispatcher.background.failure_is_known
         dispatcher.background.raise_unreported()
-        if failure and self._has_lost_work:
+        if failure and self._has_lost_work():
             error = failure.error()
             error.add_note(
                 "The GPU had not finished this communicator's calls, so their results are undefined."
@@ -69,7 +71,7 @@ class Lifetime:
         except errors.Busy:
             pass  # a daemon thread is still inside a call
         except errors.Error as unreported:
-            if self._has_lost_work:
+            if self._has_lost_work():
                 return at_exit.fail(unreported)
             warnings.warn(f"a started call failed, and was never waited for: {unreported}", RuntimeWarning, 1)
         except RuntimeError as unreported:  # a function's, on the GPU

@@ -24,7 +24,7 @@ from ..transport.shm.rings import SHORT_STEP
 from . import arrivals, queue
 from .addressing import dst_of, src_of, tag_of
 from .call import IN_STEP, MAIL, OPEN, OUTSIDE, Call, Shared, method
-from .transaction import bind, execute, raise_failure
+from .transaction import bind, execute, is_foreign, raise_failure
 
 MAX_RECEIVES = 1 << 16
 _REFUSED_RECEIVE = text("a refused irecv")
@@ -70,13 +70,8 @@ def _on_own_links(call: Call, buffer: Buffer, receives: bool) -> Buffer:
 
 
 @inline
-def _is_foreign(call: Call, buffer: Buffer) -> bool:
-    return bool(buffer) and (call.shared.has_backend or buffer.device != 0)
-
-
-@inline
 def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -> Request:
-    if _is_foreign(call, buffer):
+    if is_foreign(call, buffer):
         buffer = _on_own_links(call, buffer, traits & RECEIVES != 0)
     request = Request(allocate(call.arena, Request.BYTES))
     messages.fill(request, buffer, peer, tag, traits)
@@ -93,9 +88,7 @@ def _isend(call: Call) -> None:
         _add_request(call, source, dst, tag, 0)
     elif not call.lasts:
         call.stage, call.subject = OPEN, source
-        is_over = not source or (
-            not _is_foreign(call, source) and send_at_once(call.shared, source, dst, tag)
-        )
+        is_over = not source or (not is_foreign(call, source) and send_at_once(call.shared, source, dst, tag))
         call.result = py.TRUE if is_over else py.FALSE
 
 

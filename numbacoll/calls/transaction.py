@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from ..algorithms import steps
 from ..algorithms.steps import EVERY_RANK
+from ..arrays.buffers import Buffer
 from ..backends.handover import hand_over
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, early, inline, text
@@ -67,10 +68,15 @@ def begin(call: Call, shared: Shared, mode: int, args: py.Objects) -> None:
 
 
 @inline
+def is_foreign(call: Call, buffer: Buffer) -> bool:
+    """Tell whether that array is one that another library takes."""
+    return bool(buffer) and (call.shared.has_backend or buffer.device != 0)
+
+
+@inline
 def lower_if_needed(call: Call) -> None:
     """Arrays that another library takes."""
-    is_own = call.mode == INNER or call.mode == POSTED
-    if call.subject and (call.subject.device or call.shared.has_backend) and not is_own:
+    if is_foreign(call, call.subject) and call.mode != INNER and call.mode != POSTED:
         shared, size = call.shared, call.engine.size
         hand_over(
             shared.router,

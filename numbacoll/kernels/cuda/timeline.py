@@ -6,7 +6,7 @@ from typing import Any
 
 from ...arrays import gpu
 from ...arrays.gpu import PER_THREAD
-from .streams import NOT_READY, failure_of, has_happened, new_event
+from .streams import NOT_READY, failure_of, has_happened, mark, new_event
 
 # The events before and after a call's work, what that keeps alive, its collective's number, and its label.
 Entry = tuple[tuple[int, int], object, int, Any]
@@ -30,8 +30,7 @@ class Timeline:
 
     def follow(self, stream: int) -> None:
         """Let later work wait for what that stream has now. Any thread may call it."""
-        self._record(event := new_event(), stream)
-        self._awaited.append(event)
+        self._awaited.append(mark(stream))
 
     def begin(self, stream: int) -> tuple[int, int]:
         """Mark the start of a call's work, and give its two events for `end`."""
