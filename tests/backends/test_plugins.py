@@ -46,6 +46,10 @@ def test_a_plug_in_can_serve_a_device_of_its_own(installed, monkeypatch, run_ran
         x, out = AcceleratorArray(np.full(3, comm.rank + 1.0)), AcceleratorArray(np.zeros((2, 3)))
         with pytest.raises(TypeError, match="only the back end's own allreduce"):
             comm.allreduce(x)
+        with pytest.raises(TypeError, match="cannot copy arrays on dlpack:12"):
+            comm.isend(x, dst=1 - comm.rank)
+        with pytest.raises(TypeError, match="cannot copy arrays on dlpack:12"):
+            comm.irecv(src=1 - comm.rank, out=x)
         return comm.allgather(x, out=out).memory[:, 0].tolist()
 
     assert run_ranks(work, 2, threads=True, backend="accelerator", device=0) == [[1, 2]] * 2
