@@ -15,6 +15,7 @@ from .errors import (
     RankFailedError,
     RendezvousError,
 )
+from .jit import sources as _sources  # noqa: F401
 
 if TYPE_CHECKING:
     from .calls.addressing import ANY

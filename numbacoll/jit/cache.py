@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parent.parent
+from . import sources
+
 _SOURCES = (
     *("jit", "numerics", "arrays", "kernels", "control", "transport", "algorithms"),
     *("backends", "fused", "tracing", "calls"),
@@ -35,23 +36,23 @@ def digest(key: str) -> str:
 
 @functools.cache
 def _generation() -> str:
-    sources = hashlib.sha256(sys.version.encode())
-    for folder in _SOURCES:
-        for source in sorted((_PACKAGE / folder).rglob("*.py")):
-            sources.update(source.read_bytes())
+    hashed = hashlib.sha256(sys.version.encode())
+    for module, source in sorted(sources.BY_MODULE.items()):
+        if module.removeprefix("numbacoll.").startswith(_SOURCES):
+            hashed.update(source.text)
     for library in ("numba", "llvmlite"):  # importing Numba to ask would double a warm start
         spec = importlib.util.find_spec(library)
         assert spec and spec.origin
-        sources.update(Path(spec.origin).with_name("_version.py").read_bytes())
+        hashed.update(Path(spec.origin).with_name("_version.py").read_bytes())
     settings = [
         (name, value)
         for name, value in sorted(os.environ.items())
         if name.startswith("NUMBA_") and not name.startswith(_IDLE_SETTINGS)
     ]
-    sources.update(repr(settings).encode())
+    hashed.update(repr(settings).encode())
     with contextlib.suppress(OSError):
-        sources.update(Path(".numba_config.yaml").read_bytes())
-    return sources.hexdigest()[:16]
+        hashed.update(Path(".numba_config.yaml").read_bytes())
+    return hashed.hexdigest()[:16]
 
 
 @functools.cache

@@ -9,9 +9,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numba
-from numba.core import codegen, compiler, config, typed_passes, untyped_passes
+from numba.core import codegen, compiler, config, ir, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import PassManager
+from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.core.registry import cpu_target
 
 from . import intrinsics, linker, numba_types
@@ -90,6 +90,23 @@ class _Library(codegen.JITCodeLibrary):
         self.text = str(module)
 
 
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _BoolsAsWords(FunctionPass):
+    """Turns True and False into integers, so that a variable keeps one type."""
+
+    _name = "numbacoll_bools_as_words"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for line in block.find_insts(ir.Assign):
+                if isinstance(line.value, ir.Const) and isinstance(line.value.value, bool):
+                    line.value.value = int(line.value.value)
+        return True
+
+
 class _Pipeline(compiler.CompilerBase):
     """The passes that plain functions of words and structs need."""
 
@@ -99,6 +116,7 @@ class _Pipeline(compiler.CompilerBase):
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
             untyped_passes.IRProcessing,
+            _BoolsAsWords,
             typed_passes.NopythonTypeInference,
             typed_passes.NativeLowering,
             typed_passes.NoPythonBackend,
@@ -113,9 +131,7 @@ def _translated(declaration: Declaration[..., Any]) -> tuple[str, str]:
     """Its LLVM code, and its name there."""
     original: Any = declaration.function
     names = original.__globals__ | {"min": intrinsics.least, "max": intrinsics.greatest}
-    # A bool is a word too, so that a variable keeps one type.
-    constants = tuple(int(c) if isinstance(c, bool) else c for c in original.__code__.co_consts)
-    function = types.FunctionType(original.__code__.replace(co_consts=constants), names, original.__name__)
+    function = types.FunctionType(original.__code__, names, original.__name__)
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"
