@@ -18,6 +18,7 @@ from ..kernels.cpu.reductions import (
     Reduction,
     kernel_of,
 )
+from ..numerics.formulas import RAISED
 from .engine import FOLD_BYTES, MAX_DEPTH, Engine, Value, Values
 from .steps import Step
 
@@ -38,7 +39,7 @@ class ReduceStep(Step):
 
 @callback
 def _raised(reduction: Reduction) -> NoReturn:
-    raise RuntimeError(f"the reducer {reduction.op.given.value} raised an exception")
+    raise RuntimeError(f"the reducer {reduction.op.given.value} {RAISED}")
 
 
 @inline
@@ -95,7 +96,8 @@ def fold(
         divisor[0] = whole
     else:
         _Singles(divisor.address)[0] = whole
-    frame[3].pointer, frame[0].step, last = divisor.address, echo - result, wide | (ECHOES if echo else 0)
+    frame[3].pointer = reduction.op.captured if reduction.op.captured else divisor.address
+    frame[0].step, last = echo - result, wide | (ECHOES if echo else 0)
     if count == 2:  # with no partial result to keep in the cache
         left, right = engine.values[0], engine.values[1]
         frame[0].pointer, frame[1].pointer, frame[2].pointer = result, left.start, right.start

@@ -162,6 +162,17 @@ def join(arena: Arena, parts: Buffers, count: int) -> Buffer:
 
 
 @inline
+def count_parts(buffer: Buffer) -> int:
+    """Count the parts of a buffer that may be null, or may not be a joined one."""
+    return max(buffer.part_count, 1) if buffer else 0
+
+
+@inline
+def part_of(buffer: Buffer, index: int) -> Buffer:
+    return buffer.parts[index] if buffer.part_count else buffer
+
+
+@inline
 def signature_of(buffer: Buffer, first_axis: int = 0) -> int:
     """A hash of what ranks must agree on about an array."""
     signature = mix(buffer.element.signature, buffer.device << 8 | buffer.ndim)

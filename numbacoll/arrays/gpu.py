@@ -103,3 +103,9 @@ def empty(shape: tuple[int, ...], dtype: DType, index: int) -> Any:
         return cupy().empty(shape, dtype)
     finally:
         restore(before)
+
+
+def upload(array: np.ndarray, index: int) -> Any:
+    """Copy an array's bytes, in C order, to a GPU on CuPy's current stream."""
+    with selected(index):
+        return cupy().asarray(np.frombuffer(array.tobytes(), np.uint8))

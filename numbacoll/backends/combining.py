@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import layout
-from ..arrays.device import CUDA
+from ..arrays import gpu, layout
+from ..arrays.device import CUDA, DeviceArray
 from ..arrays.intake import Array
 from ..kernels.cuda.packing import padded
 from ..kernels.cuda.plans import VECTOR_BYTES
@@ -71,9 +71,10 @@ def _merged(spans: Sequence[Span]) -> list[Span]:
 class Combiner:
     """It plans one reduction of contiguous arrays into `actions`, which use the scratch memory in turn."""
 
-    def __init__(self, make: Actions, world: World, op: ops.Op, dtype: DType) -> None:
+    def __init__(self, make: Actions, world: World, op: ops.BoundOp, dtype: DType) -> None:
         self._make, self._op, self._dtype, self._wide = make, op, dtype, dtypes.widened(dtype)
         self._rank, self._size = world.rank, world.size
+        make.plan.kept.append(op)
         subtrees = combining_tree.cover(world.host_of, (0, world.size))
         self._subtrees = subtrees if len(subtrees) > 1 else [(r, r + 1) for r in range(world.size)]
         # So that a piece from every rank makes a chunk, in whole vectors.
@@ -226,10 +227,10 @@ class Combiner:
         def launch(nested: Any, out: Array, divides: bool = False, scales: Scales = ()) -> Array:
             inputs, (operands, numbers) = _leaves_of(nested), self._scale_operands(out, scales)
             kinds = [x.dtype for x in inputs], out.dtype, divides, [x.dtype for x in operands[1:]]
-            formula = ops.fold(self._op, _numbered(nested, itertools.count()), *kinds)
+            formula = ops.fold(self._op, self._dtype, _numbered(nested, itertools.count()), *kinds)
             inputs += [ops.divisor_dtype(self._dtype).type(tree[1])] * divides
             numbers = [(1 + len(inputs) + k, slot) for k, slot in numbers]
-            self.actions += self._make.kernel(Job(formula, out, [*inputs, *operands]), numbers)
+            self.actions += self._make.kernel(Job(formula, out, [*inputs, *operands, *self._captured(out)]), numbers)
             return out
 
         def nest(node: Subtree) -> Any:
@@ -242,6 +243,20 @@ class Combiner:
             return tuple(halves)
 
         launch(nest(tree), result, is_last and self._op == "avg", scales)
+
+    def _captured(self, out: Array) -> list[np.generic]:
+        """Give the last input of a reducer's kernels, if it has one."""
+        if isinstance(self._op, str):
+            return []
+        if not isinstance(out, DeviceArray):
+            return self._op.captured()
+
+        def copy(array: np.ndarray) -> tuple[Any, int]:
+            twin = gpu.upload(array, out.device[1])
+            gpu.cuda().get_current_stream(out.device[1]).synchronize()  # later calls may be on any stream
+            return twin, twin.data.ptr
+
+        return self._op.captured(out.device, copy)
 
     def _scale_operands(self, x: Array, scales: Scales) -> tuple[list[Operand], list[tuple[int, Slot]]]:
         """Give x, a and b as a kernel takes them, and the places among those of each call's own numbers."""

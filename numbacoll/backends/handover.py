@@ -88,6 +88,8 @@ def _note_step(survey: _Survey, step: Step, size: int) -> None:
     if step.kind == steps.REDUCE or step.kind == steps.REDUCE_SCATTER or step.kind == steps.SCAN:
         reduce = ReduceStep(step.address)
         survey.key = mix(mix(mix(survey.key, reduce.reduction.address), reduce.rows), reduce.ranks)
+        if reduce.reduction.op.captured:  # its arrays may have copies on the GPU
+            py.append(survey.owners, reduce.reduction.op.given)
         if reduce.update:
             _note(survey, reduce.a)
             _note(survey, reduce.b)

@@ -35,6 +35,7 @@ class Plan:
         self.actions: list[Action] = []
         self.temporaries: list[int] = []  # their sizes; their pointers follow that of the scratch memory
         self.scratch_bytes = 0
+        self.kept: list[object] = []  # what its key or its actions have only the address of
         self.values: Values = []
         self.label: object = None  # what it is called on a GPU's timeline
         self.library: object = None  # that it has last run with

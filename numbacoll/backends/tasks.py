@@ -12,14 +12,14 @@ from ..algorithms.uneven import Blocks, Exchange
 from ..arrays import views
 from ..arrays.buffers import Buffer
 from ..arrays.intake import Array
-from ..numerics.ops import Op
+from ..numerics.ops import BoundOp
 from .plans import Slot
 
 
 class Reduce(NamedTuple):
     source: Array
     target: Array | None  # None on a rank that gets no result
-    op: Op
+    op: BoundOp
     root: int | None  # None for every rank
     parts: Sequence[int] | None  # for reduce_scatter: each rank's count of elements
     scales: tuple[Array | Slot, Array | Slot] | None  # a and b, for `target = a*target + b*result`

@@ -186,5 +186,5 @@ def take_root(call: Call, root: PyObject) -> None:
 
 @inline
 def take_op(call: Call, op: PyObject) -> None:
-    call.op = op_of(op)
+    call.op = op_of(call.arena, op)
     sign(call, call.op.signature)

@@ -9,7 +9,7 @@ from ..algorithms import moves, reductions, steps
 from ..algorithms.steps import EVERY_RANK, add_step
 from ..arrays import views
 from ..arrays.arena import allocate
-from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, join
+from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, count_parts, join, part_of
 from ..arrays.describe import describe, writeable
 from ..arrays.overlap import overlap
 from ..jit import cpython as py
@@ -58,17 +58,12 @@ def _take_joined(call: Call, given: PyObject, label: PyObject) -> Buffer:
     return join(call.arena, parts, py.tuple_size(given))
 
 
-@inline
-def _part(buffer: Buffer, index: int) -> Buffer:
-    return buffer.parts[index] if buffer.part_count else buffer
-
-
 @compiled
 def _protected(call: Call, source: Buffer, target: Buffer) -> Buffer:
     """`protected`, for two that may be joined."""
-    for i in range(max(source.part_count, 1)):
-        for j in range(max(target.part_count, 1)):
-            if overlap(_part(source, i), _part(target, j)):
+    for i in range(count_parts(source)):
+        for j in range(count_parts(target)):
+            if overlap(part_of(source, i), part_of(target, j)):
                 if not source.part_count:
                     return private_copy(call, source)
                 source.parts[i] = private_copy(call, source.parts[i])
@@ -175,13 +170,13 @@ def _reduce_to_each(call: Call) -> None:
     """A reduce-scatter of a tuple whose sizes differ."""
     take_op(call, call.args[2])
     target, sources = take(call, call.args[0], OUTPUT), _take_joined(call, call.args[1], INPUT)
-    own = _part(sources, call.engine.rank)
+    own = part_of(sources, call.engine.rank)
     _require(call, own, target, own.size == target.size)
     call.subject = _protected(call, sources, target)
     for rank in range(call.engine.size):
-        _sign_size(call, _part(call.subject, rank))
+        _sign_size(call, part_of(call.subject, rank))
         call.root = rank
-        add_reduce(call, _part(call.subject, rank), target if receives(call) else NO_BUFFER)
+        add_reduce(call, part_of(call.subject, rank), target if receives(call) else NO_BUFFER)
     call.root = EVERY_RANK
 
 

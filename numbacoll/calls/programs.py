@@ -28,9 +28,11 @@ from ..jit.structs import PyObject
 from ..kernels.cuda import alarms, streams
 from ..kernels.cuda.graphs import Graph
 from ..kernels.cuda.streams import Route
-from ..numerics.ops import signature
+from ..numerics.ops import BoundReducer, signature
+from ..numerics.user_functions import UserFunction
 from . import composite, pairing, scheduling
 from .background import Handle
+from .call import Call
 from .dispatcher import Dispatcher, Turn
 
 T = TypeVar("T")
@@ -70,6 +72,20 @@ def _owners_of_streams(buffers: Sequence[Buffer]) -> dict[int, list[Any]]:
     return {device: list(arrays.values()) for device, arrays in found.items()}
 
 
+def _watcher(function: UserFunction[Any], with_contents: bool) -> Callable[[], None]:
+    """Give what raises once the function captures other values than it does now."""
+    then = function.state(with_contents)
+
+    def check() -> None:
+        if function.state(with_contents) != then:
+            raise ValueError(
+                f"what {function.function.__name__} captures has changed since the program was recorded; "
+                "record it again, or pass the value that changes as an array operand"
+            )
+
+    return check
+
+
 class Program:
     """What `record()` gives. It can be run once its `with` block has ended."""
 
@@ -85,14 +101,18 @@ class Program:
         self._on_gpus: dict[int, list[Any]] = {}  # by device: an array of each owner of a stream
         self._is_graph = False  # all of its work is on one GPU, on every rank
         self._graph: Graph | None = None
-        self._check_tensors: Callable[[], None] | None = None
+        self._functions: set[UserFunction[Any]] = set()
+        self._checks: list[Callable[[], None]] = []  # that what it was recorded with still holds
 
     def _assemble(self, turn: Turn | None) -> None:
         buffers = [
             buffer for call in self._calls for buffer in (*call.reads, *call.writes) if not buffer.is_scalar
         ]
         self._on_gpus = _owners_of_streams(buffers)
-        self._check_tensors = anchors.checker(buffers)
+        ops = [call.work.op.given.value for call in self._calls if isinstance(call.work, Call) and call.work.op]
+        self._functions |= {op.reducer for op in ops if isinstance(op, BoundReducer)}
+        watchers = [_watcher(function, bool(self._on_gpus)) for function in self._functions]
+        self._checks = [*filter(None, [anchors.checker(buffers)]), *watchers]
         devices = set(map(views.device_of, buffers))
         self._is_graph, text = len(devices) == len(self._on_gpus) == 1, "program"
         if turn is None:
@@ -197,8 +217,8 @@ class Program:
             raise errors.Error("the program's recording has not ended, or it failed")
         if RECORDERS and recording.current():
             raise TypeError("a program's run cannot be recorded")
-        if self._check_tensors:
-            self._or_refuse(self._check_tensors)
+        for check in self._checks:
+            self._or_refuse(check)
         return self._arguments
 
     def run(self) -> None:
@@ -245,7 +265,7 @@ def recorded(dispatcher: Dispatcher | None) -> Iterator[Program]:
         raise TypeError("record() cannot be recorded; this thread is recording already")
     program = Program(dispatcher)
     try:
-        RECORDERS[threading.get_ident()] = Recorder(dispatcher, program._calls)
+        RECORDERS[threading.get_ident()] = Recorder(dispatcher, program._calls, program._functions)
         yield program
         RECORDERS.pop(threading.get_ident(), None)
     except BaseException as error:  # a `finally` could itself be cut short by a signal's exception

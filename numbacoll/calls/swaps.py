@@ -100,7 +100,7 @@ def _add_weighing(call: Call, swap: _Swap) -> None:
         sent, expected = _weight(me, rank, swap.sends[rank]), _weight(rank, me, swap.receives[rank])
         Words(swap.balance.data)[0] += sent - expected
     sign(call, call.subject.element.signature)
-    call.op = op_of(_SUM)
+    call.op = op_of(call.arena, _SUM)
     add_reduce(call, swap.balance, swap.balance).root = EVERY_RANK
     call.op, call.resume = Op(0), address_of(_move_if_balanced)
 

@@ -9,7 +9,7 @@ from ..algorithms.engine import Engine
 from ..algorithms.steps import Step, Work, add_step
 from ..arrays import views
 from ..arrays.arena import adopt, allocate
-from ..arrays.buffers import NO_BUFFER, Buffers
+from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, part_of
 from ..arrays.device import CUDA
 from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline
@@ -103,7 +103,7 @@ def function_of(step: Step) -> Callable[[], None]:
 
 
 @compiled
-def add_launch(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: int) -> None:
+def add_launch(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: int, tables: Buffer) -> None:
     arena, key = work.arena, _layout_key(sweep, operands, count)
     number = py.new_int(key)
     entry = py.dict_item(plan.launches, number)
@@ -132,3 +132,5 @@ def add_launch(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: i
     step.argument, step.submit, step.handles = parameters.address, template.submit, py.NONE
     for k in range(count):
         step.handles = streams.note(arena, step.handles, operands[0], operands[k])
+    if tables:  # they were copied on CuPy's stream, and go back to its pool
+        step.handles = streams.note(arena, step.handles, operands[0], part_of(tables, 0))

@@ -6,25 +6,26 @@ from typing import Any
 
 from ..algorithms import steps
 from ..algorithms.steps import Work
-from ..arrays import kinds, scales
+from ..arrays import gpu, kinds, scales, views
 from ..arrays.arena import STACK_WORDS, Arena, adopt, allocate, begin_with, keep, release
-from ..arrays.buffers import NO_BUFFER, Buffer, Buffers
+from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, count_parts, join, lay_out, part_of, raw_bytes
 from ..arrays.describe import NDARRAY, OUT, describe
 from ..arrays.numbers import constant_of
 from ..arrays.overlap import coincide, overlap
 from ..arrays.results import scalar_in, twin
 from ..jit import cpython as py
-from ..jit.functions import callback, compiled, constant, inline
+from ..jit.functions import callback, compiled, constant, inline, text
 from ..jit.intrinsics import address_of, copy_bytes, fails, mix, on_stack, unwind
 from ..jit.structs import Array, Float32, PyObject, Words
 from ..kernels import sweeps
 from ..kernels.cpu.frames import MAX_OPERANDS
 from ..numerics import formulas
-from ..numerics.dtypes import SHORT, DType
+from ..numerics.dtypes import DType
 from . import on_cpu, on_gpu, outputs, recording
 from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, Conversion, Input, Plan, Typed, plan_of
 
 _KEEP_GIL = 16 << 10  # bytes of output; below this, letting go of the GIL costs more than the work
+_CAPTURED = text("a captured array")
 _Singles, _Doubles = Array[Float32], Array[float]
 _OPERATION, _LABELS, _PLANS = range(3)  # the door's owner is a tuple of these
 
@@ -37,7 +38,7 @@ class Operation:
 
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
-        """`run(out, *operands)`, with one operand for each label."""
+        """`run(out, *operands, *captured)`, with one operand for each label; see `UserFunction.now`."""
         return _call.builtin((self, self.labels, self.plans))
 
 
@@ -58,8 +59,12 @@ def _class_of(scalar: PyObject) -> int:
     if kind == py.FLOAT or not py.is_subtype(kind, py.INT):
         return kind.address
     overflow = on_stack(py.Int32s, 1)
-    value = py.as_checked_word(scalar, overflow)
-    return mix(kind.address, 2 * overflow[0] if overflow[0] else -SHORT <= value < SHORT)
+    py.as_checked_word(scalar, overflow)
+    if overflow[0] > 0:
+        py.as_unsigned(scalar)
+        overflow[0] += bool(py.exception_is_set())
+        py.clear_exception()
+    return mix(kind.address, overflow[0])
 
 
 @inline
@@ -116,9 +121,46 @@ def _private_copy(work: Work, source: Buffer) -> Buffer:
     return target
 
 
+@callback
+def _uploaded(array: Any, index: int) -> Any:
+    return gpu.upload(array, index)
+
+
 @compiled
-def _bind(work: Work, owner: PyObject, args: py.Objects, count: int, operands: Buffers) -> None:
-    arena = work.arena
+def _take_tables(work: Work, out: Buffer, arrays: py.Objects, count: int) -> Buffer:
+    """Describe the arrays that a function has captured, as they are where `out` is. Null if there are none."""
+    if not count:
+        return NO_BUFFER
+    arena, tables = work.arena, Buffers(allocate(work.arena, 8 * count))
+    for i in range(count):
+        table = tables[i] = describe(arena, arrays[i], _CAPTURED, only_moves=True)
+        if out.device:
+            twin = describe(arena, adopt(arena, _uploaded(arrays[i], out.device_index)), _CAPTURED)
+            twin.element, tables[i] = table.element, twin
+            lay_out(arena, twin, table.ndim, table.shape, Words(0), 1)
+        elif overlap(table, out):  # as if it were copied first
+            tables[i] = _private_copy(work, table)
+    return join(arena, tables, count)
+
+
+@inline
+def _captured_words(arena: Arena, plan: Plan, numbers: PyObject, tables: Buffer) -> Buffer:
+    buffer = raw_bytes(arena, allocate(arena, plan.captured.size), plan.captured.size)
+    buffer.element, buffer.is_scalar, end = plan.captured, True, buffer.data + py.bytes_size(numbers)
+    copy_bytes(buffer.data, py.bytes_start(numbers), end - buffer.data)
+    for i in range(count_parts(tables)):
+        table = part_of(tables, i)
+        Words(end)[0] = table.data
+        copy_bytes(end + 8, table.shape.address, 8 * table.ndim)
+        copy_bytes(end + 8 + 8 * table.ndim, table.strides.address, 8 * table.ndim)
+        end += 8 + 16 * table.ndim
+    return buffer
+
+
+@compiled
+def _bind(work: Work, owner: PyObject, args: py.Objects, given: int, operands: Buffers) -> Buffer:
+    """Give the captured arrays as a joined buffer, or null."""
+    arena, count, tables = work.arena, 1 + py.tuple_size(py.tuple_item(owner, _LABELS)), NO_BUFFER
     plan = _take_inputs(arena, owner, args, count, operands)
     label = py.tuple_item(py.tuple_item(owner, _LABELS), 0) if args[0] == args[1] else OUT
     out = operands[0] = outputs.output_for(arena, plan, args[0], operands, count, label)
@@ -128,11 +170,16 @@ def _bind(work: Work, owner: PyObject, args: py.Objects, count: int, operands: B
             in_place = True
         elif overlap(operands[k], out):  # as if the input were copied first
             operands[k] = _private_copy(work, operands[k])
+    if plan.captured:
+        tables = _take_tables(work, out, py.Objects(args.address + 8 * (count + 1)), given - count - 1)
+        operands[count] = _captured_words(arena, plan, args[count], tables)
+        count += 1
     sweep = sweeps.arrange(arena, operands, count, plan.indexed)
     if out.device:
-        on_gpu.add_launch(work, plan, sweep, operands, count)
+        on_gpu.add_launch(work, plan, sweep, operands, count, tables)
     else:
         on_cpu.add_sweep(work, plan, sweep, operands, count, args[0] != py.NONE and not in_place)
+    return tables
 
 
 @compiled
@@ -149,8 +196,9 @@ def _bind_and_run(work: Work, owner: PyObject, args: py.Objects, count: int, res
 
 
 @callback
-def _record(work: Work, operands: Buffers, count: int) -> None:
-    recording.add(work, [operand for operand in operands.first(count)[1:] if not operand.is_scalar])
+def _record(work: Work, operands: Buffers, labels: Any, tables: Buffer) -> None:
+    inputs = [operand for operand in operands.first(1 + len(labels))[1:] if not operand.is_scalar]
+    recording.add(work, inputs + views.parts_of(tables))
 
 
 @compiled
@@ -160,9 +208,9 @@ def _bind_and_record(work: Work, owner: PyObject, args: py.Objects, count: int, 
         keep(work.arena, args[k])
     keep(work.arena, owner)
     lasting, operands = Work(allocate(work.arena, Work.BYTES)), on_stack(Buffers, MAX_OPERANDS)
-    _bind(work, owner, args, count, operands)
+    tables = _bind(work, owner, args, count, operands)
     copy_bytes(lasting.address, work.address, Work.BYTES)
-    _record(lasting, operands, count)
+    _record(lasting, operands, py.tuple_item(owner, _LABELS), tables)
     result[0] = operands[0].given
 
 

@@ -1,7 +1,7 @@
 """Which threads are recording a program, and what a recorded call is."""
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..algorithms import steps
 from ..algorithms.folding import ReduceStep
@@ -10,6 +10,7 @@ from ..arrays import views
 from ..arrays.buffers import Buffer
 from ..jit import cpython as py
 from ..jit.functions import callback, constant, inline
+from ..numerics.user_functions import UserFunction
 
 
 class Recorded(NamedTuple):
@@ -22,6 +23,7 @@ class Recorded(NamedTuple):
 class Recorder(NamedTuple):
     owner: object  # whose collectives it takes; None for `record()` without a communicator
     calls: list[Recorded]
+    functions: set[UserFunction[Any]]  # the elementwise ones among them
 
 
 # By thread. It is almost always empty, which is all that a call looks at.

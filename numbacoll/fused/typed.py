@@ -9,7 +9,7 @@ from ..arrays.buffers import Element, element_of
 from ..arrays.intake import NUMBERS
 from ..jit.structs import Array, Inline, PyObject, Struct
 from ..numerics import dtypes
-from ..numerics.dtypes import SHORT, DType
+from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
 
 # How an operand becomes a buffer. Compiled code converts the common numbers itself.
@@ -29,6 +29,7 @@ class Typed(NamedTuple):
     result: DType
     formula: Callable[[DType], Formula]  # given the output's dtype
     indexed: bool = False  # the formula also takes the element's index
+    captured: DType | None = None  # or one more input of this dtype: the words that its function captures
 
 
 def strong(x: Any, label: str) -> Input:
@@ -59,6 +60,7 @@ class Plan(Struct):
     shaping: int
     result: Element
     indexed: bool
+    captured: Element
     kernels: PyObject  # a table, by the output's dtype and the operands' modes
     launches: PyObject  # and one for a GPU, by layout
 
@@ -70,7 +72,7 @@ def _way(given: Input, sample: Any) -> int:
     if isinstance(sample, np.integer):
         bits = 8 * sample.itemsize + (sample.dtype.kind == "u")
     elif isinstance(sample, int):
-        bits = 16 if -SHORT <= sample < SHORT else 64 if -(2**63) <= sample < 2**63 else 128
+        bits = 64 if -(2**63) <= sample < 2**63 else 128
     else:
         is_float = isinstance(sample, float | np.float32 | np.float16)
         return AS_FLOAT if is_float and given.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) else BY_CONVERTER
@@ -90,6 +92,7 @@ def plan_of(typed: Typed, samples: list[Any]) -> tuple[Plan, object]:
     plan.typed, plan.kernels, plan.launches = (PyObject(id(thing)) for thing in (typed, kernels, launches))
     plan.conversions, plan.shaping, plan.indexed = conversions, typed.shaping, typed.indexed
     plan.result = element_of(typed.result)
+    plan.captured = Element(0) if typed.captured is None else element_of(typed.captured)
     return plan, (typed, conversions, kernels, launches)
 
 

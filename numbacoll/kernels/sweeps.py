@@ -135,5 +135,5 @@ def arrange_arrays(arena: Arena, arrays: PyObject, indexed: bool) -> Sweep:
     """`arrange` for a tuple."""
     operands = on_stack(Buffers, MAX_OPERANDS)
     for k in range(py.tuple_size(arrays)):
-        operands[k] = describe(arena, py.tuple_item(arrays, k), X)
+        operands[k] = describe(arena, py.tuple_item(arrays, k), X, only_moves=True)
     return arrange(arena, operands, py.tuple_size(arrays), indexed)

@@ -1,132 +1,256 @@
-"""What a user's function captures: a copy in which that is frozen, and a fingerprint of it for the check."""
+"""What a user's function captures: globals, enclosed names, defaults, and attributes of the user's modules.
+
+Numbers and arrays reach a kernel as words at each call. Anything else is compiled in, and watched.
+"""
 
 import copy
-import enum
-import hashlib
+import dis
+import functools
+import inspect
+import struct
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "numba", "ml_dtypes", "numbacoll"}
-_SIMPLE = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, enum.Enum)
+from . import dtypes
+from .dtypes import DType
 
-_COPY = " (frozen)"  # cloudpickle sends a module by name if there is one of that name
+SIGNATURE = "numbacoll_signature"  # the attribute that marks a copy for the pass in `rewriting`
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "numba", "ml_dtypes", "numbacoll"}
+_MISSING = object()
+_FORMATS = {"i": "q", "u": "Q", "f": "d"}
 
 Function = types.FunctionType
 Module = types.ModuleType
-Replace = Callable[[Any], Any]
+Read = Callable[[], Any]
 
 
-def names_in(code: types.CodeType) -> Iterator[str]:
-    """Of the globals and attributes that it uses."""
-    yield from code.co_names
+def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from names_in(constant)
+            yield from _codes_in(constant)
 
 
-def _is_bound(cell: types.CellType) -> bool:
-    return cell != types.CellType()
+def names_in(code: types.CodeType) -> list[str]:
+    """Give the names of the globals and attributes that it uses."""
+    return sorted({name for inner in _codes_in(code) for name in inner.co_names})
 
 
-def blank_copy(function: Function) -> Function:
-    """It captures nothing yet, so that what it will capture may refer to it."""
-    cells = tuple(types.CellType() for _ in function.__closure__ or ())
-    names = {"__builtins__": function.__builtins__, "__name__": function.__module__}
-    return Function(function.__code__, names, function.__name__, None, cells)
+@functools.lru_cache(256)
+def globals_in(code: types.CodeType) -> list[str]:
+    instructions = (line for inner in _codes_in(code) for line in dis.get_instructions(inner))
+    return sorted({line.argval for line in instructions if line.opname == "LOAD_GLOBAL"})
 
 
-def fill(target: Function, source: Function, replace: Replace) -> Function:
-    """Give a blank copy `replace(value)` for each value that the source captures."""
-    for name in set(names_in(source.__code__)) & source.__globals__.keys():
-        target.__globals__[name] = replace(source.__globals__[name])
-    for new, old in zip(target.__closure__ or (), source.__closure__ or ()):
-        if _is_bound(old):
-            new.cell_contents = replace(old.cell_contents)
-    target.__defaults__ = source.__defaults__ and tuple(map(replace, source.__defaults__))
-    target.__kwdefaults__ = {name: replace(value) for name, value in (source.__kwdefaults__ or {}).items()}
-    return target
-
-
-def map_tuple(replace: Replace, items: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A named tuple stays one."""
-    return getattr(items, "_make", tuple)(map(replace, items))
-
-
-def _is_of_a_library(module: str | None) -> bool:
+def is_of_a_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
-def is_users_module(value: Any) -> bool:
-    return isinstance(value, types.ModuleType) and not _is_of_a_library(value.__name__)
+def is_library(value: Any) -> bool:
+    return isinstance(value, Module) and is_of_a_library(value.__name__)
 
 
-def map_module(replace: Replace, module: Module, user: Function, copies: dict[int, Module]) -> Module:
-    """A copy with only what that function may use of it. Modules may refer to each other."""
-    if id(module) not in copies:
-        new = copies[id(module)] = Module(f"{module.__name__.removesuffix(_COPY)}{_COPY}")
-        names = [name for name in names_in(user.__code__) if hasattr(module, name)]
-        vars(new).update({name: replace(getattr(module, name)) for name in names})
-    return copies[id(module)]
+class _Captured:
+    """Stands for a value whose words begin at `start`. Numba must not prune a branch by it."""
+
+    start: int
+
+    def __bool__(self, *other: object) -> NoReturn:
+        raise TypeError("a captured value is not known while compiling")
+
+    __eq__ = __ne__ = __bool__
+    __hash__ = object.__hash__
+
+
+class CapturedNumber(_Captured):
+    def __init__(self, dtype: DType, is_weak: bool, start: int) -> None:
+        self.dtype, self.is_weak, self.start = dtype, is_weak, start
+
+
+class CapturedArray(_Captured):
+    """Its words are its address, its shape and its strides."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.dtype, self.ndim = copy.deepcopy(array.dtype), array.ndim
+        self.is_contiguous, self.is_aligned = array.flags.c_contiguous, array.flags.aligned
+
+    def fits(self, array: Any) -> bool:
+        return (
+            _is_array(array)
+            and array.dtype == self.dtype
+            and array.ndim == self.ndim
+            and (flags := array.flags).c_contiguous == self.is_contiguous
+            and flags.aligned == self.is_aligned
+        )
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and type(value).__name__ != "MaskedArray"
+
+
+def _cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+class Wrapper:
+    """A user's function with one of our decorators."""
+
+    function: Function
+
+
+class _Copier:
+    """Copies a function, and the decorated ones that it calls, with `_replaced` captured values."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Hashable, Any] = {}
+
+    def _replaced(self, value: Any, read: Read | None) -> Any:
+        """`read` gives the present value, unless it lies in a tuple."""
+        raise NotImplementedError
+
+    def _note(self, value: Any, read: Read | None) -> None:
+        """Take note of something that is copied part by part."""
+
+    def _read(self, read: Read, user: Function) -> Any:
+        return self._copy(read(), user, read)
+
+    def _copy(self, value: Any, user: Function, read: Read | None = None) -> Any:
+        is_module = isinstance(value, Module) and not is_library(value)
+        if not (is_module or isinstance(value, tuple | Wrapper)):
+            return self._replaced(value, read)
+        self._note(value, read)
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(self._copy(item, user) for item in value)
+        return self._module(value, user) if is_module else self.function(value.function)
+
+    def _module(self, module: Module, user: Function) -> Module:
+        """Copy only what that function may use of it. Modules may refer to each other."""
+        if (module, user) not in self._copies:
+            new = self._copies[module, user] = Module(module.__name__)
+            for name in filter(functools.partial(hasattr, module), names_in(user.__code__)):
+                setattr(new, name, self._read(functools.partial(getattr, module, name, _MISSING), user))
+        return self._copies[module, user]
+
+    def function(self, source: Function, operands: int = 0) -> Function:
+        """The defaults of that many parameters are left out."""
+        if source in self._copies:
+            return self._copies[source]
+        code, cells = source.__code__, tuple(types.CellType() for _ in source.__closure__ or ())
+        names = {"__builtins__": source.__builtins__, "__name__": source.__module__}
+        new = self._copies[source] = Function(code, names, source.__name__, None, cells)
+        self._note(code, functools.partial(getattr, source, "__code__"))
+        for name in globals_in(code):
+            value = self._read(functools.partial(source.__globals__.get, name, _MISSING), source)
+            names |= {} if value is _MISSING else {name: value}
+        for cell, old in zip(cells, source.__closure__ or ()):
+            if (value := self._read(functools.partial(_cell_contents, old), source)) is not _MISSING:
+                cell.cell_contents = value
+        parameters = list(inspect.signature(source, follow_wrapped=False).parameters.values())[operands:]
+        defaults = [p for p in parameters if p.default is not p.empty]
+        if defaults:
+            self._note(source.__defaults__, functools.partial(getattr, source, "__defaults__"))
+        new.__defaults__ = tuple(self._copy(p.default, source) for p in defaults if p.kind != p.KEYWORD_ONLY)
+        new.__kwdefaults__ = {
+            p.name: self._read(functools.partial((source.__kwdefaults__ or {}).get, p.name), source)
+            for p in defaults
+            if p.kind == p.KEYWORD_ONLY
+        }
+        return new
+
+
+class _Freezer(_Copier):
+    def _replaced(self, value: Any, read: Read | None) -> Any:
+        return copy.copy(value) if isinstance(value, np.ndarray | list | dict | set) else value
 
 
 def freeze(function: Function) -> Function:
-    """A copy that later changes to names, arrays, containers and the user's own modules do not reach."""
-    modules: dict[int, Module] = {}
-
-    def frozen(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return map_tuple(frozen, value)
-        if is_users_module(value):
-            return map_module(frozen, value, function, modules)
-        return copy.copy(value) if isinstance(value, np.ndarray | list | dict | set) else value
-
-    return fill(blank_copy(function), function, frozen)
+    """Give a copy that later changes to names, arrays, containers and the user's modules do not reach."""
+    return _Freezer().function(function)
 
 
-class _Fingerprint:
-    """Of an object that is not data it takes only the type, and the attributes that the code names."""
+class Survey(_Copier):
+    """What a function captures now, and how to read that again quickly.
 
-    def __init__(self, unwrap: Replace) -> None:
-        self._unwrap, self._open = unwrap, set[int]()
+    Its `copy` has stand-ins for the numbers and arrays. Surveys with the same `key` can share their code.
+    """
 
-    def of(self, value: Any, names: frozenset[str]) -> Any:
-        value = self._unwrap(value)
-        if isinstance(value, _SIMPLE):
-            return repr(value)
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
-        if id(value) in self._open:
-            return "itself"
-        self._open.add(id(value))
-        parts = self._parts(value, names)
-        self._open.remove(id(value))
-        return parts
+    def __init__(self, function: Function, operands: int) -> None:
+        super().__init__()
+        self._key: list[Hashable] = []
+        self._fixed: list[tuple[Read, Any]] = []
+        self._numbers: list[tuple[Read, type]] = []
+        self._arrays: list[tuple[Read, CapturedArray]] = []
+        self._format = ""
+        self.others: list[Any] = []  # the things that are compiled in
+        self.copy = self.function(function, operands)
+        self.functions = [new for new in self._copies.values() if isinstance(new, Function)]
+        self.word_count = len(self._numbers)
+        for _, array in self._arrays:
+            array.start, self.word_count = self.word_count, self.word_count + 1 + 2 * array.ndim
+        self.key, self._pack = tuple(self._key), struct.Struct(self._format).pack
 
-    def _parts(self, value: Any, names: frozenset[str]) -> Any:
-        if isinstance(value, tuple | list):
-            return [self.of(item, names) for item in value]
-        if isinstance(value, set | frozenset | dict):
-            items = value.items() if isinstance(value, dict) else value
-            return sorted(repr(self.of(item, names)) for item in items)
-        if isinstance(value, types.CodeType):
-            return value.co_code, value.co_names, self.of(value.co_consts, names)
-        if isinstance(value, Function) and not _is_of_a_library(value.__module__):
-            names = frozenset(names_in(value.__code__))
-            cells = [cell.cell_contents for cell in value.__closure__ or () if _is_bound(cell)]
-            used = {name: value.__globals__.get(name) for name in names}
-            return self.of(
-                (value.__code__, used, cells, value.__defaults__, value.__kwdefaults__ or None), names
-            )
-        if isinstance(value, types.ModuleType) and _is_of_a_library(value.__name__):
-            return value.__name__
-        attributes = {name: item for name, item in getattr(value, "__dict__", {}).items() if name in names}
-        return getattr(value, "__name__", type(value).__name__), self.of(attributes, names)
+    def _note(self, value: Any, read: Read | None) -> None:
+        self._fixed += [(read, value)] if read else []
+        self._key.append((type(value), len(value)) if isinstance(value, tuple) else id(value))
+        self.others += [] if isinstance(value, tuple | types.CodeType) or value is _MISSING else [value]
+        self._copies[id(value)] = None, value  # so that its address stays its own
+
+    def _replaced(self, value: Any, read: Read | None) -> Any:
+        if _is_array(value):
+            self._arrays.append((read or (lambda: value), array := CapturedArray(value)))
+            self._key.append(tuple(vars(array).values()))
+            return array
+        is_number = dtypes.is_number(value)
+        if is_number and read and (dtype := np.asarray(value).dtype).kind not in "bO":
+            return self._number(value, read, dtype)
+        self._note(value, read)
+        if is_number or isinstance(value, str | bytes):
+            self._key[-1] = type(value), repr(value)
+        return value
+
+    def _number(self, value: Any, read: Read, dtype: DType) -> CapturedNumber:
+        number = CapturedNumber(dtype, not isinstance(value, np.generic), len(self._numbers))
+        self._key.append((type(value), dtype))
+        if dtype.kind == "c":
+            self._fixed.append((lambda: type(read()), type(value)))
+            self._numbers += [(lambda: float(read().real), float), (lambda: float(read().imag), float)]
+        else:
+            self._numbers.append((read, type(value)))
+        if type(value) is int and dtype.kind == "u":
+            self._fixed.append((lambda: type(now := read()) is int and now >= 2**63, True))
+        self._format += _FORMATS.get(dtypes.kind(dtype), "dd")
+        return number
+
+    def read(self) -> tuple[Any, ...] | None:
+        """Give the numbers as bytes, and then the arrays; or None if the function needs a new survey."""
+        for read, value in self._fixed:
+            if read() is not value:
+                return None
+        if not self.word_count:
+            return ()
+        numbers = []
+        for read, kind in self._numbers:
+            if type(value := read()) is not kind:
+                return None
+            numbers.append(value)
+        try:
+            values: tuple[Any, ...] = (self._pack(*numbers),)
+        except struct.error:  # an integer has left its range
+            return None
+        for read, array in self._arrays:
+            if not array.fits(value := read()):
+                return None
+            values += (value,)
+        return values
 
 
-def fingerprint(function: Function, unwrap: Replace) -> str:
-    """The same on ranks whose code and captured values are. `unwrap` gives a decorated function's own."""
-    return hashlib.sha256(repr(_Fingerprint(unwrap).of(function, frozenset())).encode()).hexdigest()[:12]
+def words_dtype(count: int) -> DType:
+    """Give the dtype of the one operand in which a kernel takes that many words of captured values."""
+    return np.dtype(f"V{8 * count}")

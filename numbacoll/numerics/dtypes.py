@@ -13,8 +13,6 @@ INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
 
-SHORT = 1 << 15  # a Python integer within this range does not widen float32
-
 
 class Row(NamedTuple):
     """A dtype. To add one, give it a row here, and say in `elements` how it is loaded and stored."""
@@ -85,13 +83,13 @@ def is_half(dtype: DType) -> bool:
     return TABLE.get(name(dtype), _UNLISTED).computed_in is not None
 
 
-def _ranked(dtype: DType) -> DType:
+def ranked(dtype: DType) -> DType:
     model = TABLE.get(name(dtype), _UNLISTED).ranks_as
     return named(model) if model else dtype
 
 
 def kind(dtype: DType) -> str:
-    return _ranked(dtype).kind
+    return ranked(dtype).kind
 
 
 def widened(dtype: DType) -> DType:
@@ -103,11 +101,25 @@ def widened(dtype: DType) -> DType:
 def promote(strong: Iterable[DType], weak: Iterable[type] = ()) -> DType:
     """NumPy 2's promotion of dtypes and Python number types. The two halves together give float32."""
     given = set(strong)
-    result = np.result_type(*map(_ranked, given), *(number() for number in weak))
+    result = np.result_type(*map(ranked, given), *(number() for number in weak))
     if result == FLOAT16 and any(map(is_bfloat16, given)):
         return FLOAT32 if FLOAT16 in given else named("bfloat16")
     return result
 
 
 def casts_same_kind(source: DType, target: DType) -> bool:
-    return np.can_cast(_ranked(source), _ranked(target), "same_kind")
+    return np.can_cast(ranked(source), ranked(target), "same_kind")
+
+
+def is_number(value: object) -> bool:
+    """Tell whether it is a Python number, or a scalar of a dtype that we compute with."""
+    return is_numeric(value.dtype) if isinstance(value, np.generic) else type(value) in (bool, int, float, complex)
+
+
+def holds(dtype: DType, number: Any) -> bool:
+    """Tell whether a Python number lies in a dtype's range. An integer must also be exact there."""
+    if kind(dtype) in "iu":
+        return np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    with np.errstate(over="ignore"):
+        rounded = complex(np.array(number, COMPLEX128 if kind(dtype) == "c" else FLOAT64).astype(dtype))
+    return rounded == number if type(number) is int else np.isfinite(rounded) == np.isfinite(number)

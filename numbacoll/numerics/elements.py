@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
@@ -33,7 +34,15 @@ def _has_half_instructions() -> bool:
     return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
 
+def value_type(dtype: DType) -> Any:
+    """Give Numba's type for one of a formula's values. Captured values are a tuple of words."""
+    is_words = dtype.type is np.void
+    return numba.types.UniTuple(numba.int64, dtype.itemsize // 8) if is_words else numba.from_dtype(dtype)
+
+
 def stored_type(dtype: DType) -> ir.Type:
+    if dtype.type is np.void:
+        return ir.ArrayType(I64, dtype.itemsize // 8)
     if dtype.kind == "c":
         return ir.LiteralStructType([F32 if dtype.itemsize == 8 else F64] * 2)
     return {dtypes.FLOAT32: F32, dtypes.FLOAT64: F64}.get(dtype) or ir.IntType(8 * dtype.itemsize)
@@ -101,6 +110,8 @@ def _round_to_odd(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 def decode(context: Any, b: ir.IRBuilder, dtype: DType, stored: ir.Value, wanted: Any) -> ir.Value:
     """A stored element, as a value of the Numba type `wanted`."""
+    if dtype.type is np.void:
+        return stored
     if is_half(dtype):
         stored = _widen(b, dtype, stored)
     elif dtype == BOOL:

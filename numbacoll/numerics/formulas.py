@@ -1,10 +1,15 @@
 """`Formula`: what one kernel computes for one element. Describing one needs no compiler."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from . import dtypes
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
+
+RAISED = "raised an exception (its own, or for an index or an integer that is out of range)"
 
 Tree = int | tuple["Tree", "Tree"]  # the index of an input, or two trees to combine
 
@@ -15,7 +20,7 @@ class Fold(NamedTuple):
     tree: Tree
     partial: DType  # what each step's result is rounded to, as if it were stored
     divides: bool  # by the next input
-    updates: bool  # the last three inputs are x, a and b, and the result is `a*x + b*total`
+    updates: bool  # the next three inputs are x, a and b, and the result is `a*x + b*total`
 
 
 class Formula(NamedTuple):
@@ -25,6 +30,12 @@ class Formula(NamedTuple):
     output: DType
     via: DType | None = None  # the result is rounded to this before it is cast to `output`
     fold: Fold | None = None
+
+    @property
+    def captured_words(self) -> int:
+        """Count the words of its last input, if that holds what a user's function captures."""
+        last = self.values[-1]
+        return last.itemsize // 8 if last.type is np.void else 0
 
 
 def identity(dtype: DType) -> Formula:
@@ -71,3 +82,21 @@ def floor_divide(x: DType, y: DType, result: DType, out: DType) -> Formula:
     work = dtypes.widened(result)
     name = "floor_divide_" + ("half" if work != result else "short" if work.itemsize < 4 else work.name)
     return Formula(name, (x, y), (work, work), out, None if out == result else result)
+
+
+def explain(function: Any, values: Sequence[DType], error: Exception) -> str:
+    """Cut Numba's page of diagnostics to the cause and the user's line."""
+    function = vars(function).get("users", function)
+    code = function.__code__
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("Failed in")]
+    cause = lines[0] if lines else type(error).__name__
+    if own := re.search(r"numbacoll: (.*)", text):
+        cause = own[1]
+    elif call := re.search(r">>> (.*)", text):
+        cause = f"no implementation of {call[1]}"
+    line = getattr(getattr(error, "loc", None), "line", None) or code.co_firstlineno
+    return (
+        f"cannot compile {function.__name__}({', '.join(d.name for d in values if d.type is not np.void)}) "
+        f"at {code.co_filename}, line {line}: {cause[:200]}"
+    )

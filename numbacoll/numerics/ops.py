@@ -1,6 +1,5 @@
 """Reduction ops: which dtypes each takes, and the formula that combines two values."""
 
-import functools
 import hashlib
 import inspect
 import math
@@ -10,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from . import dtypes, formulas
+from . import captures, dtypes, formulas
 from .dtypes import DType
+from .fingerprints import fingerprint
 from .formulas import Fold, Formula, Tree
-from .user_functions import UserFunction, parameters_of, value_dtypes
+from .user_functions import UserFunction, Version, parameters_of
 
 Name = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
 
@@ -52,7 +52,30 @@ def signature(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "little")
 
 
-class Reducer(UserFunction):
+class BoundReducer:
+    """A reducer with the values that it captured at one call."""
+
+    def __init__(self, reducer: "Reducer", version: Version, values: tuple[Any, ...]) -> None:
+        self.reducer, self.version, self.frozen = reducer, version, captures.freeze(reducer.function)
+        self._numbers, self._arrays = b"".join(values[:1]), [x.copy() for x in values[1:]]
+        self._label = f"{version.name} {fingerprint(self.frozen)}"
+        self._words: dict[object, list[np.generic]] = {}
+        self.kept: dict[object, Any] = {}  # what must live as long as it does
+
+    def captured(self, place: object = None, copy: Callable[[np.ndarray], tuple[Any, int]] | None = None) -> list[np.generic]:
+        """Give its kernels' last input, if they have one. For a GPU, `copy` gives an array's twin and its address."""
+        if place not in self._words:
+            twins = [copy(x) if copy else (x, x.ctypes.data) for x in self._arrays]
+            words = [word for x, (_, start) in zip(self._arrays, twins) for word in (start, *x.shape, *x.strides)]
+            data = self._numbers + np.array(words, np.int64).tobytes()
+            self.kept["arrays", place], self._words[place] = twins, [np.void(data)] * bool(data)
+        return self._words[place]
+
+    def __str__(self) -> str:
+        return self._label
+
+
+class Reducer(UserFunction[Version]):
     """A function of two scalars that serves as an `op`."""
 
     arity = 2
@@ -64,16 +87,26 @@ class Reducer(UserFunction):
             raise TypeError(
                 f"{self.function.__name__} must take 2 positional arguments; others need defaults"
             )
+        self._bound: tuple[object, Any] = None, None
 
-    @functools.cached_property
-    def label(self) -> str:
-        return f"{self.function.__name__} {self.fingerprint()}"
+    def _new_version(self, survey: captures.Survey) -> Version:
+        return Version(survey)
+
+    def state(self, with_contents: bool = True) -> object:
+        """On Python numbers it runs uncompiled, and so may read any object."""
+        version = self.now()[0]
+        return super().state(True), version.has_mutables and fingerprint(self.function)
+
+    def bound(self) -> BoundReducer:
+        """Give it with what it captures now."""
+        then, bound = self._bound
+        if (state := self.state()) != then:
+            bound = BoundReducer(self, *self.now())
+            self._bound = state, bound
+        return bound
 
     def __call__(self, a: Any, b: Any) -> Any:
-        return self.frozen(a, b)
-
-    def __str__(self) -> str:
-        return self.label
+        return self.function(a, b)
 
 
 def reducer(function: Callable[[Any, Any], Any]) -> Reducer:
@@ -85,6 +118,7 @@ def reducer(function: Callable[[Any, Any], Any]) -> Reducer:
 
 
 Op = Name | Reducer
+BoundOp = Name | BoundReducer
 
 
 def check_name(op: Any) -> None:
@@ -96,24 +130,28 @@ def check_name(op: Any) -> None:
         )
 
 
-def check(op: Op, dtype: DType) -> None:
-    check_name(op)
-    if isinstance(op, Reducer):
-        combine(op, dtype, dtype, dtype)
+def check(op: BoundOp, dtype: DType) -> None:
+    if isinstance(op, BoundReducer):
+        combine(op, dtype, dtype, dtype, dtype)
     elif dtypes.kind(dtype) not in TABLE[op].kernels:
         raise TypeError(f"op {op!r} needs {TABLE[op].needs}, not {dtype}")
 
 
-@functools.lru_cache(1024)
-def combine(op: Op, left: DType, right: DType, out: DType, divide: bool = False) -> Formula:
-    """`left op right`. With `divide`, a third operand holds the divisor, in `divisor_dtype`."""
-    work = dtypes.widened(left)
-    if isinstance(op, Reducer):
-        values = tuple(value_dtypes([work, work]))
-        function, returned = op.specialise(values, [work], work)
-        if "biufc".index(returned.kind.replace("i", "u")) > "biufc".index(work.kind.replace("i", "u")) > 0:
-            raise TypeError(f"reducer {op.function.__name__} returns {returned} for {left} operands")
-        return Formula(function, (left, right), values, out)
+def _by_reducer(version: Version, dtype: DType, left: DType, right: DType, out: DType) -> Formula:
+    entry = version.entry([dtype] * 2, [False] * 2)
+    returned, work = entry.returned, dtypes.widened(dtype)
+    kind = "i" if returned.is_whole else returned.kind
+    if "bufc".index(kind.replace("i", "u")) > "bufc".index(work.kind.replace("i", "u")) > 0:
+        raise TypeError(f"reducer {version.name} returns {returned.dtype} for {dtype} operands")
+    function = entry.for_output(work, returned.is_weak or not np.can_cast(dtypes.ranked(returned.dtype), work))
+    return Formula(function, (left, right, *version.captured), entry.values + version.captured, out)
+
+
+def combine(op: BoundOp, dtype: DType, left: DType, right: DType, out: DType, divide: bool = False) -> Formula:
+    """Describe `left op right` for arrays of that dtype. With `divide`, a third operand holds the divisor."""
+    if isinstance(op, BoundReducer):
+        return _by_reducer(op.version, dtype, left, right, out)
+    work = dtypes.widened(dtype)
     if divide:
         count = divisor_dtype(left)
         return Formula(
@@ -123,21 +161,27 @@ def combine(op: Op, left: DType, right: DType, out: DType, divide: bool = False)
 
 
 def fold(
-    op: Op, tree: Tree, leaves: Sequence[DType], out: DType, divide: bool, scales: Sequence[DType] = ()
+    op: BoundOp,
+    dtype: DType,
+    tree: Tree,
+    leaves: Sequence[DType],
+    out: DType,
+    divide: bool,
+    scales: Sequence[DType] = (),
 ) -> Formula:
     """Describe a whole tree of `op` in one pass. With `divide`, the divisor follows the leaves.
 
-    With `scales`, which are the dtypes of a and b, the result updates x. Those three then come last.
+    With `scales`, which are the dtypes of a and b, the result updates x. Those three then come next.
     """
-    wide = dtypes.widened(leaves[0])
-    pair, divisor = combine(op, wide, wide, wide), [divisor_dtype(wide)] * divide
+    wide = dtypes.widened(dtype)
+    pair, divisor = combine(op, dtype, wide, wide, wide), [divisor_dtype(wide)] * divide
     update = formulas.scaled("scaled_add", out, wide, scales[0], scales[1], out).values[:3] if scales else ()
-    inputs = (*leaves, *divisor, *([out, *scales] if scales else []))
-    values = (*[pair.values[0]] * len(leaves), *divisor, *update)
+    inputs = (*leaves, *divisor, *([out, *scales] if scales else []), *pair.values[2:])
+    values = (*[pair.values[0]] * len(leaves), *divisor, *update, *pair.values[2:])
     return Formula(pair.function, inputs, values, out, fold=Fold(tree, wide, divide, bool(scales)))
 
 
-def identity(op: Op, dtype: DType) -> Any:
+def identity(op: BoundOp, dtype: DType) -> Any:
     """The NumPy scalar that changes no other. None if there is none."""
     if not isinstance(op, str) or op == "avg":
         return None
@@ -152,5 +196,5 @@ def divisor_dtype(dtype: DType) -> DType:
     return dtypes.FLOAT64 if dtype in (dtypes.FLOAT64, dtypes.COMPLEX128) else dtypes.FLOAT32
 
 
-def on_numbers(op: Op) -> Callable[[Any, Any], Any]:
-    return op.frozen if isinstance(op, Reducer) else TABLE[op].on_numbers
+def on_numbers(op: BoundOp) -> Callable[[Any, Any], Any]:
+    return op.frozen if isinstance(op, BoundReducer) else TABLE[op].on_numbers

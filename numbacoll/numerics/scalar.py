@@ -220,16 +220,19 @@ def _named(name: str) -> Callable[..., Any]:
     return _stochastic(globals()[form], globals()[f"_chance_{half}"]) if half else globals()[form]
 
 
-def _combined(function: Callable[..., Any], tree: Tree, rounded: Any) -> Callable[[Any], Any]:
+def _combined(function: Callable[..., Any], tree: Tree, rounded: Any, captures: bool) -> Callable[[Any], Any]:
     """Make the function that gives a tree's value, before any rounding, from the tuple of all values."""
     if isinstance(tree, int):
         return inlined(lambda values: values[tree])
-    left, right = (_combined(function, child, rounded) for child in tree)
-    return inlined(
-        lambda values: function(
-            like(values[0], rounded(left(values))), like(values[0], rounded(right(values)))
-        )
-    )
+    left, right = (_combined(function, child, rounded, captures) for child in tree)
+
+    @inlined
+    def pair(values: Any) -> Any:
+        return like(values[0], rounded(left(values))), like(values[0], rounded(right(values)))
+
+    if captures:
+        return inlined(lambda values: function(*(pair(values) + (values[-1],))))
+    return inlined(lambda values: function(*pair(values)))
 
 
 def _divided(total: Callable[[Any], Any], at: int, is_complex: bool) -> Callable[[Any], Any]:
@@ -241,15 +244,16 @@ def _divided(total: Callable[[Any], Any], at: int, is_complex: bool) -> Callable
     return by_parts if is_complex else inlined(lambda values: quotient(total(values), values[at]))
 
 
-def _folded(function: Callable[..., Any], fold: Fold) -> Callable[..., Any]:
+def _folded(function: Callable[..., Any], fold: Fold, captures: bool) -> Callable[..., Any]:
     rounded = rounder(fold.partial)
-    result = _combined(function, fold.tree, rounded)
+    result = _combined(function, fold.tree, rounded, captures)
     if fold.divides:
         result = _divided(result, -4 if fold.updates else -1, fold.partial.kind == "c")
+    x, a, b = (place - captures for place in (-3, -2, -1))
 
     @inlined
     def updated(*values: Any) -> Any:
-        return scaled_add(values[-3], like(values[-3], rounded(result(values))), values[-2], values[-1])
+        return scaled_add(values[x], like(values[x], rounded(result(values))), values[a], values[b])
 
     return updated if fold.updates else inlined(lambda *values: result(values))
 
@@ -258,7 +262,7 @@ def function_of(formula: Formula) -> Callable[..., Any]:
     """The function that a kernel calls with the formula's values. Only binary ones have a `via`."""
     function = _named(formula.function) if isinstance(formula.function, str) else formula.function
     if formula.fold:
-        return _folded(function, formula.fold)
+        return _folded(function, formula.fold, formula.captured_words > 0)
     if formula.via is None:
         return function
     rounded = rounder(formula.via)

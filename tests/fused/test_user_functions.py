@@ -1,6 +1,7 @@
 """What users write inside `@elementwise` and `@reducer` functions."""
 
-import types
+import collections
+import math
 
 import numba
 import numpy as np
@@ -9,16 +10,144 @@ import pytest
 import expressions
 import model
 import numbacoll as nc
+from numbacoll.numerics import dtypes
 
 X = np.float32([0.1, -2.5, 3.25, 1e6])
-SCALE, TABLE = 2, np.array([1.0, 2.0])
-settings = types.ModuleType("settings")
+TABLE, HALVES = np.array([1.0, 2.0]), np.ones(2, "f2")
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
-def test_random_expressions_give_what_numpy_gives(first):
-    for seed in range(first, first + 20):
+@pytest.mark.parametrize("first", range(0, 120, 30))
+def test_random_functions_give_what_numpy_gives(first):
+    for seed in range(first, first + 30):
         expressions.check(seed)
+
+
+@pytest.mark.parametrize("name", ["float32", "uint8"])
+def test_every_ufunc_gives_what_numpy_gives(name):
+    for seed, form in enumerate(expressions.OF_UFUNCS):
+        expressions.check(seed, form=form, names=[name])
+
+
+def _assert_as_numpy(function, *operands):
+    with np.errstate(all="ignore"):
+        model.assert_same(nc.elementwise(function)(*operands), function(*operands))
+
+
+def test_rounding_keeps_nan_and_still_serves_as_an_integer():
+    x, finite = np.float32([1.3, -2.5, np.nan, np.inf]), np.float32([0.2, 1.7])
+    model.assert_same(nc.elementwise(lambda x: round(x / 0.5) * 0.5)(x), np.round(x / 0.5) * 0.5)
+    model.assert_same(nc.elementwise(lambda x: math.floor(x) % 2)(x), np.float32([1, 1, np.nan, np.nan]))
+    model.assert_same(nc.elementwise(lambda x: TABLE[math.floor(x)])(finite), TABLE)
+    hashed = nc.elementwise(lambda x: (math.ceil(x) * 73856093) ^ 5)
+    assert hashed(finite).tolist() == [73856093 ^ 5, (2 * 73856093) ^ 5]
+    for function in (hashed, nc.elementwise(lambda x: int(x))):
+        with pytest.raises(RuntimeError, match="out of range"):
+            function(x)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_a_python_number_is_rounded_to_the_half_that_it_is_compared_with(name):
+    x = np.array([0.05, 0.1, 0.2]).astype(dtypes.named(name))
+    assert nc.elementwise(lambda x: x == 0.1)(x).tolist() == [False, True, False]
+    assert nc.elementwise(lambda x, limit: max(x, limit) <= 0.1)(x, 0.1).tolist() == [True, True, False]
+    assert nc.elementwise(lambda x: np.where(x > 0, np.sqrt(x), 0.5))(x).dtype == x.dtype
+
+
+def test_integers_stay_wide_but_a_python_integer_that_does_not_fit_never_wraps():
+    pixels, weight = np.uint8([0, 100, 255]), 299
+    assert nc.elementwise(lambda x: (x * weight + x * 701) // 1000)(pixels).tolist() == pixels.tolist()
+    _assert_as_numpy(lambda x: x * 200 + ~x // 2, pixels)
+    for function in (lambda x: x + 1000, lambda x: x * weight, lambda x: x if x > 0 else -1):
+        with pytest.raises(RuntimeError, match="out of range"):
+            nc.elementwise(function)(pixels)
+    assert nc.elementwise(lambda x: x + 1000)(pixels, out=np.empty(3, "u2")).tolist() == [1000, 1100, 1255]
+    with pytest.raises(TypeError, match="300 is out of bounds for uint8"):
+        nc.elementwise(lambda x: x + np.uint8(300))(pixels)
+
+
+def test_pythons_own_numbers_follow_python_or_raise():
+    bits, x = 3, np.float32([1, 2])
+    function = nc.elementwise(lambda x: x * 2**-bits + (1 << bits) + (2**70 > bits) + math.pi)
+    model.assert_same(function(x), x * 2**-3 + 8 + True + math.pi)
+    bits = 64
+    with pytest.raises(RuntimeError, match="out of range"):
+        function(x)
+
+
+def test_literals_keep_the_operands_dtype_only_if_it_holds_them():
+    pixels, codes = np.uint8([0, 1]), (1000, 2000)
+    model.assert_same(nc.elementwise(lambda x: 255 if x else 0)(pixels), np.uint8([0, 255]))
+    model.assert_same(nc.elementwise(lambda x: 1.0 if x > 0 else 0.0)(X), np.float32([1, 0, 1, 1]))
+    model.assert_same(nc.elementwise(lambda x: codes[x])(pixels), np.int64(codes))
+    model.assert_same(nc.elementwise(lambda x: int(x) * 1000)(pixels), np.int64([0, 1000]))
+    _assert_as_numpy(lambda x: np.where(x > 0, 1.0, 0.0), X)
+
+
+def test_loops_local_arrays_and_numbas_own_functions():
+    knots, heights = np.array([-3.0, 0, 4]), np.array([1.0, 5, 2])
+    Point = collections.namedtuple("Point", "x y")
+    origin, records = Point(0.5, heights), np.array([(1.5, 7)], "f8, i2").view(np.recarray)
+
+    def escape(c):
+        z, count = 0j, 0
+        while abs(z) < 2 and count < 1000:
+            z, count = z * z + c, count + 1
+        return count
+
+    def series(x):
+        total, scratch = 0, np.zeros(3)
+        for i, height in enumerate(heights):
+            scratch[i] = height * x
+        for weight, k in zip((0.5, 2), range(len(knots))):
+            total += weight * scratch[k]
+        return total + scratch[-1] + origin.x * origin.y[1] + records[0].f0 + sum((x, x))
+
+    def nested(x):
+        def twice(a):
+            return 2 * a
+
+        return twice(x) + math.erf(x) + min(x, 0, 1) + math.atan2(x, 2.0)
+
+    c = np.complex64([0, 1, 0.3 + 0.6j])
+    assert nc.elementwise(escape)(c).tolist() == list(map(escape, c))
+    model.assert_same(nc.elementwise(series)(X), np.array(list(map(series, X))))
+    result = nc.elementwise(nested)(X)
+    assert result.dtype == np.float32 and np.allclose(result, list(map(nested, X)))
+    _assert_as_numpy(lambda x: np.interp(x, knots, heights) + np.searchsorted(knots, x) + heights.sum(), X)
+
+
+def test_a_bad_index_raises():
+    grid = np.ones((2, 3))
+
+    def local(i):
+        scratch = np.zeros(2)
+        scratch[i] = 1
+        return scratch[0]
+
+    for function in (lambda i: TABLE[i], lambda i: grid[i, 0], lambda i: grid[..., i][0], local, lambda i: (1, 2)[i]):
+        function = nc.elementwise(function)
+        assert function(np.array([0, -2])).all()
+        for bad in (3, -4, 10**12):
+            with pytest.raises(RuntimeError, match="index"):
+                function(np.array([0, bad]))
+    with pytest.raises(TypeError, match="cannot take that index of float32"):
+        nc.elementwise(lambda x: TABLE[x])(X)
+
+
+@pytest.mark.parametrize(
+    ("function", "text"),
+    [
+        (lambda x: x << 1, "NumPy has no left_shift of float16"),
+        (lambda x: np.nextafter(x, 1), "nextafter takes no float16"),
+        (lambda x: np.float32(x * 1j), "take its .real"),
+        (lambda x: np.add(x, x, x), "no out"),
+        (lambda x: np.where(x), "where: missing a required argument"),
+        (lambda x: HALVES[0] * x, "cannot have the dtype float16"),
+    ],
+)
+def test_what_cannot_follow_numpy_is_refused_with_the_cause(function, text):
+    with pytest.raises(TypeError, match=f"cannot compile <lambda>.float16. at .*line .*{text}"):
+        nc.elementwise(function)(np.ones(2, "f2"))
 
 
 def test_bools_are_numbers_beside_numbers():
@@ -115,38 +244,3 @@ def test_functions_call_each_other():
     twice = numba.njit(lambda x: x + x)
     outer = nc.elementwise(lambda x: larger(scaled(x), scaled(x, by=0.3)) + twice(x))
     model.assert_same(outer(X), np.maximum(X * 0.1 + 0.7, X * 0.3 + 0.7) + (X + X))
-
-
-def test_what_is_captured_is_frozen_at_first_use_for_every_dtype(monkeypatch):
-    monkeypatch.setitem(globals(), "TABLE", TABLE.copy())
-    settings.offset, enclosed = 10, 100
-    function = nc.elementwise(lambda x: x * SCALE + TABLE[1] + settings.offset + enclosed)
-    monkeypatch.setitem(globals(), "SCALE", 3)
-    assert function(np.float64([1])) == 115
-    monkeypatch.setitem(globals(), "SCALE", 4)
-    TABLE[1], settings.offset, enclosed = 0, 0, 0
-    assert [function(np.ones(1, name)) for name in ("float64", "float32", "int32")] == [115] * 3
-
-
-def _reducers_with(value):
-    table, helper = np.full(3, value), numba.njit(lambda a: a * value)
-    number, inner = np.float32(value), nc.elementwise(lambda a: a * value)
-    return [
-        nc.reducer(lambda a, b: a + b * number),
-        nc.reducer(lambda a, b: a + b * table[0]),
-        nc.reducer(lambda a, b, k=value: a + b * k),
-        nc.reducer(lambda a, b, *, k=(value,): a + b * k[0]),
-        nc.reducer(lambda a, b: a + helper(b)),
-        nc.reducer(lambda a, b: a + inner(b)),
-    ]
-
-
-def _reduce_with_captures(comm):
-    for same, different in zip(_reducers_with(2.0), _reducers_with(2.0 + comm.rank)):
-        with pytest.raises(nc.MismatchError):
-            comm.allreduce(np.ones(3), different)
-        assert comm.allreduce(np.ones(3), same).tolist() == [3] * 3
-
-
-def test_what_a_reducer_captures_is_part_of_the_check(run_ranks):
-    run_ranks(_reduce_with_captures, 2)

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from numba.np import ufunc_db
 
+import expressions
 import numbacoll as nc
 from gpu_arrays import down, up
+from numbacoll.arrays import gpu
 from numbacoll.arrays.device import DeviceArray
 from numbacoll.kernels.cuda import compiler, launch, plans
 
@@ -98,6 +100,50 @@ def test_the_manuals_normalise_and_the_activations_have_the_cpus_bits(on_gpu):
             assert down(fused(up(x), 3.0, 2.0)).tobytes() == fused(x, 3.0, 2.0).tobytes()
 
     on_gpu(work)
+
+
+@pytest.mark.parametrize("first", [1000, 1020])
+def test_random_functions_give_what_numpy_gives(on_gpu, first):
+    def work(comm):
+        def run(function, x, y):
+            result = down(function(up(x), up(y)))
+            comm.synchronize()
+            return result
+
+        for seed in range(first, first + 20):
+            expressions.check(seed, run)
+
+    on_gpu(work)
+
+
+def test_random_functions_compile_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(gpu, "upload", lambda array, index: _array("u1", 9))
+
+    def run(function, x, y):
+        result = function(x, y)
+        operands = _array(x.dtype, 1), _array(y.dtype, 2)
+        assert _compile(monkeypatch, lambda: function(*operands, out=_array(result.dtype, 3))).startswith(b"\x7fELF")
+        return result
+
+    for seed in range(2000, 2020):
+        expressions.check(seed, run)
+
+
+def test_captured_values_are_read_at_each_call(on_gpu):
+    def work(comm):
+        rate, table = 0.0, np.zeros(3, "f4")
+        fused = nc.elementwise(lambda i: table[i] * rate)
+        op = nc.reducer(lambda a, b: a + b * rate + table[1])
+        for step in range(3):
+            rate, table[:] = step + 0.5, (1, step, 3)
+            assert down(fused(up(np.int8([1, -1])))).tolist() == [step * rate, 3 * rate]
+            x = comm.allreduce_scaled_add(up(np.zeros(2, "f4")), up(np.ones(2, "f4")), b=2, op=op)
+            assert down(x).tolist() == [2 * (1 + rate + step)] * 2
+        down(fused(up(np.int8([3]))))
+        with pytest.raises(RuntimeError, match="index"):
+            comm.synchronize()
+
+    on_gpu(work, 2)
 
 
 def test_what_only_the_cpu_can_compile_is_a_type_error(monkeypatch):

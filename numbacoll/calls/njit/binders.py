@@ -21,7 +21,7 @@ from ...arrays.overlap import coincide, overlap
 from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import copy_bytes
 from ...jit.structs import PyObject
-from ...kernels.cpu.reductions import Op
+from ...kernels.cpu.reductions import Op, record_of
 from ...numerics import ops
 from ...transport.mail.state import ANY_SOURCE, ANY_TAG, MAX_TAG
 from ..binding import add_broadcast, add_reduce, receives
@@ -68,9 +68,18 @@ def _has_good_root(call: Call, given: Arguments) -> bool:
     return 0 <= call.root < call.engine.size
 
 
+@callback
+def _bound_now(door: Door, stand_in: Op) -> Op:
+    keeper = door.owner.value
+    keeper.reducer = stand_in.given.value.bound()
+    return record_of(keeper.reducer)
+
+
 @inline
 def _has_good_op(door: Door, call: Call, given: Arguments) -> bool:
     call.op = Op(given.reducer)
+    if call.op and not call.op.reductions:
+        call.op = _bound_now(door, call.op)
     for i in range(_OP_COUNT):
         if door.op_words[i] == given.op:
             call.op = door.ops[i]

@@ -56,6 +56,7 @@ class Doorkeeper:
     def __init__(self, communicator: object, dispatcher: Dispatcher) -> None:
         """The door only borrows the `communicator`, which whoever calls has."""
         self._dispatcher = dispatcher
+        self.reducer: ops.BoundReducer | None = None  # that of the present call, which this keeps alive
         self.door = mine = Door.new()
         mine.enter, mine.transact = door.enter.load(), door.transact.load()
         mine.rank, mine.world_size = dispatcher.channel.rank, dispatcher.channel.size

@@ -12,7 +12,7 @@ from numba.extending import NativeValue, box, models, register_model, typeof_imp
 from numbacoll_tracker.release import __version__
 
 from ...jit.intrinsics import I8, I64, pointer
-from ...jit.structs import StructType, layout_of
+from ...jit.structs import PyObject, StructType, layout_of
 from ...numerics import ops
 from . import abi
 from .abi import Entrance
@@ -44,6 +44,7 @@ class ReducerType(types.Type):
 
 
 COMMUNICATOR, REDUCER = CommunicatorType(), ReducerType()
+_lasting: dict[object, Any] = {}  # the records of reducers that compiled code has been given
 typeof_impl.register(ops.Reducer)(lambda value, context: REDUCER)
 
 
@@ -105,9 +106,17 @@ def _box_communicator(kind: CommunicatorType, value: ir.Value, c: Any) -> ir.Val
 
 
 def _address_of_op(reducer: ops.Reducer) -> int:
-    from ...kernels.cpu.reductions import record_of
+    """Give a record that lasts. If what the reducer captures may change, it only leads to the reducer."""
+    from ...jit import linker
+    from ...kernels.cpu.reductions import Op, record_of
 
-    return record_of(reducer).address
+    if (bound := reducer.bound()).version.is_steady:
+        return _lasting.setdefault(bound, record_of(bound)).address
+    if reducer not in _lasting:
+        record = Op.new()
+        record.given = PyObject(linker.keep_for_ever(reducer))
+        _lasting.setdefault(reducer, record)
+    return _lasting[reducer].address
 
 
 @unbox(ReducerType)

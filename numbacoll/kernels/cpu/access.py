@@ -35,7 +35,7 @@ class Access:
         self.formula, self.modes, self.echoes = formula, modes.replace(ECHOED, CONTIGUOUS), ECHOED in modes
         self.stored = (formula.output, *formula.inputs)
         self.row_type = numba.types.UniTuple(WORD, 2 * len(modes))
-        self.values_type = numba.types.Tuple([numba.from_dtype(dtype) for dtype in formula.values])
+        self.values_type = numba.types.Tuple(list(map(elements.value_type, formula.values)))
 
     def _place(self, b: ir.IRBuilder, row: Any, k: int, i: Any, kind: ir.Type) -> Any:
         start, step = b.extract_value(row, 2 * k), b.extract_value(row, 2 * k + 1)

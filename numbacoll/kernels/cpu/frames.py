@@ -2,7 +2,7 @@
 
 from ...jit.structs import Array, Inline, Struct
 
-MAX_OPERANDS = 13  # the output, eight inputs, a divisor, and the x, a and b of an update
+MAX_OPERANDS = 13  # the output, eight inputs, a divisor or captured values, and the x, a and b of an update
 
 # How an operand moves along a row. A streamed one is a contiguous output that goes past the cache.
 CONTIGUOUS, CONSTANT, STRIDED, STREAMED = MODES = tuple("cksn")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...arrays.arena import Arena, adopt
 from ...arrays.buffers import Element
 from ...jit import cpython as py
 from ...jit import linker
@@ -27,7 +28,8 @@ class Reduction(Struct):
 
 
 class Op(Struct):
-    given: PyObject  # its name, or the user's reducer
+    given: PyObject  # its name, or a `BoundReducer`
+    captured: int  # the address of the words that a reducer has captured, if any
     signature: int
     averages: bool
     multiplies: bool
@@ -41,52 +43,69 @@ _built_in: dict[str, int] = {}
 _BUILT_IN = constant("ops", _built_in)
 
 
-def _lasting(struct: Any) -> Any:
-    """As long as the machine code that it leads to, which is never freed."""
-    linker.keep_for_ever(struct)
-    return struct
+def _owned(op: ops.BoundOp, thing: Any) -> Any:
+    """Let it live as long as the op does."""
+    if isinstance(op, str):
+        linker.keep_for_ever(thing)
+    else:
+        op.kept[id(thing)] = thing
+    return thing
 
 
-@functools.cache
-def record_of(op: ops.Op) -> Op:
-    record, function = _lasting(Op.new()), ops.on_numbers(op)
-    record.given, record.on_numbers = (
-        PyObject(linker.keep_for_ever(op)),
-        PyObject(linker.keep_for_ever(function)),
-    )
+def _new_record(op: ops.BoundOp) -> Op:
+    record = Op.new()
+    record.given, record.on_numbers = PyObject(id(op)), PyObject(id(ops.on_numbers(op)))
     record.signature = ops.signature(str(op))
     record.averages, record.adds_bools = op == "avg", op in ("sum", "prod")
     record.multiplies = op == "prod"
     record.has_identity = ops.identity(op, dtypes.INT64) is not None
-    record.reductions = _lasting(Array[Reduction].of_length(len(dtypes.NAMES)))
+    record.reductions = _owned(op, Array[Reduction].of_length(len(dtypes.NAMES)))
+    for words in [] if isinstance(op, str) else op.captured():
+        record.captured = _owned(op, np.array(words)).ctypes.data
+    return _owned(op, record)
+
+
+@functools.cache
+def _named_record(name: ops.Name) -> Op:
+    record = _new_record(_owned(name, name))
+    _built_in[name] = record.address
     return record
 
 
-@callback
-def _learn_op(op: Any) -> Op:
-    ops.check_name(op)
+def record_of(op: ops.BoundOp) -> Op:
+    """Give an op's record. A reducer's lives only as long as the `BoundReducer`."""
     if isinstance(op, str):
-        _built_in[op] = record_of(op).address
-    return record_of(op)
+        return _named_record(op)
+    return op.kept.get(Op) or op.kept.setdefault(Op, _new_record(op))
+
+
+@callback
+def _bound(op: Any) -> Any:
+    """Give the address of its record, with what keeps that alive."""
+    if isinstance(op, ops.Reducer):
+        op = op.bound()
+    elif not isinstance(op, ops.BoundReducer):
+        ops.check_name(op)
+    return record_of(op).address, op
 
 
 @inline
-def op_of(given: PyObject) -> Op:
-    op = Op(
-        py.recall(_BUILT_IN, given) if py.is_subtype(py.type_of(given), py.STR) else 0
-    )  # a list has no hash
-    return op if op else _learn_op(given)
+def op_of(arena: Arena, given: PyObject) -> Op:
+    is_name = py.is_subtype(py.type_of(given), py.STR)  # a list has no hash
+    op = Op(py.recall(_BUILT_IN, given) if is_name else 0)
+    return op if op else Op(py.as_word(py.tuple_item(adopt(arena, _bound(given)), 0)))
 
 
 @callback
 def _learn_reduction(op: Op, element: Element) -> Reduction:
-    ops.check(op.given.value, element.dtype.value)
-    reduction = _lasting(Reduction.new())
+    given, dtype = op.given.value, element.dtype.value
+    ops.check(given, dtype)
+    reduction = _owned(given, Reduction.new())
     reduction.op, reduction.element = op, element
-    reduction.is_double = ops.divisor_dtype(element.dtype.value) == dtypes.FLOAT64
-    reduction.kernels = _lasting(Words.of_length(2 * ALONE))
+    reduction.is_double = ops.divisor_dtype(dtype) == dtypes.FLOAT64
+    reduction.kernels = _owned(given, Words.of_length(2 * ALONE))
     if op.has_identity:
-        reduction.identity = _lasting(np.array(ops.identity(op.given.value, element.dtype.value))).ctypes.data
+        reduction.identity = _owned(given, np.array(ops.identity(given, dtype))).ctypes.data
     op.reductions[element.index] = reduction
     return reduction
 
@@ -107,10 +126,9 @@ def _load_kernel(reduction: Reduction, index: int) -> int:
     if index & ALONE:
         kernel = catalogue.kernel(formulas.cast(left, result), 2 * CONTIGUOUS)
     else:
-        divides = bool(index & DIVIDES)
-        formula = ops.combine(reduction.op.given.value, left, right, result, divides)
+        formula = ops.combine(reduction.op.given.value, dtype, left, right, result, bool(index & DIVIDES))
         output = ECHOED if index & ECHOES else CONTIGUOUS
-        kernel = catalogue.kernel(formula, output + 2 * CONTIGUOUS + divides * CONSTANT)
+        kernel = catalogue.kernel(formula, output + 2 * CONTIGUOUS + (len(formula.inputs) - 2) * CONSTANT)
     reduction.kernels[index] = kernel
     return kernel
 

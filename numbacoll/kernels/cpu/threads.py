@@ -9,6 +9,7 @@ from ...jit import cpython as py
 from ...jit.functions import callback, compiled
 from ...jit.intrinsics import CACHE_LINE, address_of, fails, on_stack, unwind
 from ...jit.system import free, realloc
+from ...numerics.formulas import RAISED
 from ..sweeps import Sweep
 from . import cores, tiles
 from .frames import MAX_OPERANDS, Frame
@@ -27,7 +28,7 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 
 @callback
 def _raised() -> NoReturn:
-    raise RuntimeError("the elementwise function raised an exception; its output is incomplete")
+    raise RuntimeError(f"the elementwise function {RAISED}; its output is incomplete")
 
 
 @compiled

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -72,6 +73,9 @@ def _load(b: ir.IRBuilder, group: Group, k: int, dtype: DType) -> list[ir.Value]
         quads = [b.load(vector, align=VECTOR_BYTES) for vector in vectors]
         parts = [b.extract_element(quad, I32(i)) for quad in quads for i in range(4)]
         return [_unpack(b, parts, dtype, lane) for lane in range(group.lanes)]
+    if dtype.type is np.void:
+        places = range(start := group.variant.operand(k), start + dtype.itemsize // 8)
+        return [cgutils.pack_array(b, [b.extract_value(group.words, place) for place in places])]
     if mode == NUMBER:
         words = [b.extract_value(group.words, group.variant.operand(k) + i) for i in (0, 1)]
         parts = [b.trunc(b.lshr(word, I64(shift)), I32) for word in words for shift in (0, 32)]
@@ -93,7 +97,7 @@ class _Function:
 
     def __init__(self, typing: Any, variant: Variant, function: Any) -> None:
         self._variant, self._function = variant, function
-        self.kinds = tuple(numba.from_dtype(dtype) for dtype in variant.formula.values)
+        self.kinds = tuple(map(elements.value_type, variant.formula.values))
         found = typing.resolve_function_type(typing.resolve_value_type(function), self.kinds, {})
         self._result = numba.types.unliteral(found.return_type)
 

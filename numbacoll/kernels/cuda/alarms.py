@@ -7,6 +7,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from ...arrays import gpu
+from ...numerics.formulas import RAISED
 
 _PORTABLE_AND_MAPPED = 3  # for cudaHostAlloc; with unified addresses, the GPU then takes the same pointer
 
@@ -42,7 +43,7 @@ class Alarm:
         if number := self.word.value:
             self.word.value = 0
             raise RuntimeError(
-                f"the function {_names[number - 1]} raised an exception in an earlier call on "
+                f"the function {_names[number - 1]} {RAISED} in an earlier call on "
                 f"cuda:{self.device}; the elements for which it did are undefined"
             )
 

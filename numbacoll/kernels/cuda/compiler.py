@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import errors
 from ...arrays import gpu
-from ...numerics import rewriting, user_functions
+from ...numerics import formulas, rewriting
 from . import libdevice
 from .loops import body_of
 from .packing import Packing
@@ -62,7 +62,7 @@ def ptx(variant: Variant | Packing, capability: tuple[int, int]) -> str:
     except Exception as error:
         if isinstance(variant, Packing) or variant.is_builtin:
             raise
-        cause = user_functions.explain(variant.formula.function, variant.formula.values, error)
+        cause = formulas.explain(variant.formula.function, variant.formula.values, error)
         raise TypeError(f"for the GPU, numbacoll {cause}") from error
 
 

@@ -14,7 +14,7 @@ axes, so that it uses whole sectors of every operand, and they meet in the L1 ca
 The words are: the number of turns, the head, and the edges; if it is tiled, the bits of a tile's width
 and height, and the lengths of those two axes; a length, a multiplier and a shift for each axis but the
 outermost; for each operand its pointer (or the number itself) and its stride along each axis; and for a
-user's function, where to report an exception, and the function's number.
+user's function, the rest of its captured values, where to report an exception, and the function's number.
 """
 
 import itertools
@@ -68,7 +68,7 @@ class Variant(NamedTuple):
     @property
     def alarm(self) -> int:
         """Where the two words for a user's function begin."""
-        return self.operand(len(self.modes))
+        return self.operand(len(self.modes)) + self.formula.captured_words
 
     @property
     def words(self) -> int:
