@@ -59,6 +59,17 @@ def _lines(accounts: Accounts, names: dict[int, str]) -> Iterator[str]:
         yield f"\nThe others waited most for {names.get(slowest, '?')}: {share}."
 
 
+def _omissions(accounts: Accounts, reader: Reader) -> list[str]:
+    omissions = [f"{name} is cut short" for name in reader.cut_short]
+    for name, ranks in reader.absent_ranks():
+        listing = ", ".join(map(str, ranks[:8])) + f" and {len(ranks) - 8} more" * (len(ranks) > 8)
+        omissions.append(f"{name} lacks rank{'s' * (len(ranks) > 1)} {listing}; give every host's file")
+    omissions += [f"{reader.names.get(process, '?')} has dropped calls" for process in reader.gaps]
+    if accounts.incomplete:
+        omissions.append(f"{accounts.incomplete:,} of the collectives lack the call of some rank")
+    return omissions
+
+
 @click.command()
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 def report(paths: tuple[str, ...]) -> None:
@@ -70,4 +81,9 @@ def report(paths: tuple[str, ...]) -> None:
     except errors.Error as error:
         raise click.ClickException(str(error)) from error
     accounts.close()
+    if omissions := _omissions(accounts, reader):
+        shown = omissions[:_MAX_ROWS] + [f"and {len(omissions) - _MAX_ROWS} more"] * (
+            len(omissions) > _MAX_ROWS
+        )
+        click.echo("\n  ".join(["The trace is incomplete, and so are these sums:", *shown]) + "\n")
     click.echo("\n".join(_lines(accounts, reader.names)) if accounts.by_call else "the trace has no calls")

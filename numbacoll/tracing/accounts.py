@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .reading import Call, Reader
 
-_MAX_OPEN = 1 << 16  # collectives that some of their ranks have not been read for
+_MAX_OPEN = 1 << 20  # collectives that some of their ranks have not been read for
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Accounts:
         self.by_call = collections.defaultdict[tuple[str, int], Time](Time)  # with its size, rounded up
         self.by_process = collections.defaultdict[int, Time](Time)
         self.began, self.ended = math.inf, -math.inf
+        self.incomplete = 0  # the collectives that some of their ranks have no call for
         self._caused = collections.defaultdict[tuple[str, int], float](float)
         self._open = collections.OrderedDict[tuple[str, int], list[Call]]()
 
@@ -47,6 +48,7 @@ class Accounts:
             self._caused[call.place.communicator, peer] += waited
 
     def _settle(self, calls: list[Call]) -> None:
+        self.incomplete += len(calls) < calls[0].place.size
         last = max(calls, key=lambda call: call.began)
         for call in calls:
             self._book(call, last.began - call.began, last.place.rank)

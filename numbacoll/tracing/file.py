@@ -27,6 +27,7 @@ MAX_LINE = 1 << 16
 
 # The bytes whose locks mean that a process is writing, and that it has the file open.
 _WRITING, _IN_USE = 0, 1
+_RESTART_COUNTS = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
 _OPENING_SECONDS = 30.0
 _EAGER_SECONDS = 0.002  # a full ring is written in a tenth of that
 
@@ -35,9 +36,14 @@ def line_of(event: dict[str, Any]) -> bytes:
     return b",\n" + json.dumps(event, separators=(",", ":")).encode()
 
 
+def _is_a_restart() -> bool:
+    """Tell whether a launcher has started the job again, in which case the trace shows why."""
+    return any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS)
+
+
 class TraceFile:
     def __init__(self, path: str) -> None:
-        """The first process to open it starts it afresh. It never overwrites what is not a trace."""
+        """The first process to open it starts it afresh, but for a restart. Only a trace is overwritten."""
         self.path, self._turn = path, threading.Lock()
         try:
             with contextlib.ExitStack() as undo:
@@ -56,7 +62,7 @@ class TraceFile:
         with self._writing(_OPENING_SECONDS):
             if (start := os.pread(self._descriptor, MAX_LINE, 0)) and not start.startswith(OPENING):
                 raise OSError("it exists, and is not a trace; remove it, or choose another name")
-            if self._try_lock(_IN_USE) or not start:
+            if (self._try_lock(_IN_USE) and not _is_a_restart()) or not start:
                 about = {"format": FORMAT, "release": __version__, "origin": time.time_ns()}
                 start = (
                     b"[" + line_of({"ph": "M", "name": "numbacoll", "pid": 0, "tid": 0, "args": about})[1:]

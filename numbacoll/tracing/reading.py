@@ -1,15 +1,14 @@
-"""Reading a trace, line by line, so that its size does not matter."""
+"""Reading a trace, event by event, and noting what it lacks."""
 
-import json
+import collections
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from numbacoll_tracker.protocol import plain
+from numbacoll_tracker.protocol import MAX_WORLD, plain
 
 from ..errors import Error
-from .file import FORMAT, MAX_LINE, OPENING
-
-_decode = json.JSONDecoder(parse_constant=int).decode  # so that NaN is an error
+from .file import FORMAT
+from .parsing import CutShort, events_in
 
 
 class Place(NamedTuple):
@@ -39,6 +38,9 @@ class Reader:
     def __init__(self) -> None:
         self.names: dict[int, str] = {}  # by process
         self.processes: dict[tuple[str, int], int] = {}  # by communicator and rank
+        self.cut_short: list[str] = []  # the files that are
+        self.gaps = collections.Counter[int]()  # by process: how often it has dropped calls
+        self._communicators: dict[str, tuple[str, int]] = {}  # each one's name and size
         self._places: dict[tuple[int, int], Place] = {}
 
     def _take(self, event: dict[str, Any]) -> Call | None:
@@ -62,8 +64,16 @@ class Reader:
             place = Place(
                 int(event["pid"]), str(about["communicator"]), int(about["rank"]), int(about["size"])
             )
+            if (event["pid"], event["tid"]) in self._places:
+                raise Error("it has calls that have been read already; give each trace once")
+            if not 0 <= place.rank < place.size <= MAX_WORLD:
+                raise ValueError
             self._places[event["pid"], event["tid"]] = place
+            name = plain(str(about["name"])).partition(", as rank")[0]
+            self._communicators.setdefault(place.communicator, (name, place.size))
             self.processes[place.communicator, place.rank] = place.process
+        elif event["name"] == "gap":
+            self.gaps[int(event["pid"])] += 1
         elif event["name"] == "numbacoll" and about["format"] != FORMAT:
             raise Error(
                 plain(f"its format is {about['format']}, from release {about['release']}; upgrade numbacoll")
@@ -71,24 +81,30 @@ class Reader:
         return None
 
     def calls_in(self, path: str) -> Iterator[Call]:
-        """The last line may be torn, by a rank that was killed or is writing now."""
-        number = 1
+        """Yield a file's calls. With "-" it is standard input."""
+        count, name = 0, plain(path)
         try:
-            with open(path, "rb") as file:
-                if file.read(len(OPENING)) != OPENING:
-                    raise Error("it is not a trace that numbacoll has written")
-                file.seek(2)
-                while line := file.readline(MAX_LINE):
-                    number += 1
-                    try:
-                        event = _decode(line.rstrip(b",\n").decode())
-                    except ValueError:
-                        if file.read(3).strip(b"]\n"):
-                            raise
-                        return
+            with open(0 if path == "-" else path, "rb") as file:
+                for event in events_in(file):
+                    if not count and event["name"] != "numbacoll":
+                        raise ValueError
                     if call := self._take(event):
                         yield call
+                    count += 1
+        except CutShort:
+            self.cut_short.append(name)
         except (OSError, Error) as error:
-            raise Error(f"cannot read {plain(path)}: {getattr(error, 'strerror', error)}") from None
+            raise Error(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
-            raise Error(f"cannot read {plain(path)}: line {number} is not one of a trace") from None
+            if count:
+                raise Error(f"cannot read {name}: event {count + 1} is not one of a trace") from None
+        if not count:
+            raise Error(f"cannot read {name}: it is not a trace that numbacoll has written")
+
+    def absent_ranks(self) -> list[tuple[str, list[int]]]:
+        """Give the ranks that no file has told of, with their communicator's name."""
+        return [
+            (name, absent)
+            for communicator, (name, size) in self._communicators.items()
+            if (absent := [rank for rank in range(size) if (communicator, rank) not in self.processes])
+        ]

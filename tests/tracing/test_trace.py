@@ -234,3 +234,13 @@ def test_a_run_replaces_an_old_trace_and_keeps_its_own_restarts(script, tmp_path
     for _ in range(2):
         assert not command("run", "-n", 2, "--max-restarts", 1, "--trace", "t", path, cwd=tmp_path).returncode
         assert [event["name"] for event in json.loads((tmp_path / "t").read_text())].count("barrier") == 4
+
+
+@pytest.mark.parametrize("variable", ["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"])
+def test_a_restart_by_another_launcher_adds_to_the_trace(script, tmp_path, variable):
+    program = script("with nc.init() as comm: getattr(comm, sys.argv[1])(np.ones(1))")
+    for count, call in zip("001", ("allgather", "allreduce", "broadcast")):
+        env = os.environ | {variable: count, "NUMBACOLL_TRACE": str(tmp_path / "trace")}
+        subprocess.run([sys.executable, program, call], env=env, check=True)
+    events = json.loads((tmp_path / "trace").read_text())
+    assert [event["name"] for event in events if event["ph"] == "X"] == ["allreduce", "broadcast"]
