@@ -22,8 +22,11 @@ class Place(NamedTuple):
 
 def meet_launchers(tracker: str, job: str, nodes: int, ranks_each: int, port: int) -> Place:
     """This host's place, in natural order. Launchers that differ in their counts are refused."""
-    meeting = joining.locate(tracker, nodes, None, job, None, _PATIENCE)
-    with contextlib.closing(joining.connect(meeting, _PATIENCE)) as client, joining.tracker_errors(tracker):
+    with (
+        joining.located(tracker, nodes, None, job, None, _PATIENCE) as meeting,
+        contextlib.closing(joining.connect(meeting, _PATIENCE)) as client,
+        joining.tracker_errors(tracker),
+    ):
         member = Member(socket.gethostname(), os.getpid(), host.identity(), client.local_host, 0)
         terms = {"job": f"{job}-launchers", "world_size": nodes, "rank": None, "exact": False}
         index = client.join(member, _PATIENCE, backend=f"run -n {ranks_each}", **terms).rank

@@ -10,6 +10,7 @@ from numbacoll_tracker.membership import Member
 from ..backends.store import Store
 from ..control import host
 from ..world import joining
+from ..world.launchers import Meeting
 
 _open: set["TrackerStore"] = set()  # PyTorch does not keep a Python store alive
 
@@ -27,7 +28,10 @@ class TrackerStore(Store):
         token: str | None = None,
         timeout: float | None = 600.0,
     ) -> None:
-        meeting = joining.locate(tracker, world_size, rank, job, token, timeout)
+        with joining.located(tracker, world_size, rank, job, token, timeout) as meeting:
+            self._join(meeting, timeout)
+
+    def _join(self, meeting: Meeting, timeout: float | None) -> None:
         self._own = None if meeting.tracker else Tracker(world_size=1)
         if self._own:
             meeting = meeting._replace(**self._own.worker_args())

@@ -18,7 +18,7 @@ from numbacoll_tracker.protocol import MAX_WORLD, ProtocolError, Refused
 from ..backends import routing
 from ..communicator import Communicator
 from ..control.channel import Channel
-from ..control.job import log
+from ..control.job import Job, log
 from ..control.node import Endpoint, Node, show
 from ..errors import Error, RankError, RendezvousError
 from ..jit import system
@@ -82,18 +82,30 @@ def where_to_listen(interface: str | None, ports: Any) -> tuple[str | None, rang
     return interface and _interface_address(interface), _ports(ports)
 
 
-def locate(
+@contextlib.contextmanager
+def located(
     tracker: str | None, world_size: Any, rank: Any, job: str | None, token: str | None, timeout: float | None
-) -> launchers.Meeting:
-    """Fill in what was left out: from our own variables, and then from a launcher's."""
+) -> Iterator[launchers.Meeting]:
+    """Fill in what was left out: from our own variables, and then from a launcher's.
+
+    The block asks the tracker for a place.
+    """
     if timeout is not None and not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, or None, not {timeout}")
-    tracker, job, token = _setting(tracker, "TRACKER"), _setting(job, "JOB"), _setting(token, "TOKEN")
+    has_own = world_size is not None or not launchers.inherits_ours()
+    if has_own or "NUMBACOLL_RANK" not in os.environ:
+        tracker, job, token = _setting(tracker, "TRACKER"), _setting(job, "JOB"), _setting(token, "TOKEN")
     for name, value in (("tracker", tracker), ("job", job), ("token", token)):
         if not isinstance(value, str | None):
             raise TypeError(f"{name} must be text, not {type(value).__name__}")
-    size, rank = _integer(world_size, "world_size"), _integer(rank, "rank")
-    meeting = launchers.complete(launchers.Meeting(tracker, token or "", job, size, rank), timeout)
+    size = _integer(world_size, "world_size") if has_own else None
+    rank = _integer(rank, "rank") if has_own or rank is not None else None
+    with launchers.completed(launchers.Meeting(tracker, token or "", job, size, rank), timeout) as meeting:
+        _check(meeting)
+        yield meeting._replace(job=meeting.job or DEFAULT_JOB)
+
+
+def _check(meeting: launchers.Meeting) -> None:
     if meeting.world_size is not None and not 1 <= meeting.world_size <= MAX_WORLD:
         raise ValueError(f"world_size must be from 1 to {MAX_WORLD}, not {meeting.world_size}")
     if meeting.rank is not None and not 0 <= meeting.rank < (meeting.world_size or MAX_WORLD):
@@ -104,7 +116,6 @@ def locate(
         raise RendezvousError(
             "a world of several ranks needs a tracker; pass tracker= or set NUMBACOLL_TRACKER"
         )
-    return meeting._replace(job=meeting.job or DEFAULT_JOB)
 
 
 @contextlib.contextmanager
@@ -224,14 +235,8 @@ def _take_place(
         return porch.wait(client, job, time_left())
 
 
-def join(request: Request, terms: Terms) -> Membership:
-    """A newcomer must have the job's `terms`."""
-    system.check()
-    device, timeout = request.device, request.timeout
-    exact = None if request.exact is None else bool(request.exact)
-    options = routing.Options(request.backend, None if device is None else operator.index(device), exact)
-    bind, ports = where_to_listen(request.interface, request.ports)
-    meeting = locate(request.tracker, request.world_size, request.rank, request.job, request.token, timeout)
+def _prepare(meeting: launchers.Meeting, request: Request, options: routing.Options) -> Job:
+    """Do what may fail or take long, before any rank is waiting for this one."""
     if launchers.is_replacement(meeting) and not request.elastic:
         raise RendezvousError("a replacement can only join an elastic job; use nc.elastic or elastic=True")
     job = recorder.new_job(str(meeting.job))
@@ -241,21 +246,35 @@ def join(request: Request, terms: Terms) -> Membership:
         if meeting.tracker is None:
             raise
         log.warning("%s (joining only to tell the other ranks)", error)
-    # Before any rank is waiting for this one.
     load_early(backwards=(os.getpid() if meeting.rank is None else meeting.rank) % 2 == 1)
+    return job
 
-    deadline = timeout and time.monotonic() + timeout
+
+def join(request: Request, terms: Terms) -> Membership:
+    """A newcomer must have the job's `terms`."""
+    system.check()
+    device, timeout = request.device, request.timeout
+    exact = None if request.exact is None else bool(request.exact)
+    options = routing.Options(request.backend, None if device is None else operator.index(device), exact)
+    bind, ports = where_to_listen(request.interface, request.ports)
+    where = request.tracker, request.world_size, request.rank, request.job, request.token
     with contextlib.ExitStack() as cleanup:
-        client = (
-            cleanup.enter_context(contextlib.closing(connect(meeting, timeout))) if meeting.tracker else None
-        )
-        try:
-            node = Node(_endpoint(client, bind, ports, meeting.token) if client else None)
-        except OSError as error:
-            raise RendezvousError(f"this worker cannot listen: {error}") from error
+        with located(*where, timeout) as meeting:
+            job = _prepare(meeting, request, options)
+            deadline = timeout and time.monotonic() + timeout
+            client = (
+                cleanup.enter_context(contextlib.closing(connect(meeting, timeout)))
+                if meeting.tracker
+                else None
+            )
+            try:
+                node = Node(_endpoint(client, bind, ports, meeting.token) if client else None)
+            except OSError as error:
+                raise RendezvousError(f"this worker cannot listen: {error}") from error
+            admission = client and _take_place(client, node, meeting, request, terms, deadline)
         if not client:
             node.place(0, 1, os.urandom(16), {})
-        if client and (admission := _take_place(client, node, meeting, request, terms, deadline)):
+        if client and admission:
             job.identity = admission.job_identity
             membership = _come_in(Channel(admission.node, timeout, job), options, admission.parent_ranks)
             node = membership.channel.node

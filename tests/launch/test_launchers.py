@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import numbacoll as nc
-from numbacoll.world import launchers
-from ranks import wait_until
+from numbacoll.world import detection
+from ranks import command, mpirun, wait_until
 
 REPORT = """
 for _ in range(2):
@@ -78,7 +78,7 @@ def test_a_script_typed_into_sruns_shell_is_alone(monkeypatch, task, is_launch):
         for name, value in (_slurm(0, 1) | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(shell.pid)}).items():
             monkeypatch.setenv(name, value)
         wait_until(lambda: psutil.Process(shell.pid).cmdline() == task)
-        assert (launchers.detect() is not None) == is_launch
+        assert (detection.detect() is not None) == is_launch
 
 
 def test_mpichs_ranks_meet_behind_wrappers(script):
@@ -92,6 +92,73 @@ def test_mpichs_ranks_meet_behind_wrappers(script):
 def test_torchruns_hosts_may_count_restarts_differently(monkeypatch):
     for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_PORT": "7"}.items():
         monkeypatch.setenv(name, value)
-    before = launchers.detect().job
+    before = detection.detect().job
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
-    assert launchers.detect().job == before
+    assert detection.detect().job == before
+
+
+TOTAL = """
+with nc.init(timeout=60) as comm:
+    os.write(1, f"total {comm.allreduce(1)}\\n".encode())
+"""
+POD = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "7"}
+OUR_ONE = {"NUMBACOLL_RANK": "0", "NUMBACOLL_WORLD_SIZE": "1", "NUMBACOLL_TRACKER": "127.0.0.1:1"}
+
+
+@pytest.mark.parametrize(
+    "outer", [POD, OUR_ONE, {"NUMBACOLL_WORLD_SIZE": "1"}, _slurm(0, 2), {"PMI_ID": "0"}]
+)
+def test_the_innermost_launcher_wins(script, monkeypatch, outer):
+    for name, value in outer.items():
+        monkeypatch.setenv(name, value)
+    assert mpirun(2, script(TOTAL)).stdout == "total 2\n" * 2
+    assert command("run", "-n", 3, script(TOTAL)).stdout.count("total 3") == 3
+
+
+@pytest.mark.parametrize(
+    ("env", "text"),
+    [
+        (POD | _slurm(0, 1), "whether torchrun (RANK=0, WORLD_SIZE=1) or srun (SLURM_PROCID=0, SLURM_STEP"),
+        (OUR_ONE | _slurm(1, 1), "whether numbacoll (NUMBACOLL_RANK=0, NUMBACOLL_WORLD_SIZE=1) or srun"),
+        (
+            {"PMI_ID": "1", "PMI_PORT": "127.0.0.1:1"},
+            "(PMI_ID=1) has started this process, and does not tell",
+        ),
+        ({"PMIX_RANK": "0"}, "(PMIX_RANK=0) has started this process, and does not tell the size"),
+    ],
+)
+def test_a_launch_that_cannot_be_told_is_refused(script, env, text):
+    def run(program):
+        return subprocess.run(
+            [sys.executable, script(program)], env=os.environ | env, capture_output=True, text=True
+        )
+
+    result = run(TOTAL)
+    assert text in result.stderr and "RendezvousError" in result.stderr and not result.stdout
+    if "NUMBACOLL_RANK" not in env:
+        assert run("print(nc.init(world_size=1).world_size)").stdout == "1\n"
+
+
+def test_launchers_that_agree_need_not_be_told_apart(script):
+    line = [sys.executable, script(TOTAL)]
+    copies = [{"RANK": r, "WORLD_SIZE": "2", "PMI_RANK": r, "PMI_SIZE": "2", "PMIX_RANK": r} for r in "01"]
+    tasks = [
+        subprocess.Popen(line, env=os.environ | _slurm(rank, 1) | copies[rank], stdout=subprocess.PIPE)
+        for rank in (0, 1)
+    ]
+    assert [task.communicate(timeout=100)[0] for task in tasks] == [b"total 2\n"] * 2
+
+
+def test_a_tasks_second_program_waits_for_rank_0s(script, tmp_path):
+    first = script(
+        TOTAL + "while comm.rank == 0 and not os.path.exists('second'): time.sleep(0.05)\n"
+        "time.sleep(2 * (comm.rank == 0))",
+        "first.py",
+    )
+    second = script("nc.init; open('second', 'w').close()" + TOTAL, "second.py")
+    line = ["sh", "-c", '"$0" "$1"; "$0" "$2"', sys.executable, first, second]
+    tasks = [
+        subprocess.Popen(line, env=os.environ | _slurm(rank, 1), stdout=subprocess.PIPE, cwd=tmp_path)
+        for rank in (0, 1)
+    ]
+    assert [task.communicate(timeout=100)[0] for task in tasks] == [b"total 2\n" * 2] * 2
