@@ -64,7 +64,7 @@ class Liveness:
         self._watched: set[int] = set()
         self._aware: set[int] = set()  # they have told this rank of a failure
         self._changed = asyncio.Event()
-        self._subtrees = 0
+        self._reported: set[int] = set()  # the children that have passed their members up
         self._goodbye: Message | None = None
         node.handlers["link"] = self._on_link
 
@@ -81,7 +81,7 @@ class Liveness:
         if complete:
             return
         children = [child for child in (2 * rank + 1, 2 * rank + 2) if child < node.size]
-        await self._until(lambda: self._subtrees == len(children))
+        await self._until(lambda: self._reported.issuperset(children))
         if rank:
             self._tell({"members": list(node.members.items()), "up": True}, [(rank - 1) // 2])
             await self._until(lambda: len(node.members) == node.size)
@@ -162,7 +162,8 @@ class Liveness:
         try:
             if "members" in news:
                 self.node.members.update((int(r), Member.parse(member)) for r, member in news["members"])
-                self._subtrees += field(news, "up", bool)
+                if field(news, "up", bool):
+                    self._reported.add(self._peers[source])
                 self._changed.set()
             if news.get("failure"):
                 kind, text, ranks = news["failure"]

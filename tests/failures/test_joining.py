@@ -4,11 +4,13 @@ import asyncio
 import concurrent.futures
 import contextlib
 import socket
+import time
 
 import pytest
 
 import numbacoll as nc
 from numbacoll.control import liveness, wire
+from numbacoll.control.node import Node
 from numbacoll_tracker import Tracker, client, protocol, sockets
 from numbacoll_tracker.client import Client
 from ranks import wait_until
@@ -174,3 +176,15 @@ def test_a_join_that_waits_says_for_whom(tracker, join, monkeypatch, capsys):
     )
     join(world_size=3, rank=0), join(world_size=3, rank=2)
     assert first.result() == (1, 3)
+
+
+def test_ranks_that_are_late_by_different_times_join(run_ranks, monkeypatch):
+    """Rank 0 then dials its children too, so that each report of theirs comes twice."""
+    place = Node.place
+
+    def place_late(node, rank, *args):
+        time.sleep({1: 1.3, 2: 1.3, 5: 2}.get(rank, 0))
+        place(node, rank, *args)
+
+    monkeypatch.setattr(Node, "place", place_late)
+    assert run_ranks(lambda comm: comm.allreduce(1), 7, threads=True, timeout=20) == [7] * 7

@@ -1,4 +1,4 @@
-"""Kill, stop, starve, interrupt and cut off ranks at random moments, and check what the others make of it.
+"""Kill, stop, delay, starve, interrupt and cut off ranks at random, and check what the others make of it.
 
 Ranks make random calls and verify every result. With an even seed they shrink after each failure. With an odd
 one they run nc.elastic, and get replacements and newcomers. A scenario fails on a hang, a wrong result, a

@@ -7,11 +7,13 @@ import random
 import signal
 import time
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import numbacoll as nc
 import shortages
+from numbacoll.control.node import Node
 
 from . import calls
 from .stage import Stage, holdings
@@ -32,6 +34,7 @@ class Scenario(NamedTuple):
     backend: str
     timeout: float
     faults: list[Fault]
+    delays: list[float]  # of each rank, once the tracker has given it its place
 
     @classmethod
     def draw(cls, seed: int, hosts: int) -> "Scenario":
@@ -72,7 +75,12 @@ class Scenario(NamedTuple):
                     )
                 )
         timeout = 30.0 if faults[-1].kind == "cut" and rng.random() < 0.5 else 5.0
-        return cls(seed, homes, rng.choice(["auto", "auto", "tcp"]), timeout, faults)
+        backend, is_slow = rng.choice(["auto", "auto", "tcp"]), rng.random() < 0.25
+        delays = [
+            rng.choice([0, rng.uniform(1.1, 2.5)]) * (is_slow and faults[0].moment != "joining")
+            for _ in homes
+        ]
+        return cls(seed, homes, backend, timeout, faults, delays)
 
 
 class Interrupt(Exception):
@@ -97,6 +105,12 @@ class Ailment:
 
     def cure(self) -> None:
         self._cure.close()
+
+
+def _late_by(seconds: float) -> contextlib.AbstractContextManager[Any]:
+    """Hold a rank up just as the world forms, as a busy host would."""
+    place = Node.place
+    return mock.patch.object(Node, "place", lambda *args: (time.sleep(seconds), place(*args)))
 
 
 def _rank(scenario: Scenario, me: int, stage: Stage) -> None:
@@ -128,7 +142,8 @@ def _rank(scenario: Scenario, me: int, stage: Stage) -> None:
     before, ids = holdings(), list(range(len(scenario.homes)))
     cut = scenario.faults[-1].kind == "cut"
     try:
-        comm = nc.init(rank=me, world_size=len(ids), backend=scenario.backend, timeout=scenario.timeout)
+        with _late_by(scenario.delays[me]):
+            comm = nc.init(rank=me, world_size=len(ids), backend=scenario.backend, timeout=scenario.timeout)
     except nc.RendezvousError as error:
         blame(error.__cause__, ids)
         return stage.tell("end", how="not joined", leaked=holdings() != before)
@@ -199,6 +214,7 @@ class Run:
 
     def play(self) -> None:
         stage, faults = self._stage, self.scenario.faults
+        stage.injected += ["delay while joining" for delay in self.scenario.delays if delay]
         for fault in faults:
             self._inject(fault)
         stage.wait(self._is_settled)
