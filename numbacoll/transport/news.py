@@ -73,6 +73,12 @@ def broken(transport: Transport, peer: int, error: int) -> NoReturn:
 
 
 @callback
+def loan_refused(transport: Transport) -> None:
+    text = "Linux no longer lets the ranks read each other's memory, so large blocks are copied twice"
+    transport.owner.value.channel.job.warn_once("cross memory", text)
+
+
+@callback
 def abandoned(transport: Transport) -> NoReturn:
     raise transport.owner.value.channel.blame("another rank of this host gave up")
 

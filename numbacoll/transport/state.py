@@ -54,6 +54,7 @@ class Ring(Struct):
     written: OnNewLine[Inline[Atomic]]
     taken: OnNewLine[Inline[Atomic]]
     loans_returned: Inline[Atomic]
+    unread: int  # the bytes of the last loan that the reader was not allowed to take; the writer clears it
     is_used: Inline[Atomic]
     report: Inline[Atomic]  # the reader's nanoseconds for a timed block; the writer clears it
 

@@ -1,5 +1,6 @@
 """A pair of ranks changes between the ways of sending a block as it goes, and no block suffers for it."""
 
+import ctypes
 import random
 
 import numpy as np
@@ -95,3 +96,27 @@ def test_a_pair_changes_to_the_way_that_has_been_quickest(on_hosts, quickest):
         return {costs.way for costs in _costs_in_use(comm, MESSAGES)}
 
     assert on_hosts("aa", work) == [{quickest}] * 2
+
+
+def _exchange_after_loans_are_forbidden(comm, pattern):
+    other, x = 1 - comm.rank, np.arange(5 << 20) + comm.rank
+    if not comm._dispatcher.engine.cross_memory:
+        return None
+    for step in range(12):
+        if step == 2:
+            ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # not dumpable, which stops all but CAP_SYS_PTRACE
+            ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(*[0x3F] * 2))
+        if pattern == "messages":
+            got = comm.sendrecv(x, other, np.empty_like(x), other)
+        else:
+            got = comm.alltoall(np.stack([x, x]))[other]
+        assert (got == np.arange(5 << 20) + other).all()
+    return comm._dispatcher.engine.cross_memory
+
+
+@pytest.mark.parametrize("pattern", ["messages", "collectives"])
+def test_blocks_go_through_the_ring_once_linux_refuses_a_loan(run_ranks, pattern):
+    results = run_ranks(_exchange_after_loans_are_forbidden, 2, pattern)
+    if None in results:
+        pytest.skip("ranks cannot read each other's memory here")
+    assert results == [False, False]

@@ -4,6 +4,8 @@ Each counter of a ring has one writer. Its store releases the bytes written or t
 other end's load acquires them.
 """
 
+import errno
+
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import (
     CACHE_LINE,
@@ -88,6 +90,31 @@ def step_for(length: int, is_busy: bool) -> int:
     return RING_STEP if is_busy else min(max(length >> 5 & -SHORT_STEP, SHORT_STEP), RING_STEP)
 
 
+@inline
+def _return_loan(transfer: Transfer) -> None:
+    atomic_add(transfer.queue.ring.loans_returned, 1)  # which releases `unread`
+    ring(transfer.link.seat.bell)
+
+
+@inline
+def _stop_lending(transport: Transport, transfer: Transfer) -> None:
+    """Go on through the ring, at either end of a loan that Linux has refused.
+
+    It is inline, since a rank that has become another user may not be able to load more code.
+    """
+    transfer.frame.loan &= TIMED
+    transport.cross_memory = False
+    news.loan_refused(transport)
+
+
+@inline
+def _ask_for_the_rest(transport: Transport, transfer: Transfer) -> int:
+    _stop_lending(transport, transfer)
+    transfer.queue.ring.unread = transfer.left
+    _return_loan(transfer)
+    return 1
+
+
 @compiled
 def _borrow(transport: Transport, transfer: Transfer) -> int:
     """Read the next part of a payload from the sender's memory."""
@@ -99,16 +126,18 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
         there.start = source
         here.length = there.length = min(count, _STAGED_STEP if staged else _LOAN_STEP)
         count = read_process(transfer.link.seat.pid, here, 1, there, 1, 0)
+        error = last_error() if count < 0 else 0
+        if error == errno.EPERM or error == errno.EACCES or error == errno.ENOSYS:
+            return _ask_for_the_rest(transport, transfer)
         if count <= 0 or abandonment.is_declared(transport):
-            news.broken(transport, transfer.peer, last_error() if count < 0 else 0)
+            news.broken(transport, transfer.peer, error)
         if staged:
             write(transfer.buffer, transfer.offset, here.start, count)
         transfer.offset += count
         transfer.frame.loan += count
     transfer.left -= count
     if not transfer.left:
-        atomic_add(transfer.queue.ring.loans_returned, 1)
-        ring(transfer.link.seat.bell)
+        _return_loan(transfer)
     return count
 
 
@@ -138,7 +167,11 @@ def _advance(transport: Transport, transfer: Transfer) -> int:
             return _borrow(transport, transfer)
         if atomic_load(queue.ring.loans_returned) < queue.loans:
             return 0
-        transfer.left = 0
+        unread = queue.ring.unread
+        transfer.offset, transfer.left = transfer.offset + transfer.left - unread, unread
+        if unread:
+            queue.ring.unread = 0  # the bytes that follow release that
+            _stop_lending(transport, transfer)
         return 1
 
     # A receiver cannot tell what follows a frame until it has all of it.

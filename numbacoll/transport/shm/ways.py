@@ -119,8 +119,9 @@ def _take_report(queue: Queue) -> None:
 
 
 @inline
-def _next_way(costs: Costs) -> int:
-    return costs.trial_way if costs.trial_blocks > 0 else costs.way
+def _next_way(transport: Transport, costs: Costs) -> int:
+    way = costs.trial_way if costs.trial_blocks > 0 else costs.way
+    return CACHED if way == LENT and not transport.cross_memory else way
 
 
 @compiled
@@ -138,7 +139,7 @@ def choose(
     costs = _costs_for(transport, transfer, middle, length, is_busy)
     if queue.timed:
         _take_report(queue)
-    is_trial, way, queue.untimed = costs.trial_blocks > 0, _next_way(costs), queue.untimed + 1
+    is_trial, way, queue.untimed = costs.trial_blocks > 0, _next_way(transport, costs), queue.untimed + 1
     way = CACHED if way == LENT and not lasts else way
     transfer.streams, loan = way == STREAMED, start if way == LENT else 0
     if not is_trial and length < _CACHED_BYTES and queue.untimed < _TIMING_GAP:
@@ -160,7 +161,7 @@ def would_lend(transport: Transport, transfer: Transfer, start: int, length: int
     """A busy sender's next block."""
     if not start or not has_choice(transfer, length):
         return False
-    return _next_way(_costs_for(transport, transfer, start + length // 2, length, True)) == LENT
+    return _next_way(transport, _costs_for(transport, transfer, start + length // 2, length, True)) == LENT
 
 
 @inline
