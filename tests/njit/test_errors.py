@@ -187,3 +187,8 @@ def test_numbas_other_users_do_not_load_the_engine():
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert "njit.methods" in loaded and "dispatcher" not in loaded
+
+
+def test_a_global_communicator_is_refused_with_the_remedy():
+    with nc.init() as comm, pytest.raises(numba.TypingError, match="pass the communicator as an argument"):
+        numba.njit(lambda x: comm.allreduce(x))(1)

@@ -3,4 +3,4 @@
 
 def register() -> None:
     """Numba's entry point. Every program that uses Numba runs it, so it does not load the engine."""
-    from . import methods  # noqa: F401
+    from . import aliases, methods  # noqa: F401

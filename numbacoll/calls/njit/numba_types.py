@@ -1,10 +1,11 @@
 """A communicator, a handle and a reducer as Numba's types."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.errors import TypingError
 from numba.core.imputils import lower_cast, lower_constant
 from numba.core.typeconv import Conversion
 from numba.extending import NativeValue, box, models, register_model, typeof_impl, unbox
@@ -95,6 +96,14 @@ def _unbox_communicator(kind: CommunicatorType, thing: ir.Value, c: Any) -> Nati
     comm.entrance = _word_from(c, c.pyapi.object_getattr_string(thing, "_entrance"))
     comm.meminfo = c.pyapi.nrt_meminfo_new_from_pyobject(cgutils.get_null_value(I8.as_pointer()), thing)
     return NativeValue(comm._getvalue(), is_error=c.pyapi.c_api_error())
+
+
+@lower_constant(CommunicatorType)
+def _refuse_global(context: Any, b: ir.IRBuilder, kind: CommunicatorType, comm: object) -> NoReturn:
+    raise TypingError(
+        "compiled code cannot use a global or enclosed communicator, which it would keep for ever; "
+        "pass the communicator as an argument"
+    )
 
 
 @box(CommunicatorType)
