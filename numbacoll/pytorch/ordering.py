@@ -1,13 +1,16 @@
 """`Line`: a group's collectives run in the order of their calling, whichever threads call them.
 
-One that has been started runs on the line's thread, or on a thread that waits for it and comes first. A call
-from a future's callback, as PowerSGD makes them, runs there and then: behind the calls that had been started
-meanwhile, it would have a different place on each rank.
+One that has been started runs on the line's thread, or on a thread that waits for it and comes first.
+
+A future's callback may make calls too, as PowerSGD's do. It takes its place in the line where it is attached,
+and its calls run there and then. So their order is the program's, whenever the future may finish.
 """
 
 import collections
 import queue
 import threading
+import weakref
+from collections.abc import Callable
 
 from .. import errors
 from ..calls import doors
@@ -26,6 +29,7 @@ class Line:
         self._started: collections.deque[tuple[Plan, Work]] = collections.deque()
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._awaited: set[Work] = set()
+        self._last: Callable[[], Work | None] = lambda: None  # a weak reference to the last one started
         self._thread = threading.Thread(target=self._serve, name="numbacoll-collectives", daemon=True)
         self._thread.start()
 
@@ -37,7 +41,7 @@ class Line:
 
     def start(self, plan: Plan) -> Work:
         """Bad arguments raise at once. The call still takes its place, to tell the other ranks."""
-        work = Work(plan.results, self._attend)
+        work = Work(plan.results, self._attend, self._gate)
         if self._dispatcher.unusable:
             raise self._identity.translated(self._dispatcher.unavailable())
         try:
@@ -47,8 +51,14 @@ class Line:
                 self._run_started(plan, work)
             else:
                 self._started.append((plan, work))
+                self._last = weakref.ref(work)
                 self._wakeups.put(True)
         return work
+
+    def _gate(self) -> object:
+        """Give the `Gate` of its futures. Within a callback, calls have run by the time that they return."""
+        is_inside = self._in_callbacks == threading.get_ident()
+        return None if is_inside or not (last := self._last()) else last.next_promise()
 
     def _make(self, plan: Plan) -> None:
         try:
@@ -99,6 +109,8 @@ class Line:
                     engine.in_background = False
 
     def _attend(self, work: Work, seconds: float | None) -> None:
+        if self._dispatcher.unusable and not work.is_finished:  # as in a forked child
+            raise self._identity.translated(self._dispatcher.unavailable())
         while seconds is None and not work.is_finished and self._turn.acquire(blocking=False):
             try:
                 if not work.is_finished:

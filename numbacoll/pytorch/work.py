@@ -8,27 +8,47 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .callbacks import Gate, in_order
+
 _promising = threading.Lock()
 
 
 class Work(dist.Work):
-    def __init__(self, results: list[torch.Tensor], attend: Callable[[Any, float | None], None]) -> None:
+    def __init__(
+        self,
+        results: list[torch.Tensor],
+        attend: Callable[[Any, float | None], None],
+        gate: Gate | None = None,
+    ) -> None:
         """`attend(work, seconds)` returns once it has finished, or raises when the time is up."""
         super().__init__()
         self.is_finished = False
-        self._results, self._attend = results, attend
+        self._results, self._attend, self._gate = results, attend, gate
         self._error: Exception | None = None
-        self._promises: list[torch.futures.Future] = []
+        self._promises: list[torch.futures.Future] | None = []  # None once their callbacks have run
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
     def finish(self, error: Exception | None) -> None:
         """This thread then runs the callbacks of its futures."""
-        with _promising:
-            self._error, self.is_finished = error, True
+        self._error, self.is_finished = error, True
         self._unfinished.release()
-        while self._promises:
-            self._promises.pop(0).set_result((self._results, error))
+        while True:
+            with _promising:
+                promises, self._promises = self._promises, [] if self._promises else None
+            if not promises:
+                return
+            for promise in promises:
+                promise.set_result((self._results, error))
+
+    def next_promise(self) -> torch.futures.Future | None:
+        """Give a future that ends after the callbacks so far; or None if those have run."""
+        promise = torch.futures.Future()
+        with _promising:
+            if self._promises is None:
+                return None
+            self._promises.append(promise)
+        return promise
 
     def sleep_until_finished(self, seconds: float | None) -> None:
         if self._unfinished.acquire(timeout=-1 if seconds is None else seconds):
@@ -42,13 +62,10 @@ class Work(dist.Work):
         return True
 
     def get_future(self) -> torch.futures.Future:
-        promise = torch.futures.Future()
-        with _promising:
-            if not (is_finished := self.is_finished):
-                self._promises.append(promise)
-        if is_finished:
-            promise.set_result((self._results, self._error))
-        return promise.then(_outcome)
+        if self.is_finished or not (promise := self.next_promise()):
+            (promise := torch.futures.Future()).set_result((self._results, self._error))
+        future = promise.then(_outcome)
+        return in_order(future, self._gate) if self._gate else future
 
     def is_completed(self) -> bool:
         return self.is_finished

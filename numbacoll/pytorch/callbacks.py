@@ -1,0 +1,38 @@
+"""Gives the callbacks of a group's futures the same place among its calls on every rank.
+
+Left to itself, a callback runs before the calls that were started after its future's, or after them, as the
+timing has it. So it waits for all that were started before it was attached. Only PyTorch's own type of
+future can carry an error to C++, and so that type's two methods are wrapped. Other futures pass through.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Gate = Callable[[], Any]  # gives a future that ends after the calls started so far, or None if they all have
+
+_gates: "weakref.WeakKeyDictionary[Any, Gate]" = weakref.WeakKeyDictionary()
+
+
+def in_order(future: Any, gate: Gate) -> Any:
+    """Let callbacks wait for the gate, on that future and on those that are chained to it."""
+    _gates[future] = gate
+    return future
+
+
+def _gated(attach: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(attach)
+    def method(future: Any, callback: Callable[[Any], Any]) -> Any:
+        if (gate := _gates.get(future)) is None:
+            return attach(future, callback)
+        chained = attach(last, lambda _: callback(future)) if (last := gate()) else attach(future, callback)
+        return chained and in_order(chained, gate)
+
+    return method
+
+
+for _name in ("then", "add_done_callback"):
+    setattr(torch._C.Future, _name, _gated(getattr(torch._C.Future, _name)))
