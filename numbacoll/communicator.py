@@ -17,11 +17,12 @@ from .calls.background import Handle
 from .calls.dispatcher import Dispatcher, Turn
 from .calls.lifetime import Lifetime
 from .calls.messages import PROBE, RECV, RECV_OBJECT, SEND, SEND_OBJECT, SENDRECV
-from .calls.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, GATHER
+from .calls.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, BROADCAST_AGAIN, GATHER
 from .calls.njit.doorkeeper import Doorkeeper
 from .calls.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
 from .calls.posting import IRECV, ISEND
-from .calls.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_SCATTER, SCAN
+from .calls.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_AGAIN, REDUCE_SCATTER, SCAN
+from .calls.shared_outputs import OnlyInputsDiffer
 from .calls.uneven import ALLGATHERV, ALLTOALLV, GATHERV, SCATTER, SCATTERV
 from .numerics import dtypes
 from .numerics.ops import Op
@@ -104,7 +105,10 @@ class Communicator:
     def reduce(self, x: Any, op: Op = ..., *, root: Rank = ..., out: Out) -> Out | None: ...
     def reduce(self, x: Any, op: Op = "sum", *, root: Rank = 0, out: Any = None) -> Any:
         """`allreduce` on `root`. Elsewhere it gives None and writes nothing."""
-        return self._call(REDUCE, x, op, root, out)
+        try:
+            return self._call(REDUCE, x, op, root, out)
+        except OnlyInputsDiffer:
+            return self._call(REDUCE_AGAIN, x, op, root, out)
 
     @overload
     def scan(self, x: T, op: Op = ..., *, exclusive: bool = ..., out: None = None) -> T: ...
@@ -141,7 +145,10 @@ class Communicator:
 
     def broadcast(self, x: T, *, root: Rank = 0) -> T:
         """Overwrite `x` with `root`'s. It may be a number, or a nest of arrays."""
-        return self._call(BROADCAST, x, root)
+        try:
+            return self._call(BROADCAST, x, root)
+        except OnlyInputsDiffer:
+            return self._call(BROADCAST_AGAIN, x, root)
 
     @overload
     def allgather(self, x: NDArray[ScalarT] | ScalarT, *, out: None = None) -> NDArray[ScalarT]: ...

@@ -1,4 +1,4 @@
-"""Whether tensors still lie where a program found them. Holding a tensor does not keep its memory."""
+"""What a program's run needs of its tensors: that they lie where they did, and that autograd hears of it."""
 
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -7,6 +7,7 @@ from ..jit import cpython as py
 from ..jit.functions import callback, compiled
 from ..jit.intrinsics import address_of, fails, on_stack, unwind
 from ..jit.structs import PyObject, Words
+from . import autograd
 from .arena import STACK_WORDS, Arena, begin_with, release
 from .buffers import Buffer
 from .describe import describe
@@ -23,26 +24,30 @@ def _moved(buffer: Buffer) -> NoReturn:
 
 
 @compiled
-def _compare(arena: Arena, addresses: PyObject) -> None:
+def _prepare(arena: Arena, owner: PyObject) -> None:
+    addresses, calls = py.tuple_item(owner, 0), py.tuple_item(owner, 1)
     for i in range(py.tuple_size(addresses)):
         then = Buffer(py.as_word(py.tuple_item(addresses, i)))
         now = describe(arena, then.given, then.label, then.nest, only_moves=True)
         if now.element != then.element or not coincide(now, then):
             _moved(then)
+    for i in range(py.tuple_size(calls)):
+        autograd.note_call(arena, py.as_word(py.tuple_item(calls, i)), True)
 
 
 @compiled
-def _check(addresses: PyObject, args: py.Objects, count: int) -> PyObject:
+def _check(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     arena = on_stack(Arena)
     begin_with(arena, on_stack(Words, STACK_WORDS).address)
-    raised = fails(address_of(_compare), arena, addresses)
+    raised = fails(address_of(_prepare), arena, owner)
     release(arena)
     if raised:
         unwind()
     return py.new_reference(py.NONE)
 
 
-def checker(buffers: Sequence[Buffer]) -> Callable[[], None] | None:
-    """What raises if one of their tensors has moved; None if they have none."""
+def checker(buffers: Sequence[Buffer], arenas: Sequence[Arena]) -> Callable[[], None] | None:
+    """Give what to call before each run of the calls that have those arenas; None if they have no tensor."""
     tensors = {(b.given.address, b.data): b.address for b in buffers if b.is_tensor and b.size}
-    return _check.builtin(tuple(tensors.values())) if tensors else None
+    calls = tuple(arena.tensors for arena in arenas if arena.tensors)
+    return _check.builtin((tuple(tensors.values()), calls)) if calls else None

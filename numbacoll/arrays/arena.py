@@ -16,6 +16,7 @@ class Arena(Struct):
     free: int
     end: int
     taken: int  # the bytes of all blocks so far
+    tensors: int  # the address of the last `Buffer` of a tensor, which leads to the others
 
 
 @early

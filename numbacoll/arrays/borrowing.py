@@ -45,19 +45,24 @@ def _clear_error() -> None:
     py.clear_exception()
 
 
+@inline
+def _hold_storage(arena: Arena, buffer: Buffer) -> None:
+    """Keep a tensor's memory alive, which the tensor does only until it is given other `data`."""
+    buffer.array = buffer.given if buffer.is_new else adopt(arena, py.call_method(buffer.given, _STORAGE))
+
+
 @compiled
-def _lies_in_its_storage(arena: Arena, buffer: Buffer) -> bool:
+def _lies_in_its_storage(buffer: Buffer) -> bool:
     """PyTorch exports a tensor whose storage is freed, too small or imaginary as if it were whole."""
     if not buffer.size or buffer.is_new:
         return True
-    storage = adopt(arena, py.call_method(buffer.given, _STORAGE))
-    start = py.try_call_method(storage, _START)
+    start = py.try_call_method(buffer.array, _START)
     if not start:
         _clear_error()
         return False
     address = py.as_word(start)
     py.decref(start)
-    return address != 0 and buffer.high <= address + py.method_word(storage, _LENGTH)
+    return address != 0 and buffer.high <= address + py.method_word(buffer.array, _LENGTH)
 
 
 @compiled
@@ -92,10 +97,11 @@ def read_tensor(arena: Arena, buffer: Buffer, kind: Kind) -> bool:
             py.clear_exception()
             return False
         buffer.stream = stream[0] if stream[0] else LEGACY
-    buffer.array, buffer.writeable = x, True
+    buffer.writeable = True
+    _hold_storage(arena, buffer)
     if buffer.is_new or is_ordinary(kind.fields, x, buffer.high):
         return True
-    return _lies_in_its_storage(arena, buffer) and not (
+    return _lies_in_its_storage(buffer) and not (
         py.method_word(x, _IS_NEG) or (tensor.code == COMPLEX and py.method_word(x, _IS_CONJ))
     )
 
@@ -220,7 +226,9 @@ def read_capsule(arena: Arena, buffer: Buffer, kind: Kind) -> None:
     guessed = _export_as_before(arena, x, kind) if guess else py.NULL
     capsule = buffer.array = adopt(arena, guessed if guessed else _export(x, kind.is_tensor, buffer.address))
     tensor = _tensor_in(buffer, capsule)
-    if not _take(arena, buffer, tensor) or (kind.is_tensor and not _lies_in_its_storage(arena, buffer)):
+    if kind.is_tensor:
+        _hold_storage(arena, buffer)
+    if not _take(arena, buffer, tensor) or (kind.is_tensor and not _lies_in_its_storage(buffer)):
         _refuse(buffer, tensor)
     may_be_a_copy = buffer.size and not (kind.is_tensor or kind.is_immutable or _is_versioned(capsule))
     if kind.is_immutable or (may_be_a_copy and _is_a_copy(arena, buffer)):

@@ -24,6 +24,7 @@ class Element(Struct):
     size: int
     wide_size: int  # of the dtype that its arithmetic is done in
     has_gaps: bool
+    has_fields: bool  # whose names can be changed in place, so no array may share this `dtype` object
     dtype: PyObject
     text: int  # for an opaque one: the address of what `dtype_text` makes of it
     text_bytes: int
@@ -34,7 +35,7 @@ _elements: dict[DType, Element] = {}
 
 def element_of(dtype: DType) -> Element:
     """There is one for each dtype, so they compare by address."""
-    if dtype not in _elements:
+    if (dtype := dtype_text.private(dtype)) not in _elements:
         element = Element.new()
         linker.keep_for_ever(element)
         element.dtype, element.size = PyObject(linker.keep_for_ever(dtype)), dtype.itemsize
@@ -44,6 +45,7 @@ def element_of(dtype: DType) -> Element:
             element.wide_size = dtypes.widened(dtype).itemsize
         else:
             element.index, element.has_gaps = OPAQUE, dtype_text.has_gaps(dtype)
+            element.has_fields = dtype.names is not None
             text = str(dtype_text.encode(dtype))
             linker.keep_for_ever(encoded := ctypes.create_string_buffer(text.encode()))
             element.text, element.text_bytes = ctypes.addressof(encoded), len(encoded.value)
@@ -100,6 +102,10 @@ class Buffer(Struct):
     stream: int  # that its owner works on; 0 for CuPy's current one
     slot: int  # its number, from 1, among the buffers that a back end is given
     is_tensor: bool
+    next_tensor: int  # in its arena's list
+    is_written: bool
+    needs_grad: bool
+    origin: "Buffer"  # for a leaf of a nest that is written: the only one that it depends on
     is_scalar: bool
     given: PyObject  # the argument
     array: PyObject  # the object that owns the memory; null if an arena does

@@ -65,8 +65,9 @@ def _learn_dtype(buffer: Buffer, dtype: Any) -> Element:
         check_movable(dtype, Label(buffer))
     else:
         dtypes.check(dtype, Label(buffer))
-    _by_dtype[dtype] = element_of(dtype).address
-    return element_of(dtype)
+    element = element_of(dtype)
+    _by_dtype[element.dtype.value] = element.address
+    return element
 
 
 @inline
@@ -169,8 +170,10 @@ def _by_interface(buffer: Buffer) -> Any:
 @compiled
 def _read_other(arena: Arena, buffer: Buffer) -> None:
     x, kind = buffer.given, kinds.kind_of(buffer.given)
-    buffer.is_tensor = kind.is_tensor
-    if kind.reader == kinds.NDARRAY and not py.has_attribute(x, _MASK):
+    if kind.is_tensor:
+        buffer.is_tensor, buffer.is_written = True, buffer.is_new
+        buffer.next_tensor, arena.tensors = arena.tensors, buffer.address
+    if kind.reader == kinds.NDARRAY and (kind.is_record_array or not py.has_attribute(x, _MASK)):
         _read_ndarray(arena, buffer, x)
     elif kind.reader == kinds.SCALAR:
         _read_ndarray(arena, buffer, adopt(arena, py.call_with(_NP_ARRAY, x)))
@@ -251,10 +254,12 @@ def _check_gaps(buffer: Buffer) -> None:
 
 @inline
 def writeable(buffer: Buffer) -> Buffer:
+    """Check a buffer that the call will write, and note that it does."""
     if buffer.is_scalar or buffer.aliased or not buffer.writeable:
         raise_not_writeable(buffer)
     if buffer.element.has_gaps:
         _check_gaps(buffer)
+    buffer.is_written = True
     return buffer
 
 

@@ -14,6 +14,11 @@ from ..numerics.ops import signature
 _OF_NUMPY = re.compile(r"[<>|][biufcSUVmM]\d+(\[\w+\])?")
 
 
+def private(dtype: DType) -> DType:
+    """Give a dtype that stays as it is when someone renames the fields of this one, or the reverse."""
+    return dtype if dtype.base.names is None else dtype.newbyteorder("|")
+
+
 def _described(dtype: DType) -> Any:
     if dtype.subdtype:
         return [_described(dtype.base), dtype.shape]
@@ -38,21 +43,29 @@ def _built(description: Any) -> DType:
     return np.dtype(description) if _OF_NUMPY.fullmatch(description) else dtypes.of_ml_dtypes(description)
 
 
-@functools.lru_cache(256)
 def decode(text: str) -> DType:
-    """Never one that holds Python objects."""
+    """Give the dtype of that text, which never holds Python objects."""
+    return private(_decoded(text))
+
+
+@functools.lru_cache(256)
+def _decoded(text: str) -> DType:
     try:
         return _built(json.loads(text))
     except (TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{text[:80]!r} is not a dtype") from error
 
 
-@functools.lru_cache(256)
 def encode(dtype: DType) -> str | None:
-    """None unless it is NumPy's or one of `ml_dtypes`, and an element's bytes are all of its value."""
+    """Give None unless it is NumPy's or one of `ml_dtypes`, and an element's bytes are all of its value."""
+    return _encoded(private(dtype))
+
+
+@functools.lru_cache(256)
+def _encoded(dtype: DType) -> str | None:
     try:
         text = json.dumps(_described(dtype))
-        return text if decode(text) == dtype else None
+        return text if _decoded(text) == dtype else None
     except (TypeError, ValueError):
         return None
 

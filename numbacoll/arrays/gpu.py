@@ -11,6 +11,7 @@ import numpy as np
 from .. import errors
 from ..numerics.dtypes import DType
 from .device import CUDA, DeviceArray
+from .dtype_text import private
 
 # The handles of the two default streams, as the array protocols spell them. To CUDA, 0 is the first too.
 LEGACY, PER_THREAD = 1, 2
@@ -100,7 +101,7 @@ def empty(shape: tuple[int, ...], dtype: DType, index: int) -> Any:
     """From the pool of CuPy's current stream."""
     before = select(index)
     try:
-        return cupy().empty(shape, dtype)
+        return cupy().empty(shape, private(dtype))
     finally:
         restore(before)
 

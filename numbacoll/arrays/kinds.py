@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..jit import cpython as py
+from ..jit import linker
 from ..jit.functions import callback, constant, inline
 from ..jit.structs import Inline, PyObject, Struct
 from . import dlpack, tensor_fields, trees
@@ -22,6 +23,9 @@ class Kind(Struct):
     is_tensor: bool
     table: dlpack.ExchangeTable  # for a tensor, if it has one
     fields: Inline[tensor_fields.Fields]
+    increment_version: PyObject  # for a tensor: PyTorch's functions of these names
+    is_grad_enabled: PyObject
+    is_record_array: bool  # so an attribute named `mask` is only a field
     is_opaque_tensor: bool  # a subclass that may give its memory any meaning
     is_immutable: bool  # whatever it says through DLPack
     last_gpu: int  # for another exporter: 1 more than the GPU that its last array was on, or 0
@@ -38,6 +42,12 @@ _addresses: dict[type, int] = {}
 _KINDS = constant("kinds", _addresses)
 
 
+def _version_raiser(torch: Any) -> Any:
+    """Give the function that takes a list of tensors. PyTorch's own does so from 2.5."""
+    increment = torch.autograd.graph.increment_version
+    return increment if torch.__version__ >= "2.5" else lambda tensors: list(map(increment, tensors))
+
+
 @callback
 def _classify(cls: Any) -> Kind:
     kind, torch, cupy = Kind.new(), sys.modules.get("torch"), sys.modules.get("cupy")
@@ -45,12 +55,15 @@ def _classify(cls: Any) -> Kind:
     kind.is_container = issubclass(cls, trees.CONTAINERS)
     kind.is_text_or_none = issubclass(cls, str | None)
     kind.is_immutable = any(base.__module__.partition(".")[0] in _IMMUTABLE for base in cls.__mro__)
+    kind.is_record_array = issubclass(cls, np.recarray) and not hasattr(cls, "mask")
     kind.is_float = issubclass(cls, float | np.float32 | np.float16)
     if torch and cls in (torch.Tensor, torch.nn.Parameter):  # other subclasses may redefine their values
         kind.table = dlpack.table_of(cls)
         tensor_fields.find(torch, kind.fields)
     if torch and issubclass(cls, torch.Tensor):
         kind.is_tensor = True
+        kind.increment_version = PyObject(linker.keep_for_ever(_version_raiser(torch)))
+        kind.is_grad_enabled = PyObject(linker.keep_for_ever(torch.is_grad_enabled))
         kind.is_opaque_tensor = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     readers = {
         NDARRAY: issubclass(cls, np.ndarray),

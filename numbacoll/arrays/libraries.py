@@ -48,6 +48,7 @@ class Torch(NumPy):
 
     def assign(self, target: Any, source: Any) -> Any:
         target.data.copy_(source.data)
+        sys.modules["torch"].autograd.graph.increment_version(target)
         return target
 
     def can_receive(self, x: Any) -> bool:

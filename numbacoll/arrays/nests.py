@@ -32,6 +32,7 @@ class Leaf(Struct):
 
 class Nest(Struct):
     tree: PyObject  # null if the argument is a leaf itself
+    as_given: PyObject  # for a started call: a copy of the tree
     label: PyObject
     first: Leaf
     last: Leaf
@@ -41,6 +42,7 @@ class Nest(Struct):
 class Ranked(Struct):
     key: int
     leaf: Leaf
+    index: int  # for a ranking of anything else
 
 
 Ranking = Array[Inline[Ranked]]
@@ -155,11 +157,12 @@ def sort(ranking: Ranking, count: int) -> None:
         gap = 3 * gap + 1
     while gap:
         for i in range(gap, count):
-            key, leaf, j = ranking[i].key, ranking[i].leaf, i
+            key, leaf, index, j = ranking[i].key, ranking[i].leaf, ranking[i].index, i
             while j >= gap and ranking[j - gap].key > key:
                 ranking[j].key, ranking[j].leaf = ranking[j - gap].key, ranking[j - gap].leaf
+                ranking[j].index = ranking[j - gap].index
                 j -= gap
-            ranking[j].key, ranking[j].leaf = key, leaf
+            ranking[j].key, ranking[j].leaf, ranking[j].index = key, leaf, index
         gap //= 3
 
 
@@ -174,17 +177,68 @@ def by_path(arena: Arena, nest: Nest) -> Ranking:
 
 
 @callback
-def _rebuild(tree: Any, leaves: Any) -> Any:
-    return trees.rebuild(tree, iter(leaves))
+def _copied(tree: Any) -> Any:
+    return trees.copied(tree)
 
 
 @compiled
-def rebuild(arena: Arena, nest: Nest) -> PyObject:
-    """The nest with each leaf's `result` in its place."""
+def _copy_containers(arena: Arena, node: PyObject) -> PyObject:
+    kind = py.type_of(node)
+    if kind == py.DICT:
+        copy, cursor = adopt(arena, py.copy_dict(node)), on_stack(py.DictCursor)
+        while py.advance_cursor(copy, cursor):
+            if _is_container(cursor.item):
+                py.set_dict_item(copy, cursor.key, _copy_containers(arena, cursor.item))
+        return copy
+    if kind != py.LIST:
+        return adopt(arena, _copied(node))
+    copy = adopt(arena, py.get_slice(node, 0, py.list_size(node)))
+    for i in range(py.list_size(copy)):
+        if _is_container(py.list_item(copy, i)):
+            py.fill_list(copy, i, py.new_reference(_copy_containers(arena, py.list_item(copy, i))))
+    return copy
+
+
+@inline
+def remember(arena: Arena, nest: Nest) -> None:
+    """Copy its containers, which their owner may change before a started call ends."""
+    nest.as_given = _copy_containers(arena, nest.tree)
+
+
+@compiled
+def restore(arena: Arena, nest: Nest) -> None:
+    """Go on with the remembered containers, if the owner's have changed."""
+    then, now = nest.first, flatten(arena, nest.tree, nest.label).first
+    while bool(then) and bool(now) and then.path == now.path and then.given == now.given:
+        then, now = then.next, now.next
+    if bool(then) or bool(now):
+        nest.tree = nest.as_given
+
+
+@callback
+def _rebuild(tree: Any, leaves: Any, in_place: int) -> Any:
+    return trees.overwrite(tree, iter(leaves), set()) if in_place else trees.rebuild(tree, iter(leaves))
+
+
+@compiled
+def rebuild(arena: Arena, nest: Nest, in_place: bool) -> PyObject:
+    """Give the nest with each leaf's `result` in its place."""
     if not nest.tree:
         return nest.first.result
     results, leaf = adopt(arena, py.new_list(0)), nest.first
     while leaf:
         py.append(results, leaf.result)
         leaf = leaf.next
-    return adopt(arena, _rebuild(nest.tree, results))
+    return adopt(arena, _rebuild(nest.tree, results, in_place))
+
+
+def named_leaves(nest: Nest) -> list[tuple[str, Leaf]]:
+    """Give each leaf with its path, for an error. If the nest has changed meanwhile, they are numbered."""
+    leaves, leaf = [], nest.first
+    while leaf:
+        leaves.append(leaf)
+        leaf = leaf.next
+    now = trees.flatten(nest.tree.value, nest.label.value)
+    if [id(given) for _, given in now] != [leaf.given.address for leaf in leaves]:
+        return [(f"leaf {number}", leaf) for number, leaf in enumerate(leaves)]
+    return [(path, leaf) for (path, _), leaf in zip(now, leaves)]

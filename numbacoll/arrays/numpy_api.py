@@ -1,11 +1,14 @@
 """Making NumPy arrays through its C API, which takes half the time of `np.empty` or of a slice."""
 
+from typing import Any
+
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from ..jit import cpython as py
 from ..jit import linker
-from ..jit.functions import external, inline
+from ..jit.functions import callback, external, inline
 from ..jit.structs import Int32, PyObject, Words
+from . import dtype_text
 from .arena import Arena, adopt
 from .buffers import Buffer, Element
 from .describe import NDARRAY, WRITEABLE
@@ -35,17 +38,26 @@ def _set_base(array: PyObject, base: PyObject) -> Int32:
     """It takes over a reference to the base."""
 
 
+@callback
+def _private(dtype: Any) -> Any:
+    return dtype_text.private(dtype)
+
+
+@inline
+def _dtype_of(element: Element) -> PyObject:
+    """Give a new reference to a dtype for a new array."""
+    return _private(element.dtype) if element.has_fields else py.new_reference(element.dtype)
+
+
 @inline
 def empty(arena: Arena, element: Element, ndim: int, shape: Words, fortran: bool) -> PyObject:
-    return adopt(
-        arena, _new_from_dtype(NDARRAY, py.new_reference(element.dtype), ndim, shape, 0, 0, fortran, 0)
-    )
+    return adopt(arena, _new_from_dtype(NDARRAY, _dtype_of(element), ndim, shape, 0, 0, fortran, 0))
 
 
 @inline
 def part_of(arena: Arena, whole: Buffer, offset: int, shape: Words) -> PyObject:
     """A view of an array in C order, from that byte on."""
-    dtype = py.new_reference(whole.element.dtype)
+    dtype = _dtype_of(whole.element)
     part = adopt(
         arena, _new_from_dtype(NDARRAY, dtype, whole.ndim, shape, 0, whole.data + offset, WRITEABLE, 0)
     )

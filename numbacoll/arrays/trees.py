@@ -41,17 +41,45 @@ def flatten(tree: Any, label: str, depth: int = 0) -> list[tuple[str, Any]]:
     ]
 
 
+def _with_children(tree: Any, children: dict[Any, Any], in_place: bool = False) -> Any:
+    """Give a container with some other children: itself if it has none, or else a copy unless `in_place`."""
+    if not children:
+        return tree
+    result = list(tree) if isinstance(tree, tuple) else tree if in_place else copy.copy(tree)
+    for key, child in children.items():
+        result[key] = child
+    return getattr(tree, "_make", tuple)(result) if isinstance(tree, tuple) else result
+
+
+def copied(tree: Any) -> Any:
+    """Copy a nest's containers, and not its leaves."""
+    children = {key: copied(child) for key in _keys(tree) if isinstance(child := tree[key], CONTAINERS)}
+    return _with_children(tree, children) if children else copy.copy(tree)
+
+
 def rebuild(tree: Any, leaves: Iterator[Any]) -> Any:
-    """`tree` with its leaves replaced, in the order of `flatten`. A part with no new leaf is itself."""
-    result = tree
+    """Give `tree` with its leaves replaced, in the order of `flatten`. A part with no new leaf is itself."""
+    children = {}
     for key in _keys(tree):
         child = tree[key]
-        new = rebuild(child, leaves) if isinstance(child, CONTAINERS) else next(leaves)
-        if new is not child:
-            if result is tree:
-                result = list(tree) if isinstance(tree, tuple) else copy.copy(tree)
-            result[key] = new
-    return getattr(tree, "_make", tuple)(result) if isinstance(tree, tuple) and result is not tree else result
+        if (new := rebuild(child, leaves) if isinstance(child, CONTAINERS) else next(leaves)) is not child:
+            children[key] = new
+    return _with_children(tree, children)
+
+
+def overwrite(tree: Any, leaves: Iterator[Any], seen: set[int]) -> Any:
+    """Do as `rebuild`, in the dicts and lists themselves.
+
+    One that has been `seen` at another place is copied if it needs other leaves here.
+    """
+    is_first, children = id(tree) not in seen, {}
+    seen.add(id(tree))
+    for key in _keys(tree):
+        child = tree[key]
+        new = overwrite(child, leaves, seen) if isinstance(child, CONTAINERS) else next(leaves)
+        if new is not child and not (type(new) is type(child) in _KEY_TYPES and repr(new) == repr(child)):
+            children[key] = new
+    return _with_children(tree, children, is_first)
 
 
 def path_of(leaf: Any, tree: Any, label: str) -> str:

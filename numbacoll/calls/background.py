@@ -44,7 +44,7 @@ class Handle(Generic[T]):
         try:
             return self._keeper.result_of(self._call)
         except BaseException as error:
-            self._keeper.raised(error, self._can_return())
+            self._keeper.raised(error, queue.is_finished(PyObject(id(self._call))))
             raise
 
 
@@ -76,6 +76,12 @@ class Background:
         return threading.current_thread() is self._thread
 
     def hurry(self) -> None:
+        """Have the started calls run now. It raises if nothing ever will, as in a forked child."""
+        if self._shared.unusable:
+            raise self._shared.owner.value.failure()
+        self._wake()
+
+    def _wake(self) -> None:
         queue.wake(self._shared.queue)
 
     def is_off_the_gpu(self, held: list[Any]) -> bool:
@@ -119,5 +125,5 @@ class Background:
     def close(self) -> None:
         if self._thread and self._thread.ident:
             self._shared.queue.closing.value = 1
-            self.hurry()
+            self._wake()
             self._thread.join()

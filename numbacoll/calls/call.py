@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from ..algorithms.engine import Engine
 from ..algorithms.steps import Work
-from ..arrays.buffers import Buffer
-from ..arrays.nests import Nest
+from ..arrays.buffers import Buffer, Buffers
+from ..arrays.nests import Nest, Ranking
 from ..jit import cpython as py
 from ..jit import linker
 from ..jit.functions import callback, compiled, inline, text
@@ -117,6 +117,10 @@ class Call(Work):
     nest: Nest
     has_scalars: bool  # or anything else whose result is a new object
     pickles: bool
+    is_for_pytorch: bool  # as with PyTorch's own back ends, it leaves the graph as it is
+    ranking: Ranking  # of the nest's leaves
+    signed_buffers: Buffers  # one for each of those, if the signature has how they share memory
+    trusts_sharing: bool  # the ranks have found out that theirs is harmless
     text: PyObject  # if the fields above do not say what it is
 
     # For a started call, or a posted message

@@ -1,8 +1,9 @@
 """A call as text. That is made only for a mismatch, for a call that stalls, and for a program's listing."""
 
 from ..algorithms.steps import EVERY_RANK
-from ..arrays import trees, views
+from ..arrays import nests, views
 from ..arrays.nests import Leaf, Nest
+from . import shared_outputs
 from .call import Call
 
 
@@ -13,17 +14,17 @@ def _leaf_text(leaf: Leaf) -> str:
 
 
 def _nest_text(nest: Nest) -> str:
-    parts, leaf = [], nest.first
-    while leaf:
-        parts.append(_leaf_text(leaf))
-        leaf = leaf.next
     if not nest.tree:
-        return parts[0]
-    paths = [path for path, _ in trees.flatten(nest.tree.value, "x")]
-    return f"{{{', '.join(f'{path}: {part}' for path, part in sorted(zip(paths, parts)))}}}"
+        return _leaf_text(nest.first)
+    named = sorted((path, _leaf_text(leaf)) for path, leaf in nests.named_leaves(nest))
+    return f"{{{', '.join(f'{path}: {part}' for path, part in named)}}}"
 
 
 def text_of(call: Call) -> str:
+    return without_sharing(call) + shared_outputs.text_of(call)
+
+
+def without_sharing(call: Call) -> str:
     if call.text:
         return call.text.value
     name = call.method.name.value

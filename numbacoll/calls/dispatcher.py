@@ -4,18 +4,19 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from .. import errors
 from ..algorithms import steps
 from ..algorithms.call_check import Disagreement
 from ..algorithms.engine import Engine
-from ..algorithms.messages import MessageDisagreement
+from ..algorithms.messages import MessageDisagreement, exchange
 from ..arrays.arena import keep
 from ..backends.routing import Options, Router
 from ..control.shortage import is_shortage
 from ..fused import recording
+from ..jit.functions import load_with_callees
 from ..jit.structs import PyObject
 from ..numerics.ops import signature
 from ..tracing.recorder import OwnedLane
@@ -33,10 +34,11 @@ from . import (
     posting,
     queue,
     reductions,
+    shared_outputs,
     tracing,
 )
 from .background import Background, Handle
-from .call import BINDING, COLLECTIVE, IN_STEP, MESSAGE, OPEN, OUTSIDE, POSTED, STARTED, Call, Shared
+from .call import BINDING, COLLECTIVE, IN_STEP, MESSAGE, OPEN, OUTSIDE, POSTED, STARTED, Call, Method, Shared
 from .mailroom import Mailroom
 
 T = TypeVar("T")
@@ -49,6 +51,15 @@ _ON_HOST = {
     "broadcast": moves.BROADCAST,
 }
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+class _Account(NamedTuple):
+    """What a rank says of its call after a check has failed."""
+
+    text: str
+    refuses: bool = False
+    sharing: str = ""  # the rest of the text
+    pairs: Sequence[Sequence[int]] = ()  # of the leaves that share memory
 
 
 class Turn:
@@ -158,6 +169,11 @@ class Dispatcher:
 
     # What compiled code asks for
 
+    def prepare_for_messages(self) -> None:
+        """Root may yet become a user who cannot read the cache, so it loads their rare paths now."""
+        if os.geteuid() == 0:
+            load_with_callees(exchange, Method(posting.POLL).binder.value)
+
     def describe_call(self) -> str:
         call = Call(self.engine.caller)
         return descriptions.text_of(call) if call else "joining"
@@ -236,7 +252,7 @@ class Dispatcher:
     def _bring_in_step(self, call: Call, error: BaseException) -> tuple[BaseException, bool]:
         """The error for the caller, and whether the other ranks can go on."""
         if isinstance(error, Disagreement):
-            return self._explain(self._accounts(descriptions.text_of(call), refused=False)), True
+            return self._explain(call), True
         if isinstance(error, MessageDisagreement):
             error = mismatch.of_message(error.args[0], self.channel.node.name)
             if call.method.scope != COLLECTIVE:
@@ -248,13 +264,17 @@ class Dispatcher:
             return error, True
         return error, call.stage == IN_STEP or isinstance(error, errors.UnanimousError)
 
-    def _accounts(self, text: str, refused: bool) -> list[tuple[str, bool]]:
-        """After a check has failed, every rank gives one account of its call."""
-        return self.share("accounts", (text, refused))
+    def _accounts(self, mine: _Account) -> list[_Account]:
+        return [_Account(*account) for account in self.share("accounts", tuple(mine))]
 
-    def _explain(self, accounts: list[tuple[str, bool]]) -> errors.MismatchError:
-        refused = [rank for rank, (_, refuses) in enumerate(accounts) if refuses]
-        texts = [text for text, _ in accounts]
+    def _explain(self, call: Call) -> Exception:
+        sharing = shared_outputs.text_of(call), shared_outputs.pairs_of(call)
+        accounts = self._accounts(_Account(descriptions.without_sharing(call), False, *sharing))
+        is_one_call = call.root != steps.EVERY_RANK and len({account.text for account in accounts}) == 1
+        if is_one_call and shared_outputs.is_harmless([a.pairs for a in accounts], call.root, not call.op):
+            return shared_outputs.OnlyInputsDiffer()
+        refused = [rank for rank, account in enumerate(accounts) if account.refuses]
+        texts = [account.text + account.sharing for account in accounts]
         return mismatch.explain(self.channel.standing.entered, texts, refused, self.channel.node.name)
 
     def _refuse(self, call: Call, error: Exception) -> None:
@@ -270,7 +290,7 @@ class Dispatcher:
         def dissent() -> None:
             with contextlib.suppress(Disagreement):
                 self.inner(composite.DISSENT)
-            self._accounts(text, refused=True)
+            self._accounts(_Account(text, refuses=True))
 
         call.first, call.has_check, call.finish, call.text = steps.Step(0), False, 0, PyObject(id(text))
         keep(call.arena, call.text)

@@ -70,13 +70,8 @@ class Lifetime:
             self.end(error)
         except errors.Busy:
             pass  # a daemon thread is still inside a call
-        except errors.Error as unreported:
-            if self._has_lost_work():
-                return at_exit.fail(unreported)
-            warnings.warn(f"a started call failed, and was never waited for: {unreported}", RuntimeWarning, 1)
-        except RuntimeError as unreported:  # a function's, on the GPU
+        except (errors.Error, RuntimeError) as unreported:  # the second is a function's, on the GPU
             at_exit.fail(unreported)
-        return None
 
     def _on_drop(self, name: str) -> None:
         """The collector may call this on any thread, the communicator's own too, so another one closes."""

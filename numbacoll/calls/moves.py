@@ -45,6 +45,12 @@ def _broadcast(call: Call) -> None:
     return None
 
 
+@compiled
+def _broadcast_again(call: Call) -> None:
+    call.trusts_sharing = True
+    _broadcast(call)
+
+
 @inline
 def add_gather(call: Call, kind: int, source: Buffer, target: Buffer) -> None:
     add_step(call, kind, address_of(moves.gather), source, target).root = call.root
@@ -138,6 +144,7 @@ def _alltoall(call: Call) -> None:
 
 BARRIER = method("barrier", _barrier)
 BROADCAST = method("broadcast", _broadcast)
+BROADCAST_AGAIN = method("broadcast", _broadcast_again)  # after `OnlyInputsDiffer`
 ALLGATHER = method("allgather", _allgather)
 GATHER = method("gather", _gather)
 ALLTOALL = method("alltoall", _alltoall)

@@ -16,9 +16,9 @@ from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject, Struct
 from ..kernels.cpu.reductions import reduction_of
 from ..numerics import dtypes, ops
-from . import python_numbers
+from . import python_numbers, shared_outputs
 from .binding import add_broadcast, add_reduce, private_copy, receives
-from .call import Call, sign
+from .call import STARTED, Call, sign
 
 _FLOAT64, _COMPLEX128 = dtypes.NAMES.index("float64"), dtypes.NAMES.index("complex128")
 SMALL_BYTES = 32 << 10  # up to here, two more copies cost less than a step of its own
@@ -75,6 +75,7 @@ def _take_array(call: Call, leaf: Leaf) -> Buffer:
 @inline
 def _target_in_place(call: Call, leaf: Leaf) -> Buffer:
     """The leaf's own memory; or for one that has none to write, where its result is made."""
+    leaf.source.origin = leaf.source
     if not leaf.source.is_immutable:
         return leaf.source if leaf.source.is_scalar else writeable(leaf.source)
     leaf.maker, call.has_scalars = adopt(call.arena, immutable.maker_for(leaf.source)), True
@@ -152,8 +153,8 @@ def _note_danger(reader: Leaf, writer: Leaf) -> None:
 
 
 @compiled
-def _protect_sources(call: Call, leaves: _Leaves) -> None:
-    """Copy each source that any target but its own, element for element, would overwrite."""
+def _find_dangers(call: Call, leaves: _Leaves) -> None:
+    """Mark each source that any target but its own, element for element, would overwrite."""
     by_address, count = Ranking(allocate(call.arena, 2 * leaves.count * Ranked.BYTES)), 0
     for i in range(2 * leaves.count):
         leaf = leaves.ranking[i >> 1].leaf
@@ -169,6 +170,17 @@ def _protect_sources(call: Call, leaves: _Leaves) -> None:
             _note_danger(first, by_address[j].leaf)
             _note_danger(by_address[j].leaf, first)
             j += 1
+
+
+@inline
+def _protect_sources(call: Call, leaves: _Leaves) -> None:
+    """Copy those that are in danger. In place, outputs share memory only if there are some."""
+    _find_dangers(call, leaves)
+    may_share = leaves.results != call.nest
+    for i in range(leaves.count):
+        may_share |= leaves.ranking[i].leaf.is_endangered
+    if may_share:
+        shared_outputs.sign_sharing(call, leaves.ranking, True)
     for i in range(leaves.count):
         leaf = leaves.ranking[i].leaf
         if leaf.is_endangered:
@@ -218,6 +230,7 @@ def _take_for_reduction(call: Call, leaves: _Leaves, leaf: Leaf) -> None:
         leaf.partner.target = result_for(
             call.arena, source, into, source.ndim, source.shape, leaves.results.tree
         )
+        leaf.partner.target.origin = source
 
 
 @compiled
@@ -241,12 +254,17 @@ def bind_reduction(call: Call, x: PyObject, out: PyObject) -> None:
     if call.subject:
         if receives(call):
             _protect_sources(call, leaves)
+        else:
+            shared_outputs.sign_sharing(call, leaves.ranking, False)
         _add_reductions(call, leaves)
     if leaves.number_count:
         leaves.everyone = python_numbers.add_allgather(call, leaves.mine)
     if receives(call):
         call.result = x if out == py.NONE else out
         call.finish = address_of(_put_scalars_back) if call.has_scalars else 0
+        if call.mode == STARTED and leaves.results.tree:
+            nests.remember(call.arena, leaves.results)
+            call.finish = address_of(_finish_as_given)
 
 
 @compiled
@@ -269,6 +287,8 @@ def bind_broadcast(call: Call, x: PyObject) -> None:
             else:
                 small[count], count = array, count + 1
     _sign_and_store(call, leaves)
+    if call.subject:
+        shared_outputs.sign_sharing(call, leaves.ranking, call.engine.rank != call.root)
     if count:
         add_broadcast(call, join(call.arena, small, count))
     if leaves.number_count:
@@ -277,7 +297,8 @@ def bind_broadcast(call: Call, x: PyObject) -> None:
     if leaves.texts and call.engine.rank == call.root:
         leaves.encoded = objects.encode(call.arena, leaves.texts)
         _first_text(leaves).whole = leaves.encoded.size
-    call.result, call.finish = x, address_of(_put_scalars_back) if call.has_scalars else 0
+    changes = call.has_scalars and (call.engine.rank != call.root or not call.nest.tree)
+    call.result, call.finish = x, address_of(_put_scalars_back) if changes else 0
 
 
 @inline
@@ -301,6 +322,15 @@ def _broadcast_texts(call: Call) -> None:
 
 
 @compiled
+def _finish_as_given(call: Call) -> None:
+    results = _Leaves(call.argument).results
+    nests.restore(call.arena, results)
+    call.result = results.tree
+    if call.has_scalars:
+        _put_scalars_back(call)
+
+
+@compiled
 def _put_scalars_back(call: Call) -> None:
     leaves, arena, k, text_count = _Leaves(call.argument), call.arena, 0, 0
     texts = objects.decode(arena, leaves.encoded.data, leaves.encoded.size) if leaves.encoded else py.NULL
@@ -309,7 +339,7 @@ def _put_scalars_back(call: Call) -> None:
         if leaf.is_number:
             number, k = Numbers(leaves.mine.data)[k], k + 1
             if number.kind == numbers.TEXT_OR_NONE:
-                leaf.result = leaf.given if call.engine.rank == call.root else py.list_item(texts, text_count)
+                leaf.result = py.list_item(texts, text_count)
                 text_count += 1
                 continue
             if call.op:
@@ -321,4 +351,4 @@ def _put_scalars_back(call: Call) -> None:
             leaf.partner.result = adopt(arena, py.call_with(leaf.maker, leaf.target.given))
         elif leaf.target and leaf.target.is_scalar:
             leaf.partner.result = scalar_in(arena, leaf.target)
-    call.result = nests.rebuild(arena, leaves.results)
+    call.result = nests.rebuild(arena, leaves.results, not call.op)

@@ -16,7 +16,7 @@ from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject
-from . import nested
+from . import nested, shared_outputs
 from .binding import add_broadcast, add_reduce, private_copy, protected, receives
 from .call import Call, method, sign, take_op, take_root
 from .moves import is_own_row
@@ -34,7 +34,7 @@ def _not_on_the_host(buffer: Buffer) -> NoReturn:
 
 @compiled
 def take(call: Call, given: PyObject, label: PyObject) -> Buffer:
-    buffer = describe(call.arena, given, label, only_moves=not call.op)
+    buffer, call.is_for_pytorch = describe(call.arena, given, label, only_moves=not call.op), True
     if buffer.device:
         _not_on_the_host(buffer)
     return writeable(buffer) if label == OUTPUT else buffer
@@ -126,6 +126,7 @@ def _reduce(call: Call) -> None:
 @compiled
 def _all_reduce_many(call: Call) -> None:
     take_op(call, call.args[2])
+    call.is_for_pytorch = True
     nested.bind_reduction(call, call.args[1], py.NONE if call.args[0] == call.args[1] else call.args[0])
     if call.subject and call.subject.device:
         _not_on_the_host(call.subject)
@@ -156,6 +157,7 @@ def _bind_pairs(call: Call) -> None:
         else:
             source = source if is_own_row(call, source, target) else _protected(call, source, target)
             add_step(call, steps.GATHER, address_of(moves.gather), source, target)
+    shared_outputs.refuse_any(call)
     call.subject = join(call.arena, blocks, count) if count else NO_BUFFER
 
 

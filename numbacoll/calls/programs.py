@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
@@ -47,17 +48,20 @@ class _ThreadHandle(Handle[None]):
     """For a program with no communicator."""
 
     def __init__(self, future: Future[None]) -> None:
-        self._future = future
+        self._future, self._pid = future, os.getpid()
 
     def _timeout(self) -> None:
         return None
 
     def done(self) -> bool:
-        return self._future.done()
+        if not (is_done := self._future.done()) and os.getpid() != self._pid:
+            raise errors.Error("the program runs in the parent of this forked process")
+        return is_done
 
     _can_return = done
 
     def wait(self) -> None:
+        self.done()
         return self._future.result()
 
 
@@ -109,10 +113,13 @@ class Program:
             buffer for call in self._calls for buffer in (*call.reads, *call.writes) if not buffer.is_scalar
         ]
         self._on_gpus = _owners_of_streams(buffers)
-        ops = [call.work.op.given.value for call in self._calls if isinstance(call.work, Call) and call.work.op]
+        ops = [
+            call.work.op.given.value for call in self._calls if isinstance(call.work, Call) and call.work.op
+        ]
         self._functions |= {op.reducer for op in ops if isinstance(op, BoundReducer)}
         watchers = [_watcher(function, bool(self._on_gpus)) for function in self._functions]
-        self._checks = [*filter(None, [anchors.checker(buffers)]), *watchers]
+        for_tensors = anchors.checker(buffers, [call.work.arena for call in self._calls])
+        self._checks = [*watchers, for_tensors] if for_tensors else watchers
         devices = set(map(views.device_of, buffers))
         self._is_graph, text = len(devices) == len(self._on_gpus) == 1, "program"
         if turn is None:

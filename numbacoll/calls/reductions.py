@@ -61,6 +61,12 @@ def _reduce(call: Call) -> None:
     _bind_reduction(call, call.args[0], call.args[3])
 
 
+@compiled
+def _reduce_again(call: Call) -> None:
+    call.trusts_sharing = True
+    _reduce(call)
+
+
 @callback
 def _no_identity(op: Any) -> NoReturn:
     raise TypeError(f"an exclusive scan gives rank 0 the op's identity, and {op} has none")
@@ -191,6 +197,7 @@ def _allreduce_scaled_add(call: Call) -> None:
 
 ALLREDUCE = method("allreduce", _allreduce)
 REDUCE = method("reduce", _reduce)
+REDUCE_AGAIN = method("reduce", _reduce_again)  # after `OnlyInputsDiffer`
 SCAN = method("scan", _scan)
 REDUCE_SCATTER = method("reduce_scatter", _reduce_scatter)
 ALLREDUCE_SCALED_ADD = method("allreduce_scaled_add", _allreduce_scaled_add)

@@ -17,7 +17,7 @@ from ..jit.intrinsics import address_of, mix
 from ..jit.structs import PyObject, Words
 from ..kernels.cpu.reductions import Op, op_of
 from ..numerics import dtypes
-from . import mismatch
+from . import mismatch, shared_outputs
 from .binding import add_reduce, protected
 from .call import IN_STEP, Call, method, sign, take_root
 from .placed import INPUT, OUTPUT, dtypes_differ, take
@@ -110,6 +110,7 @@ def _bind_lists(call: Call) -> None:
     swap = _new_swap(call)
     _take_blocks(call, swap.receives, call.args[0], OUTPUT)
     _take_blocks(call, swap.sends, call.args[1], INPUT)
+    shared_outputs.refuse_any(call)
     for i in range(call.engine.size):
         for j in range(call.engine.size if swap.sends[i].buffer else 0):
             if swap.receives[j].buffer:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from ..algorithms import steps
 from ..algorithms.steps import EVERY_RANK
+from ..arrays import autograd
 from ..arrays.buffers import Buffer
 from ..backends.handover import hand_over
 from ..jit import cpython as py
@@ -23,6 +24,7 @@ from .call import (
     INNER,
     LOCAL,
     MAIL,
+    MESSAGE,
     OPEN,
     POSTED,
     RECORDED,
@@ -37,7 +39,9 @@ _ATTEMPTS = 100  # at settling, each of which a further signal's exception may c
 
 
 @callback
-def _load_binder(method: Method) -> int:
+def _load_binder(shared: Shared, method: Method) -> int:
+    if method.scope == MESSAGE:
+        shared.owner.value.prepare_for_messages()
     method.bind = method.binder.value.load()
     return method.bind
 
@@ -89,6 +93,12 @@ def lower_if_needed(call: Call) -> None:
         )
 
 
+@inline
+def _tell_autograd(call: Call) -> None:
+    if call.arena.tensors and call.mode != INNER:
+        autograd.note_call(call.arena, call.arena.tensors, not call.is_for_pytorch)
+
+
 @early
 @compiled
 def bind(call: Call) -> None:
@@ -100,9 +110,10 @@ def bind(call: Call) -> None:
         call.stage = BINDING
         if shared.has_unreported and method.scope != MAIL:
             _raise_unreported(shared)
-    call_at(method.bind if method.bind else _load_binder(method), call)
+    call_at(method.bind if method.bind else _load_binder(shared, method), call)
     if call.mode != RECORDED:
         lower_if_needed(call)
+        _tell_autograd(call)
 
 
 @early
@@ -139,6 +150,7 @@ def conduct(call: Call) -> None:
         call.first, call.has_check = steps.Step(0), False
         call_at(call.resume, call)
         lower_if_needed(call)
+        _tell_autograd(call)
         if call.first:
             _execute_from_python(call)
     call.stage = IN_STEP

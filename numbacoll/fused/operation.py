@@ -6,7 +6,7 @@ from typing import Any
 
 from ..algorithms import steps
 from ..algorithms.steps import Work
-from ..arrays import gpu, kinds, scales, views
+from ..arrays import autograd, gpu, kinds, scales, views
 from ..arrays.arena import STACK_WORDS, Arena, adopt, allocate, begin_with, keep, release
 from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, count_parts, join, lay_out, part_of, raw_bytes
 from ..arrays.describe import NDARRAY, OUT, describe
@@ -128,7 +128,7 @@ def _uploaded(array: Any, index: int) -> Any:
 
 @compiled
 def _take_tables(work: Work, out: Buffer, arrays: py.Objects, count: int) -> Buffer:
-    """Describe the arrays that a function has captured, as they are where `out` is. Null if there are none."""
+    """Describe the arrays that a function has captured, on the device of `out`. Null if there are none."""
     if not count:
         return NO_BUFFER
     arena, tables = work.arena, Buffers(allocate(work.arena, 8 * count))
@@ -187,6 +187,8 @@ def _bind_and_run(work: Work, owner: PyObject, args: py.Objects, count: int, res
     operands = on_stack(Buffers, MAX_OPERANDS)
     _bind(work, owner, args, count, operands)
     out = operands[0]
+    if work.arena.tensors:
+        autograd.note_call(work.arena, work.arena.tensors, True)
     if out.device or out.size <= _KEEP_GIL:
         steps.run(steps.NO_ENGINE, work.first)
     else:

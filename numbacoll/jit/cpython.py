@@ -376,6 +376,10 @@ def replace_items(items: PyObject, start: int, stop: int, others: PyObject) -> I
 def new_dict() -> PyObject: ...
 
 
+@external("PyDict_Copy", failure=0)
+def copy_dict(table: PyObject) -> PyObject: ...
+
+
 @external("PyDict_Size")
 def dict_size(table: PyObject) -> int: ...
 

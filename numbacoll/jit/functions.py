@@ -7,11 +7,12 @@ it would through Python: a callback or a C API call sets it, and every compiled 
 import ctypes
 import functools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 from . import linker
-from .declarations import External, Inlined, InPython, P, R, Separate
+from .declarations import Declaration, External, Inlined, InPython, P, R, Separate
 from .structs import PyObject, Struct
 
 _METH_FASTCALL = 0x80
@@ -105,6 +106,18 @@ def load_early(backwards: bool) -> None:
     """With a cold cache, processes that start at opposite ends share the compiling."""
     for function in _early[:: -1 if backwards else 1]:
         function.load()
+
+
+def load_with_callees(*functions: compiled[..., Any]) -> None:
+    """Load these, and all that they name, which would otherwise wait until a rare path needs it."""
+    found: list[Declaration[..., Any]] = list(functions)
+    for declaration in found:
+        names, space = declaration.function.__code__.co_names, declaration.function.__globals__
+        named = [space.get(name) for name in names]
+        named += [vars(m).get(name) for m in named if isinstance(m, types.ModuleType) for name in names]
+        found += {x for x in named if isinstance(x, compiled | inline) and x not in found}
+        if isinstance(declaration, compiled):
+            declaration.load()
 
 
 class callback(InPython[P, R]):

@@ -41,7 +41,8 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         what = f"is on {tensor.device}" if not tensor.is_cpu else f"has layout {tensor.layout}"
         raise TypeError(f"the tensor {what}, and the back end numbacoll takes only dense CPU tensors")
-    return tensor if tensor.dim() == 1 else tensor.detach().contiguous().view(-1)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor if tensor.dim() == 1 else tensor.contiguous().view(-1)
 
 
 class Messages:

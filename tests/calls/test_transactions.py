@@ -194,9 +194,9 @@ def test_a_handle_that_is_kept_raises_its_own_error(run_ranks):
     run_ranks(work, 2, threads=True)
 
 
-def test_an_error_that_nothing_raised_is_a_warning_at_exit(script):
+def test_an_error_that_nothing_raised_makes_the_exit_status_1(script):
     result = command("run", "-n", 2, script("comm = nc.init(); comm.iallreduce(np.ones(1 + comm.rank))"))
-    assert result.stderr.count("RuntimeWarning: a started call failed") == 2
+    assert result.returncode == 1 and "MismatchError" in result.stderr and "not waited for" in result.stderr
 
 
 @pytest.mark.parametrize("layout", ["aaa", "abc"])

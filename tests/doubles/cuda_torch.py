@@ -8,6 +8,8 @@ import cupy
 
 from numbacoll.arrays import dlpack
 
+__version__ = "2.9"
+
 _current = threading.local()
 
 
@@ -41,7 +43,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 
 class Tensor:
     __dlpack_c_exchange_api__ = _new_capsule(("PyCapsule_New", ctypes.pythonapi))(_table.address, _NAME, None)
-    __torch_dispatch__ = None
+    __torch_dispatch__, requires_grad = None, False
 
     def __init__(self, array):
         self.array, self.capsule = array, array.__dlpack__(stream=-1, max_version=(1, 0))
@@ -62,5 +64,10 @@ class Tensor:
         return self.array.__dlpack__(stream=stream, max_version=max_version)
 
 
+def is_grad_enabled():
+    return True
+
+
+autograd = types.SimpleNamespace(graph=types.SimpleNamespace(increment_version=lambda tensors: None))
 nn = types.SimpleNamespace(Parameter=type("Parameter", (Tensor,), {}))
 cuda = types.SimpleNamespace(current_stream=_current_stream, device=cupy.cuda.Device)

@@ -1,5 +1,6 @@
 """Forks, and what is left behind."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -84,3 +85,22 @@ def test_killing_every_rank_leaves_nothing(start_ranks, tmp_path):
         tracker.wait(30)
     shared = [line for p in tmp_path.iterdir() for line in p.read_text().splitlines() if "gconv" not in line]
     assert len(shared) == 4 and all(line.startswith("/memfd:") for line in shared)
+
+
+def test_a_forked_child_cannot_wait_for_its_parents_handles(run_ranks):
+    def work(comm):
+        if comm.rank:
+            return comm.recv(None, 0), comm.allreduce(np.ones(4))
+        handle = comm.iallreduce(np.ones(4))
+        if not (pid := os.fork()):
+            signal.alarm(20)
+            for wait in (nc.wait_any, nc.wait_all, lambda handles: handles[0].done()):
+                with contextlib.suppress(nc.Error):
+                    wait([handle])
+                    os._exit(1)
+            os._exit(0)
+        status = os.waitpid(pid, 0)[1]
+        comm.isend(np.ones(1), 1).wait()
+        return status, handle.wait()[0]
+
+    assert run_ranks(work, 2)[0] == (0, 2)

@@ -1,6 +1,7 @@
 """Started calls, futures and messages, from any thread."""
 
 import datetime
+import random
 import threading
 import time
 
@@ -30,6 +31,36 @@ def a_callback_may_make_a_call_and_wait_for_it(rank, size):
         time.sleep(0.001 * (length % size == rank))
         futures.append(dist.all_reduce(torch.ones(length), async_op=True).get_future().then(again))
     assert torch.futures.wait_all(futures) == [length * size * size for length in range(1, 60)]
+
+
+def a_callbacks_calls_have_their_place_where_it_is_attached(rank, size):
+    for seed in range(30):
+        shared, own = random.Random(seed), random.Random(seed * size + rank)
+        tensors, futures = [torch.full((4,), 10.0**power) for power in range(7)], []
+        for x in tensors:
+            time.sleep(own.choice([0, 0.003]))
+            if not futures or shared.random() < 0.4:
+                futures.append(dist.all_reduce(x, async_op=True).get_future())
+            elif shared.random() < 0.8:
+                futures.append(shared.choice(futures).then(lambda _, x=x: dist.all_reduce(x)))
+            else:
+                shared.choice(futures).add_done_callback(lambda _, x=x: dist.all_reduce(x))
+        dist.barrier()
+        assert [x[0].item() for x in tensors] == [size * 10.0**power for power in range(7)], seed
+
+
+def writes_raise_versions_and_leave_the_graph_as_gloo_does(rank, size):
+    weight = torch.ones(2, requires_grad=True)
+    dist.all_reduce(loss := (weight * 3).sum())
+    loss.backward()
+    assert weight.grad.tolist() == [3, 3]
+    outputs = [torch.ones(2) for _ in range(size)]
+    loss = (weight * outputs[-1]).sum()
+    dist.all_gather(outputs, torch.zeros(2), async_op=True).wait()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with pytest.raises(ValueError, match="share memory"):
+        dist.all_gather(outputs[:1] * size, torch.zeros(2))
 
 
 def started_calls_use_no_core_while_they_wait(rank, size):
@@ -111,6 +142,8 @@ def test_started_calls_and_messages(in_a_group):
     checks = [
         calls_keep_their_order,
         a_callback_may_make_a_call_and_wait_for_it,
+        a_callbacks_calls_have_their_place_where_it_is_attached,
+        writes_raise_versions_and_leave_the_graph_as_gloo_does,
         messages_match_by_tag_and_source,
         a_ring_in_one_batch,
         started_calls_use_no_core_while_they_wait,
