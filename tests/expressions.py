@@ -21,10 +21,11 @@ NUMBERS = [*INTEGERS, True, 0.1, 0.5, -2.5, 0.0, 1e30, 2j]
 SCALARS = [np.float32(0.1), np.float16(3), np.float64(-0.7), np.int8(-5), np.uint8(200), np.int64(7)]
 
 UFUNCS = sorted({f.__name__ for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature})
-_EXACT = """absolute add bitwise_and bitwise_count bitwise_or bitwise_xor ceil conjugate copysign divide equal fabs
-floor floor_divide fmax fmin fmod gcd greater greater_equal heaviside invert isfinite isinf isnan lcm ldexp
-left_shift less less_equal logical_and logical_not logical_or logical_xor maximum minimum multiply negative
-nextafter not_equal positive remainder right_shift rint sign signbit sqrt square subtract trunc divmod modf"""
+_EXACT = """absolute add bitwise_and bitwise_count bitwise_or bitwise_xor ceil conjugate copysign divide equal
+fabs floor floor_divide fmax fmin fmod gcd greater greater_equal heaviside invert isfinite isinf isnan lcm
+ldexp left_shift less less_equal logical_and logical_not logical_or logical_xor maximum minimum multiply
+negative nextafter not_equal positive remainder right_shift rint sign signbit sqrt square subtract trunc
+divmod modf"""
 EXACT = _EXACT.split()
 REFUSED = ["isnat", "frexp"]
 
@@ -67,17 +68,29 @@ CALLS = [
     Form("helper({0}, by={1})", "{0} * {1}"),
 ]
 OF_UFUNCS = [
-    Form(_call_of(name), is_arithmetic=not name.startswith(("less", "greater", "equal", "not_e")), is_exact=name in EXACT)
+    Form(
+        _call_of(name),
+        is_arithmetic=not name.startswith(("less", "greater", "equal", "not_e")),
+        is_exact=name in EXACT,
+    )
     for name in UFUNCS
     if name not in REFUSED
 ]
 CASTS = [
     *(Form(f"np.{name}({{0}})", f"cast({{0}}, np.{name})", False) for name in NAMES),
-    *(Form(f"np.add({{0}}, 0).astype('{name}')", f"cast(np.add({{0}}, 0), np.{name})") for name in NAMES[1::4]),
+    *(
+        Form(f"np.add({{0}}, 0).astype('{name}')", f"cast(np.add({{0}}, 0), np.{name})")
+        for name in NAMES[1::4]
+    ),
 ]
 INDEXING = [
     Form(text, is_arithmetic=False)
-    for text in ("TABLE[np.uint8({0} > 0)]", "TABLE[{0} % 5]", "GRID[{0} & 1, -np.int64({1} % 3)]", "TABLE[{0}]")
+    for text in (
+        "TABLE[np.uint8({0} > 0)]",
+        "TABLE[{0} % 5]",
+        "GRID[{0} & 1, -np.int64({1} % 3)]",
+        "TABLE[{0}]",
+    )
 ]
 KINDS = [OPERATORS, OPERATORS, CALLS, CALLS, OF_UFUNCS, OF_UFUNCS, CASTS, INDEXING]
 
@@ -137,7 +150,8 @@ def values(rng, name, count=COUNT):
         return np.array([rng.choice([*pool, rng.randint(low, high)]) for _ in range(count)], dtype)
     pool = [0.0, -0.0, 1.0, -1.0, 2.5, 0.1, *([] if dtype.kind == "c" else [np.inf, -np.inf, np.nan, 6e4])]
     real, imaginary = (
-        np.array([rng.choice(pool) if rng.random() < 0.4 else rng.gauss(0, 9) for _ in range(count)]) for _ in "ri"
+        np.array([rng.choice(pool) if rng.random() < 0.4 else rng.gauss(0, 9) for _ in range(count)])
+        for _ in "ri"
     )
     return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
 
@@ -187,7 +201,9 @@ def evaluate(node, names):
         known = known & child.is_known & child.is_narrow
     is_complex = any(map(np.iscomplexobj, inputs))
     narrow, is_exact = True, form.is_exact or value.dtype.kind in "biu"
-    if form.is_arithmetic and (value.dtype == np.float16 or (value.dtype.kind in "iu" and value.itemsize < 8)):
+    if form.is_arithmetic and (
+        value.dtype == np.float16 or (value.dtype.kind in "iu" and value.itemsize < 8)
+    ):
         changed = {"np.bitwise_count": 0, "np.ldexp": 1}.get(text.partition("(")[0], len(inputs))
         wide = np.ma.getdata(run([_widened(x, value.dtype) for x in inputs[:changed]] + inputs[changed:]))
         known, narrow = known & _same(wide.astype(value.dtype), value), _same(wide, value)
@@ -196,7 +212,10 @@ def evaluate(node, names):
 
 class Builder:
     def __init__(self, rng):
-        self.rng, self.names = rng, {"np": np, "math": math, "helper": helper, "settings": types.ModuleType("mine")}
+        self.rng, self.names = (
+            rng,
+            {"np": np, "math": math, "helper": helper, "settings": types.ModuleType("mine")},
+        )
         self._changing = []
         self.names["TABLE"] = values(rng, rng.choice([n for n in NAMES if n != "float16"]), 5)
         self.names["GRID"] = values(rng, rng.choice(["int64", "float32", "uint8"]), 6).reshape(3, 2).T
@@ -277,9 +296,8 @@ def case(seed, form=None, names=None):
                 expected = _expected(node, builder.names | {"x": x, "y": y})
         except Unspecified:
             continue
-        if expected is None or np.mean(expected.is_known) > 0.1:
-            if expected or form or rng.random() < 0.2:
-                return node, builder, x, y
+        if np.mean(expected.is_known) > 0.1 if expected else form or rng.random() < 0.2:
+            return node, builder, x, y
     return None
 
 
@@ -301,7 +319,9 @@ def check(seed, run=lambda function, x, y: function(x, y), form=None, names=None
     node, builder, x, y = found
     function = nc.elementwise(eval(f"lambda x, y: {node}", builder.names))
     for _ in range(2):
-        captured = {name: value for name, value in builder.names.items() if name.isupper() and name in str(node)}
+        captured = {
+            name: value for name, value in builder.names.items() if name.isupper() and name in str(node)
+        }
         text = f"seed {seed}: {node} of {x.dtype} and {y.dtype}, with {captured}"
         with np.errstate(all="ignore"):
             try:

@@ -42,6 +42,10 @@ def collectives(comm: nc.Communicator) -> None:
 def elementwise() -> None:
     x = np.random.default_rng(0).normal(size=1000).astype(np.float32)
     assert (nc.elementwise(lambda x: (x * 3 + 1) * 0.7)(x) == (x * 3 + 1) * 0.7).all()
+    rate, table = 0.5, np.arange(3.0)
+    function = nc.elementwise(lambda x, sign=True: np.where(x > 0, round(x) * rate, table[-1]) if sign else x)
+    for rate in (0.25, 2.0):
+        assert (function(x) == np.where(x > 0, np.round(x) * rate, table[-1])).all()
     halves = x.astype(np.float16)
     assert (
         nc.scaled_add(halves.copy(), halves, b=2) == (3 * halves.astype(np.float32)).astype(np.float16)

@@ -230,7 +230,9 @@ class Combiner:
             formula = ops.fold(self._op, self._dtype, _numbered(nested, itertools.count()), *kinds)
             inputs += [ops.divisor_dtype(self._dtype).type(tree[1])] * divides
             numbers = [(1 + len(inputs) + k, slot) for k, slot in numbers]
-            self.actions += self._make.kernel(Job(formula, out, [*inputs, *operands, *self._captured(out)]), numbers)
+            self.actions += self._make.kernel(
+                Job(formula, out, [*inputs, *operands, *self._captured(out)]), numbers
+            )
             return out
 
         def nest(node: Subtree) -> Any:

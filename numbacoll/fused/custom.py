@@ -21,7 +21,7 @@ Out = TypeVar("Out")
 MAX_OPERANDS = 8
 
 
-def _number(x: Any, label: str, promoted: DType) -> np.generic:
+def _number(x: Any, label: str, promoted: DType) -> Any:
     """Give a Python number in 64 bits. Only beside floats may an integer be larger."""
     if not isinstance(x, int) or isinstance(x, bool) or -(2**63) <= x < 2**64:
         return np.asarray(x)[()]
@@ -71,7 +71,9 @@ class Elementwise(UserFunction[_Version]):
 
     def _defaults(self) -> dict[str, Any]:
         function, code = self.function, self.function.__code__
-        positional = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()))
+        positional = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ())
+        )
         return dict(positional) | (function.__kwdefaults__ or {})
 
     @overload
@@ -81,10 +83,12 @@ class Elementwise(UserFunction[_Version]):
     def __call__(self, *operands: Any, out: Any = None, **named: Any) -> Any:
         if named or len(operands) != self.arity:
             operands = self._completed(operands, named)
-        version, captured = self.now()
+        read, version = self._latest  # the start of `now`, whose call would add a tenth
+        if (captured := read()) is None:
+            version, captured = self.now()
         if RECORDERS and (recorder := recording.current()):
             recorder.functions.add(self)
-        return version.operation.run(out, *operands, *captured)
+        return version.operation.run(out, *operands + captured)
 
     def _completed(self, operands: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         rest, given = self._labels[len(operands) :], self._defaults() | named

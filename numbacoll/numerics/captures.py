@@ -7,25 +7,24 @@ import copy
 import dis
 import functools
 import inspect
-import struct
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
-from . import dtypes
+from . import dtypes, watching
 from .dtypes import DType
+from .watching import Read
 
 SIGNATURE = "numbacoll_signature"  # the attribute that marks a copy for the pass in `rewriting`
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "numba", "ml_dtypes", "numbacoll"}
 _MISSING = object()
-_FORMATS = {"i": "q", "u": "Q", "f": "d"}
+_WAYS = {"i": watching.SIGNED, "u": watching.UNSIGNED, "f": watching.FLOAT}
 
 Function = types.FunctionType
 Module = types.ModuleType
-Read = Callable[[], Any]
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -89,7 +88,7 @@ class CapturedArray(_Captured):
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and type(value).__name__ != "MaskedArray"
+    return isinstance(value, np.ndarray) and not hasattr(type(value), "mask")
 
 
 def _cell_contents(cell: types.CellType) -> Any:
@@ -102,7 +101,7 @@ def _cell_contents(cell: types.CellType) -> Any:
 class Wrapper:
     """A user's function with one of our decorators."""
 
-    function: Function
+    function: Any
 
 
 class _Copier:
@@ -143,7 +142,7 @@ class _Copier:
         if source in self._copies:
             return self._copies[source]
         code, cells = source.__code__, tuple(types.CellType() for _ in source.__closure__ or ())
-        names = {"__builtins__": source.__builtins__, "__name__": source.__module__}
+        names = {"__builtins__": source.__globals__["__builtins__"], "__name__": source.__module__}
         new = self._copies[source] = Function(code, names, source.__name__, None, cells)
         self._note(code, functools.partial(getattr, source, "__code__"))
         for name in globals_in(code):
@@ -183,18 +182,19 @@ class Survey(_Copier):
 
     def __init__(self, function: Function, operands: int) -> None:
         super().__init__()
-        self._key: list[Hashable] = []
+        self._key: list[Any] = []
         self._fixed: list[tuple[Read, Any]] = []
-        self._numbers: list[tuple[Read, type]] = []
+        self._numbers: list[tuple[Read, type, int]] = []
         self._arrays: list[tuple[Read, CapturedArray]] = []
-        self._format = ""
         self.others: list[Any] = []  # the things that are compiled in
         self.copy = self.function(function, operands)
         self.functions = [new for new in self._copies.values() if isinstance(new, Function)]
         self.word_count = len(self._numbers)
         for _, array in self._arrays:
             array.start, self.word_count = self.word_count, self.word_count + 1 + 2 * array.ndim
-        self.key, self._pack = tuple(self._key), struct.Struct(self._format).pack
+        self.key, self._read_numbers = tuple(self._key), watching.reader(self._fixed, self._numbers)
+        self.read = self._read_with_arrays if self._arrays else self._read_numbers
+        """Gives the numbers as bytes, and then the arrays; or None if the function needs a new survey."""
 
     def _note(self, value: Any, read: Read | None) -> None:
         self._fixed += [(read, value)] if read else []
@@ -220,30 +220,18 @@ class Survey(_Copier):
         self._key.append((type(value), dtype))
         if dtype.kind == "c":
             self._fixed.append((lambda: type(read()), type(value)))
-            self._numbers += [(lambda: float(read().real), float), (lambda: float(read().imag), float)]
+            self._numbers += [(lambda: float(read().real), float, watching.FLOAT)]
+            self._numbers += [(lambda: float(read().imag), float, watching.FLOAT)]
         else:
-            self._numbers.append((read, type(value)))
+            self._numbers.append((read, type(value), _WAYS[dtypes.kind(dtype)]))
         if type(value) is int and dtype.kind == "u":
-            self._fixed.append((lambda: type(now := read()) is int and now >= 2**63, True))
-        self._format += _FORMATS.get(dtypes.kind(dtype), "dd")
+            self._fixed.append((lambda: type(now := read()) is int and 2**63 <= now < 2**64, True))
         return number
 
-    def read(self) -> tuple[Any, ...] | None:
-        """Give the numbers as bytes, and then the arrays; or None if the function needs a new survey."""
-        for read, value in self._fixed:
-            if read() is not value:
-                return None
-        if not self.word_count:
-            return ()
-        numbers = []
-        for read, kind in self._numbers:
-            if type(value := read()) is not kind:
-                return None
-            numbers.append(value)
-        try:
-            values: tuple[Any, ...] = (self._pack(*numbers),)
-        except struct.error:  # an integer has left its range
+    def _read_with_arrays(self) -> tuple[Any, ...] | None:
+        if (values := self._read_numbers()) is None:
             return None
+        values = values or (b"",)
         for read, array in self._arrays:
             if not array.fits(value := read()):
                 return None

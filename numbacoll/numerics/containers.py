@@ -24,7 +24,11 @@ def _captured_number(captured: CapturedNumber, words: Words) -> Term:
     if kind.kind == "c":
         parts = float_at(captured.start), float_at(captured.start + 1)
         return computed(kind, complex, *parts)
-    return terms.converted(float_at(captured.start), kind) if kind.kind == "f" else words[captured.start].retyped(kind)
+    return (
+        terms.converted(float_at(captured.start), kind)
+        if kind.kind == "f"
+        else words[captured.start].retyped(kind)
+    )
 
 
 def _captured_array(captured: CapturedArray, words: Words) -> Any:
@@ -104,7 +108,9 @@ def _checked(array: Other, axis: int, index: Any) -> Any:
         shape = e.context.make_array(array.type)(e.context, e.builder, array.emit(e)).shape
         return e.builder.extract_value(shape, axis)
 
-    return computed(_INDEX, _in_bounds, terms.converted(terms.as_integer(index), _INDEX), Term(_INDEX, length))
+    return computed(
+        _INDEX, _in_bounds, terms.converted(terms.as_integer(index), _INDEX), Term(_INDEX, length)
+    )
 
 
 def checked_index(container: Any, index: Any) -> Any:

@@ -113,7 +113,11 @@ def casts_same_kind(source: DType, target: DType) -> bool:
 
 def is_number(value: object) -> bool:
     """Tell whether it is a Python number, or a scalar of a dtype that we compute with."""
-    return is_numeric(value.dtype) if isinstance(value, np.generic) else type(value) in (bool, int, float, complex)
+    return (
+        is_numeric(value.dtype)
+        if isinstance(value, np.generic)
+        else type(value) in (bool, int, float, complex)
+    )
 
 
 def holds(dtype: DType, number: Any) -> bool:

@@ -30,7 +30,9 @@ def _prepare(function: Function) -> None:
     """Let kernels call a survey's copy. Its callers pass every argument, and Numba takes no keyword-only."""
     if SIGNATURE not in vars(function):
         vars(function)[SIGNATURE], code = inspect.signature(function), function.__code__
-        function.__code__ = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
+        function.__code__ = code.replace(
+            co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0
+        )
         function.__defaults__ = function.__kwdefaults__ = None
         inlined(function)
 
@@ -68,7 +70,10 @@ def entry_for(survey: Survey, operands: Sequence[DType], are_weak: Sequence[bool
         return rewriting.arguments_for(typing, function, words, *positional, **keywords)
 
     def argument_types() -> Any:
-        passed = [*map(value_type, values), *[numba.types.UniTuple(numba.int64, survey.word_count)] * bool(survey.word_count)]
+        passed = [
+            *map(value_type, values),
+            *[numba.types.UniTuple(numba.int64, survey.word_count)] * bool(survey.word_count),
+        ]
         typing = numba.core.registry.cpu_target.typing_context
         return terms.type_of(arguments(typing, *terms.unpacked(numba.types.Tuple(passed), lambda e: e.given)))
 
@@ -91,8 +96,10 @@ def entry_for(survey: Survey, operands: Sequence[DType], are_weak: Sequence[bool
 
 
 def result_dtype(returned: Value, operands: DType) -> DType:
-    """Give NumPy's dtype. But literals, such as the 255 and 0 of a threshold, keep the operands' if it holds them."""
-    if returned.literals and returned.kind != "b" and dtypes.promote([operands], [returned.python_type]) == operands:
-        if all(dtypes.holds(operands, number) for number in returned.literals):
-            return operands
-    return returned.dtype
+    """Give NumPy's dtype. But literals, such as a threshold's 255 and 0, keep the operands' if they fit."""
+    if not returned.literals or returned.kind == "b":
+        return returned.dtype
+    is_alike = dtypes.promote([operands], [returned.python_type]) == operands
+    return (
+        operands if is_alike and all(dtypes.holds(operands, n) for n in returned.literals) else returned.dtype
+    )

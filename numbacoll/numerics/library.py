@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import dtypes, terms, ufuncs
+from . import dtypes, operators, terms, ufuncs
 from .dtypes import BOOL, COMPLEX128, FLOAT64
 from .terms import Term, cast, chosen, computed, converted, literal
 from .ufuncs import apply, operate, weakened
@@ -43,7 +43,7 @@ def _round(a: Term, decimals: Term | None = None) -> Term:
     if a.type.kind in "bc":
         raise refuse(f"{a.type} cannot be rounded to decimals")
     decimals = terms.as_integer(decimals)
-    scale = operate(operator.pow, literal(10.0), operate(abs, decimals))
+    scale = computed(Value(FLOAT64, is_weak=True), operators.power_of_ten, operate(abs, decimals))
     coarse = apply(np.multiply, apply(np.rint, apply(np.divide, a, scale)), scale)
     if a.type.kind in "iu":
         fine, coarse = a, cast(coarse, a.type.dtype)
@@ -112,7 +112,7 @@ def _astype(x: Term, dtype: Any) -> Term:
 
 
 def dtype_named_by(thing: Any) -> dtypes.DType | None:
-    """Give the dtype that a scalar type of NumPy's or Numba's stands for, or a name, if we compute with it."""
+    """Give the dtype that a scalar type of NumPy's or Numba's or a name stands for, if it is numeric."""
     is_numbas = type(thing).__module__.startswith("numba.") and hasattr(thing, "cast_python_value")
     name = str(thing) if is_numbas else thing
     try:
@@ -179,8 +179,11 @@ def _ufunc(ufunc: np.ufunc, *operands: Term) -> Any:
 
 def rule_for(function: Any) -> Rule | None:
     """Give the rule for calls of that function on numbers. None leaves them to Numba."""
-    if isinstance(function, np.ufunc):
-        return functools.partial(_ufunc, function) if getattr(np, function.__name__, None) is function else None
+    if (
+        isinstance(ufunc := getattr(np, getattr(function, "__name__", ""), None), np.ufunc)
+        and ufunc is function
+    ):
+        return functools.partial(_ufunc, ufunc)
     if function in ufuncs.OF_OPERATORS:
         return functools.partial(operate, function)
     if function in _OF_PYTHON:

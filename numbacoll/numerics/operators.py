@@ -146,7 +146,8 @@ def heaviside(a: Any, at_zero: Any) -> Any:
 
 @inlined
 def ldexp(a: Any, exponent: Any) -> Any:
-    return math.ldexp(a, np.int32(max(-_FAR_EXPONENT, min(exponent, _FAR_EXPONENT))))
+    near: Any = np.int32(max(-_FAR_EXPONENT, min(exponent, _FAR_EXPONENT)))
+    return math.ldexp(a, near)
 
 
 @inlined
@@ -158,3 +159,12 @@ def fraction(a: Any) -> Any:
 def power_of_number(a: Any, b: Any) -> Any:
     """Raise to an exponent that is the same for all elements, so that the loop is compiled for each case."""
     return a * a if b == 2 else math.sqrt(a) if b == 0.5 else power(a, b)
+
+
+@inlined
+def power_of_ten(exponent: Any) -> Any:
+    """Multiply it out as NumPy does, since `pow` need not be exact."""
+    result = 1.0
+    for _ in range(min(exponent, _FAR_EXPONENT)):
+        result *= 10.0
+    return result

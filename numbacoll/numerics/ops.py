@@ -32,7 +32,7 @@ class Row(NamedTuple):
     needs: str = "integers or bools"
 
 
-TABLE = {
+TABLE: dict[Name, Row] = {
     "sum": Row({"b": "bit_or", **dict.fromkeys("iufc", "add")}, operator.add),
     "prod": Row({"b": "bit_and", **dict.fromkeys("iufc", "multiply")}, operator.mul),
     "min": Row({"b": "bit_and", "i": "least", "u": "least", "f": "float_least"}, _least, "real numbers"),
@@ -62,11 +62,18 @@ class BoundReducer:
         self._words: dict[object, list[np.generic]] = {}
         self.kept: dict[object, Any] = {}  # what must live as long as it does
 
-    def captured(self, place: object = None, copy: Callable[[np.ndarray], tuple[Any, int]] | None = None) -> list[np.generic]:
-        """Give its kernels' last input, if they have one. For a GPU, `copy` gives an array's twin and its address."""
+    def captured(
+        self, place: object = None, copy: Callable[[np.ndarray], tuple[Any, int]] | None = None
+    ) -> list[np.generic]:
+        """Give its kernels' last input, if they have one.
+
+        For a `place` on a GPU, `copy` gives an array's twin there, and its address.
+        """
         if place not in self._words:
             twins = [copy(x) if copy else (x, x.ctypes.data) for x in self._arrays]
-            words = [word for x, (_, start) in zip(self._arrays, twins) for word in (start, *x.shape, *x.strides)]
+            words = [
+                word for x, (_, start) in zip(self._arrays, twins) for word in (start, *x.shape, *x.strides)
+            ]
             data = self._numbers + np.array(words, np.int64).tobytes()
             self.kept["arrays", place], self._words[place] = twins, [np.void(data)] * bool(data)
         return self._words[place]
@@ -143,11 +150,15 @@ def _by_reducer(version: Version, dtype: DType, left: DType, right: DType, out: 
     kind = "i" if returned.is_whole else returned.kind
     if "bufc".index(kind.replace("i", "u")) > "bufc".index(work.kind.replace("i", "u")) > 0:
         raise TypeError(f"reducer {version.name} returns {returned.dtype} for {dtype} operands")
-    function = entry.for_output(work, returned.is_weak or not np.can_cast(dtypes.ranked(returned.dtype), work))
+    function = entry.for_output(
+        work, returned.is_weak or not np.can_cast(dtypes.ranked(returned.dtype), work)
+    )
     return Formula(function, (left, right, *version.captured), entry.values + version.captured, out)
 
 
-def combine(op: BoundOp, dtype: DType, left: DType, right: DType, out: DType, divide: bool = False) -> Formula:
+def combine(
+    op: BoundOp, dtype: DType, left: DType, right: DType, out: DType, divide: bool = False
+) -> Formula:
     """Describe `left op right` for arrays of that dtype. With `divide`, a third operand holds the divisor."""
     if isinstance(op, BoundReducer):
         return _by_reducer(op.version, dtype, left, right, out)

@@ -18,7 +18,7 @@ from numba.core.types import none
 
 from . import containers, library, terms, ufuncs
 from .captures import SIGNATURE, CapturedArray, CapturedNumber
-from .terms import Other, Term
+from .terms import Other
 from .value_types import refuse
 
 _UNKNOWN = object()
@@ -106,7 +106,9 @@ class _Rewriter:
         unused = {name for name in self._known if counts[name] == 1}
         for block in self._blocks:
             block.body = [
-                line for line in block.body if not (isinstance(line, self._ir.Assign) and line.target.name in unused)
+                line
+                for line in block.body
+                if not (isinstance(line, self._ir.Assign) and line.target.name in unused)
             ]
         return bool(unused)
 
@@ -133,7 +135,9 @@ class _Rewriter:
         leaves = terms.leaves_of(value)
         if value is _UNKNOWN or any(isinstance(leaf, CapturedNumber | CapturedArray) for leaf in leaves):
             return self._apply(terms.plain, variable)
-        return self._variable(self._ir.Const(value, self._loc)) if containers.holds_numbers(value) else variable
+        return (
+            self._variable(self._ir.Const(value, self._loc)) if containers.holds_numbers(value) else variable
+        )
 
     def _with_arguments(self, rule: Rule, args: Sequence[Any], call: Any = None) -> Any:
         """Give an expression for `rule(typing, *args)`, with the rest of that call's arguments."""
@@ -206,7 +210,11 @@ class _Rewriter:
             return self._call_of(lambda typing, *args: terms.delegated(typing, spelt, args), *operands)
         last = self._sources.get(operands[-1].name)
         is_negated = isinstance(last, self._ir.Expr) and last.op == "unary" and last.fn is operator.neg
-        rule = ufuncs.negative_power if op is operator.pow and is_negated else functools.partial(ufuncs.operate, op)
+        rule = (
+            ufuncs.negative_power
+            if op is operator.pow and is_negated
+            else functools.partial(ufuncs.operate, op)
+        )
         return self._by_rule(rule, spelt, operands)
 
     def _on_unary(self, source: Any, target: Any) -> Any:
@@ -250,7 +258,9 @@ class _Rewriter:
 
     def _on_pair_first(self, source: Any, target: Any) -> Any:
         iterator = self._sources[source.value.name].value
-        return self._apply(lambda item, of: containers.next_item(item, of.type), self._variable(source), iterator)
+        return self._apply(
+            lambda item, of: containers.next_item(item, of.type), self._variable(source), iterator
+        )
 
     def _on_build_list(self, source: Any, target: Any) -> Any:
         source.items = list(map(self._plain, source.items))
@@ -274,7 +284,9 @@ class _Rewriter:
         rule = library.METHODS[method.name]
         if method.name == "astype" and len(call.args) == 1:
             dtype = library.dtype_named_by(self._known.get(call.args[0].name))
-            return self._by_rule(functools.partial(rule, dtype=dtype), _method_of_numbas("astype"), [method.owner])
+            return self._by_rule(
+                functools.partial(rule, dtype=dtype), _method_of_numbas("astype"), [method.owner]
+            )
         return self._by_rule(rule, _method_of_numbas(method.name), [method.owner, *call.args], call)
 
     def _call_of_numbas(self, called: Any, call: Any) -> Any:
@@ -285,12 +297,18 @@ class _Rewriter:
         convert = functools.partial(self._apply, containers.alike) if keeps_values else self._plain
         keywords = [(name, self._plain(value)) for name, value in call.kws]
         starred = call.vararg and self._plain(call.vararg)
-        own = self._ir.Expr.call(call.func, list(map(convert, call.args)), keywords, self._loc, vararg=starred)
+        own = self._ir.Expr.call(
+            call.func, list(map(convert, call.args)), keywords, self._loc, vararg=starred
+        )
         if keeps_values or isinstance(called, type):
             return own
         is_numpys = called is None or str(getattr(called, "__module__", "")).startswith("numpy")
-        given = [x for x in given if x.name not in self._known or containers.holds_numbers(self._known[x.name])]
-        return self._apply(lambda result, *args: terms.result_of(result, args, is_numpys), self._variable(own), *given)
+        given = [
+            x for x in given if x.name not in self._known or containers.holds_numbers(self._known[x.name])
+        ]
+        return self._apply(
+            lambda result, *args: terms.result_of(result, args, is_numpys), self._variable(own), *given
+        )
 
 
 @functools.cache

@@ -189,7 +189,10 @@ def truth_of(term: Term) -> Term:
 
 def _is_outside(term: Term, dtype: DType) -> Term:
     """Tell whether an integer lies outside that dtype's range."""
-    low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, np.iinfo(term.type.held).max)
+    low, high = (
+        np.iinfo(dtype).min,
+        min(np.iinfo(dtype).max, 2**64 if term.type.held == UINT64 else 2**63 - 1),
+    )
     is_above = computed(TRUTH, operator.gt, term, constant(high, Value(term.type.held)))
     if term.type.held == UINT64:
         return is_above
@@ -286,6 +289,8 @@ def as_integer(term: Term) -> Term:
     """Truncate a float as Python's `int` does, which raises for a NaN or an infinity."""
     if term.type.kind == "c":
         raise refuse("a complex number cannot be made an integer")
+    if type(term.type.literal) is int:
+        return term
     kind = Value(UINT64 if term.type.held == UINT64 else INT64, is_weak=True)
     if term.type.kind != "f":
         return Term(kind, converted(term, Value(kind.dtype)).emit)

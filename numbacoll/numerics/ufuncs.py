@@ -14,7 +14,7 @@ from .value_types import Value, refuse
 MOST_FACTORS = 8  # a whole power up to this one is multiplied out, as `pow` is 20 times slower
 _LONGEST_FOLD = 1 << 12  # of an exponent or a shift, past which Python's own result could fill the memory
 
-COMPARISONS = {
+COMPARISONS: dict[Any, Any] = {
     np.equal: operator.eq,
     np.not_equal: operator.ne,
     np.less: operator.lt,
@@ -61,7 +61,11 @@ _FLOOR_DIVIDE = {
     "float32": scalar.floor_divide_float32,
     "float64": scalar.floor_divide_float64,
 }
-_REMAINDER = {"i": operators.signed_remainder, "u": operators.unsigned_remainder, "f": operators.float_remainder}
+_REMAINDER = {
+    "i": operators.signed_remainder,
+    "u": operators.unsigned_remainder,
+    "f": operators.float_remainder,
+}
 _OWN: dict[Any, dict[str, Any]] = {
     np.add: {"b": "or_", "i": "add", "u": "add", "f": "fadd", "c": operator.add},
     np.subtract: {"i": "sub", "u": "sub", "f": "fsub", "c": operator.sub},
@@ -87,7 +91,7 @@ _OWN: dict[Any, dict[str, Any]] = {
     np.lcm: dict.fromkeys("iu", operators.lcm),
     np.ldexp: {"f": operators.ldexp},
     np.invert: dict.fromkeys("biu", "not_"),
-    np.negative: {"i": "neg", "u": "neg", "f": "fneg"},
+    np.negative: {"i": "neg", "u": "neg", "f": operator.neg},
     np.positive: dict.fromkeys("iufc", scalar.identity),
     np.absolute: {"b": scalar.identity, "u": scalar.identity, "i": abs, "f": abs, "c": abs},
     np.sign: {"u": bool},
@@ -167,14 +171,16 @@ def apply(ufunc: np.ufunc, *operands: Term) -> Any:
         raise refuse(f"there is no {ufunc.__name__}; use math.{ufunc.__name__}")
     result = computed(kinds[-1], function, *inputs)
     if ufunc is np.power and held.kind in "fc":
-        return _float_power(kinds[-1], *inputs, values[1], result)
+        return _float_power(kinds[-1], inputs[0], inputs[1], values[1], result)
     return terms.narrowed(result, loop[-1]) if ufunc is np.invert and loop[-1].kind == "u" else result
 
 
 def folded(function: Any, operands: tuple[Term, ...]) -> Term | None:
     """Give what Python makes of literals, if that is a number."""
     numbers = [x.type.literal for x in operands]
-    if None in numbers or (function in (operator.pow, pow, operator.lshift) and abs(numbers[1]) > _LONGEST_FOLD):
+    if None in numbers or (
+        function in (operator.pow, pow, operator.lshift) and abs(numbers[1]) > _LONGEST_FOLD
+    ):
         return None
     with contextlib.suppress(ArithmeticError, TypeError, ValueError):
         if type(result := function(*numbers)) in (bool, int, float, complex):
@@ -212,7 +218,11 @@ def operate(op: Any, *operands: Term) -> Any:
     result = apply(ufunc, *operands)
     grows = (np.multiply, np.power, np.left_shift)
     if ufunc in (*grows, np.add, np.subtract, np.negative) and result.type.kind in "iu":
-        result = _without_overflow(ufunc, operands, result) if ufunc in grows or result.type.kind == "u" else result
+        result = (
+            _without_overflow(ufunc, operands, result)
+            if ufunc in grows or result.type.kind == "u"
+            else result
+        )
     return weakened(result)
 
 

@@ -71,7 +71,9 @@ class UserFunction(captures.Wrapper, Generic[V]):
         read, version = self._latest
         while (values := read()) is None:
             survey = Survey(self.function, self.arity)
-            version = self._versions.get(survey.key) or self._versions.setdefault(survey.key, self._new_version(survey))
+            version = self._versions.get(survey.key) or self._versions.setdefault(
+                survey.key, self._new_version(survey)
+            )
             read, version = self._latest = survey.read, version
         return version, values
 

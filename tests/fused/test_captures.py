@@ -20,7 +20,9 @@ settings = types.ModuleType("settings")
 def compiled(monkeypatch):
     """The list of the kernels that have been compiled."""
     kernels, compile_kernel = [], compiler.compile_kernel
-    monkeypatch.setattr(compiler, "compile_kernel", lambda *a, **k: kernels.append(a) or compile_kernel(*a, **k))
+    monkeypatch.setattr(
+        compiler, "compile_kernel", lambda *a, **k: kernels.append(a) or compile_kernel(*a, **k)
+    )
     return kernels
 
 

@@ -67,7 +67,7 @@ def test_integers_stay_wide_but_a_python_integer_that_does_not_fit_never_wraps()
 
 def test_pythons_own_numbers_follow_python_or_raise():
     bits, x = 3, np.float32([1, 2])
-    function = nc.elementwise(lambda x: x * 2**-bits + (1 << bits) + (2**70 > bits) + math.pi)
+    function = nc.elementwise(lambda x: x * 2**-bits + (1 << bits) + (bits < 2**70) + math.pi)
     model.assert_same(function(x), x * 2**-3 + 8 + True + math.pi)
     bits = 64
     with pytest.raises(RuntimeError, match="out of range"):
@@ -124,7 +124,13 @@ def test_a_bad_index_raises():
         scratch[i] = 1
         return scratch[0]
 
-    for function in (lambda i: TABLE[i], lambda i: grid[i, 0], lambda i: grid[..., i][0], local, lambda i: (1, 2)[i]):
+    for function in (
+        lambda i: TABLE[i],
+        lambda i: grid[i, 0],
+        lambda i: grid[..., i][0],
+        local,
+        lambda i: (1, 2)[i],
+    ):
         function = nc.elementwise(function)
         assert function(np.array([0, -2])).all()
         for bad in (3, -4, 10**12):
@@ -155,7 +161,7 @@ def test_bools_are_numbers_beside_numbers():
     model.assert_same(nc.elementwise(lambda m: 2 * m - 1)(mask), 2 * mask - 1)
     model.assert_same(nc.elementwise(lambda a, b: a + b)(mask, mask), mask + mask)
     model.assert_same(nc.elementwise(lambda m: abs(m))(mask), mask)
-    model.assert_same(nc.elementwise(lambda x: (x > 0) * 0.1 + x)(X), (X > 0) * np.float32(0.1) + X)
+    _assert_as_numpy(lambda x: (x > 0) * 0.1 + x, X)
 
 
 def test_uint64_keeps_every_bit():

@@ -82,7 +82,9 @@ def test_broadcasts_use_128_bits_and_no_division(compiled, name):
 
 def test_a_users_arithmetic_is_neither_fused_nor_widened(compiled):
     text = compiled(
-        lambda: nc.elementwise(lambda a, b: a * 0.7 + 3 * b)(array("float32"), 2.0, out=array("float32"))
+        lambda: nc.elementwise(lambda a, b: a * 0.7 + 3 * b)(
+            array("float32"), np.float32(2), out=array("float32")
+        )
     )
     assert ".f64" not in text and "fma." not in text and "mul.rn.f32" in text
 

@@ -122,7 +122,9 @@ def test_random_functions_compile_for_a_gpu(monkeypatch):
     def run(function, x, y):
         result = function(x, y)
         operands = _array(x.dtype, 1), _array(y.dtype, 2)
-        assert _compile(monkeypatch, lambda: function(*operands, out=_array(result.dtype, 3))).startswith(b"\x7fELF")
+        assert _compile(monkeypatch, lambda: function(*operands, out=_array(result.dtype, 3))).startswith(
+            b"\x7fELF"
+        )
         return result
 
     for seed in range(2000, 2020):

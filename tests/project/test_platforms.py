@@ -1,9 +1,11 @@
 """Settings and systems that differ from the usual ones. `tools/platforms` tries real ones."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -60,3 +62,14 @@ def test_another_system_gets_one_clear_error(monkeypatch):
         nc.init()
     line = [sys.executable, "-c", "import os; os.name = 'nt'; import numbacoll"]
     assert subprocess.run(line, capture_output=True, text=True).stderr.endswith("on Windows, use WSL 2\n")
+
+
+def test_a_process_that_outlives_an_upgrade_runs_and_caches_its_own_release(script, tmp_path):
+    shutil.copytree(Path(cache.__file__).parents[1], tmp_path / "numbacoll")
+    source = tmp_path / "numbacoll/numerics/scalar.py"
+    old, check = source.read_text(), "assert nc.scaled_subtract(np.ones(1), 1) == {}"
+    upgrade = f"open({str(source)!r}, 'a').write('scaled_subtract = scaled_add')\n"
+    _run(script(upgrade + check.format(0)), tmp_path / "cache")
+    _run(script(check.format(2)), tmp_path / "cache")
+    source.write_text(old)
+    _run(script(check.format(0)), tmp_path / "cache")

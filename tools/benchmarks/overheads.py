@@ -17,6 +17,19 @@ COUNT = 2000
 Pair = tuple[Callable[[Any], Any], list[Any], list[Any]]  # a call, its plain arguments, and the others
 
 
+RATE = 0.5
+
+
+@nc.elementwise
+def _damped(x: Any) -> Any:
+    return x * 0.5 + 1
+
+
+@nc.elementwise
+def _damped_by_rate(x: Any) -> Any:
+    return x * RATE + 1
+
+
 class Subclass(np.ndarray):
     pass
 
@@ -42,6 +55,9 @@ def _cases(comm: nc.Communicator) -> dict[str, Pair]:
     def swap(x: Any) -> Any:
         return comm.sendrecv(x, peer, out if x is plain[0] else tensor_out, peer)
 
+    def damp(given: Any) -> Any:
+        return (_damped if given is x else _damped_by_rate)(given, out=given)
+
     return {
         "`allreduce`, a new length": (comm.allreduce, [wide[: COUNT // 2] for _ in lengths], lengths),
         "`allreduce`, a new shape": (comm.allreduce, one_shape, shapes),
@@ -52,6 +68,7 @@ def _cases(comm: nc.Communicator) -> dict[str, Pair]:
         "`allgather` of a tensor into a new one": (comm.allgather, plain, tensors),
         "`scaled_add`, a new shape": (lambda x: nc.scaled_add(x, x, b=0.5), one_shape, shapes),
         "`scaled_add`, two tensors": (lambda x: nc.scaled_add(x, x, b=0.5), plain, tensors),
+        "`@elementwise`, a captured number for a literal": (damp, plain, [out] * COUNT),
         "`a + b + c` into `out`, four tensors": (lambda x: add3(x, x, x, out=x), plain, tensors),
         "`a + b + c` of tensors into a new one": (lambda x: add3(x, x, x), plain, tensors),
     }
