@@ -6,7 +6,7 @@ from ..arrays.buffers import Buffer
 from ..jit.functions import callback, compiled, early, inline
 from ..jit.intrinsics import call_at, fails, on_stack
 from ..jit.structs import Array, Float32
-from ..kernels.cpu import copies
+from ..kernels.cpu import copies, exceptions
 from ..kernels.cpu.frames import Frame
 from ..kernels.cpu.reductions import (
     ALONE,
@@ -18,7 +18,6 @@ from ..kernels.cpu.reductions import (
     Reduction,
     kernel_of,
 )
-from ..numerics.formulas import RAISED
 from .engine import FOLD_BYTES, MAX_DEPTH, Engine, Value, Values
 from .steps import Step
 
@@ -39,7 +38,7 @@ class ReduceStep(Step):
 
 @callback
 def _raised(reduction: Reduction) -> NoReturn:
-    raise RuntimeError(f"the reducer {reduction.op.given.value} {RAISED}")
+    raise RuntimeError(f"the reducer {reduction.op.given.value} raised an exception ({exceptions.last()})")
 
 
 @inline

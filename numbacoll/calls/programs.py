@@ -29,7 +29,7 @@ from ..jit.structs import PyObject
 from ..kernels.cuda import alarms, streams
 from ..kernels.cuda.graphs import Graph
 from ..kernels.cuda.streams import Route
-from ..numerics.ops import BoundReducer, signature
+from ..numerics.ops import BoundReducer, Reducer, signature
 from ..numerics.user_functions import UserFunction
 from . import composite, pairing, scheduling
 from .background import Handle
@@ -117,7 +117,10 @@ class Program:
             call.work.op.given.value for call in self._calls if isinstance(call.work, Call) and call.work.op
         ]
         self._functions |= {op.reducer for op in ops if isinstance(op, BoundReducer)}
-        watchers = [_watcher(function, bool(self._on_gpus)) for function in self._functions]
+        watchers = [
+            _watcher(function, bool(self._on_gpus) or isinstance(function, Reducer))
+            for function in self._functions
+        ]
         for_tensors = anchors.checker(buffers, [call.work.arena for call in self._calls])
         self._checks = [*watchers, for_tensors] if for_tensors else watchers
         devices = set(map(views.device_of, buffers))

@@ -28,11 +28,18 @@ define {{i64, i1}} @"{symbol}"({parameters}) {{
   store i64 0, ptr %result
   %status = call i32 @"{inner}"(ptr %result, ptr %exception{arguments})
   %raised = icmp ne i32 %status, 0
-  %value = load i64, ptr %result
+{on_exception}  %value = load i64, ptr %result
   %first = insertvalue {{i64, i1}} poison, i64 %value, 0
   %outcome = insertvalue {{i64, i1}} %first, i1 %raised, 1
   ret {{i64, i1}} %outcome
 }}
+"""
+_REPORT = """  br i1 %raised, label %report, label %done
+report:
+  %record = load ptr, ptr %exception
+  call void @"{listener}"(ptr %record)
+  br label %done
+done:
 """
 
 
@@ -47,12 +54,14 @@ def compiling() -> Iterator[None]:
             config.DISABLE_JIT = was_disabled
 
 
-def _wrapped(text: str, inner: str, count: int, symbol: str) -> llvm.ModuleRef:
+def _wrapped(text: str, inner: str, count: int, symbol: str, listener: str = "") -> llvm.ModuleRef:
     words = [f"i64 %p{i}" for i in range(count)]
     arguments = "".join(f", {word}" for word in words)
-    return llvm.parse_assembly(
-        text + _WRAPPER.format(symbol=symbol, inner=inner, parameters=", ".join(words), arguments=arguments)
+    report = _REPORT.format(listener=listener) if listener else ""
+    wrapper = _WRAPPER.format(
+        symbol=symbol, inner=inner, parameters=", ".join(words), arguments=arguments, on_exception=report
     )
+    return llvm.parse_assembly(text + wrapper + f'declare void @"{listener}"(ptr)' * bool(listener))
 
 
 def _export_only(module: llvm.ModuleRef, symbol: str) -> None:
@@ -63,15 +72,16 @@ def _export_only(module: llvm.ModuleRef, symbol: str) -> None:
 
 
 @compiling()
-def compile_kernel(function: Callable[..., Any], symbol: str, standalone: bool) -> bytes:
+def compile_kernel(function: Callable[..., Any], symbol: str, standalone: bool, listener: str = "") -> bytes:
     """A function of integers, which may call whatever Numba can compile.
 
     `standalone` code is for the cache, so it must link in a process that has not imported Numba.
+    The C function named `listener` gets Numba's record of an exception.
     """
     count, machine = function.__code__.co_argcount, linker.target_machine()
     signature = numba.int64(*[numba.int64] * count)
     result = numba.njit(signature, **KERNEL_OPTIONS)(function).overloads[signature.args]
-    module = _wrapped(result.library.get_llvm_str(), result.fndesc.mangled_name, count, symbol)
+    module = _wrapped(result.library.get_llvm_str(), result.fndesc.mangled_name, count, symbol, listener)
     _export_only(module, symbol)
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()

@@ -133,8 +133,13 @@ class _Copier:
         """Copy only what that function may use of it. Modules may refer to each other."""
         if (module, user) not in self._copies:
             new = self._copies[module, user] = Module(module.__name__)
-            for name in filter(functools.partial(hasattr, module), names_in(user.__code__)):
-                setattr(new, name, self._read(functools.partial(getattr, module, name, _MISSING), user))
+            names = [name for name in names_in(user.__code__) if hasattr(module, name)]
+            space, size = vars(module), len(vars(module))
+            self._note(True, lambda: len(space) == size)  # so that a name that it lacks may yet come
+            for name in names:
+                self._note(name, None)
+                read = functools.partial(space.get, name, _MISSING) if name in space else None
+                setattr(new, name, self._copy(getattr(module, name), user, read))
         return self._copies[module, user]
 
     def function(self, source: Function, operands: int = 0) -> Function:
@@ -198,7 +203,9 @@ class Survey(_Copier):
 
     def _note(self, value: Any, read: Read | None) -> None:
         self._fixed += [(read, value)] if read else []
-        self._key.append((type(value), len(value)) if isinstance(value, tuple) else id(value))
+        is_data = isinstance(value, str | bytes) or dtypes.is_number(value)
+        token = repr(value) if is_data else len(value) if isinstance(value, tuple) else id(value)
+        self._key.append((type(value), token))
         self.others += [] if isinstance(value, tuple | types.CodeType) or value is _MISSING else [value]
         self._copies[id(value)] = None, value  # so that its address stays its own
 
@@ -207,12 +214,9 @@ class Survey(_Copier):
             self._arrays.append((read or (lambda: value), array := CapturedArray(value)))
             self._key.append(tuple(vars(array).values()))
             return array
-        is_number = dtypes.is_number(value)
-        if is_number and read and (dtype := np.asarray(value).dtype).kind not in "bO":
+        if dtypes.is_number(value) and read and (dtype := np.asarray(value).dtype).kind not in "bO":
             return self._number(value, read, dtype)
         self._note(value, read)
-        if is_number or isinstance(value, str | bytes):
-            self._key[-1] = type(value), repr(value)
         return value
 
     def _number(self, value: Any, read: Read, dtype: DType) -> CapturedNumber:

@@ -9,8 +9,6 @@ import numpy as np
 from . import dtypes
 from .dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
 
-RAISED = "raised an exception (its own, or for an index or an integer that is out of range)"
-
 Tree = int | tuple["Tree", "Tree"]  # the index of an input, or two trees to combine
 
 

@@ -3,13 +3,16 @@
 import functools
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.np.numpy_support import as_dtype
 
 from . import dtypes, operators, terms, ufuncs
 from .dtypes import BOOL, COMPLEX128, FLOAT64
+from .elements import inlined
 from .terms import Term, cast, chosen, computed, converted, literal
 from .ufuncs import apply, operate, weakened
 from .value_types import Value, refuse
@@ -105,10 +108,52 @@ def _math_power(base: Term, exponent: Term) -> Any:
     return _math(np.power, converted(base, Value(FLOAT64, True)) if base.type.is_weak else base, exponent)
 
 
-def _astype(x: Term, dtype: Any) -> Term:
-    if (found := dtype_named_by(dtype)) is None:
-        raise refuse("astype takes a dtype that is known when the function is compiled")
-    return cast(x, found)
+def _nan_to_num(x: Term, *, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Term:
+    if x.type.kind == "c":
+        raise refuse("nan_to_num takes no complex numbers here")
+    if (result := _strong(x)).type.kind == "f":
+        largest = float(np.nextafter(x.type.dtype.type(np.inf), x.type.dtype.type(0)))
+        x = terms.narrowed(result, x.type.dtype)
+        for is_such, given, default in (
+            (apply(np.isnan, x), nan, 0.0),
+            (apply(np.equal, x, literal(np.inf)), posinf, largest),
+            (apply(np.equal, x, literal(-np.inf)), neginf, -largest),
+        ):
+            result = chosen(is_such, cast(given or literal(default), x.type.dtype), result)
+    return result
+
+
+def astype(given: Any) -> tuple[Rule, Any]:
+    """Give the rule for `astype` with that argument, and the function for arrays."""
+    dtype = dtype_named_by(given)
+
+    def rule(x: Term) -> Term:
+        if dtype is None:
+            raise refuse("astype takes a dtype that is known when the function is compiled")
+        return cast(x, dtype)
+
+    return rule, inlined(lambda array: array.astype(dtype))
+
+
+def _sample_of(given: Any) -> Any:
+    if isinstance(given, tuple):
+        return tuple(map(_sample_of, given))
+    if not isinstance(given, Term):
+        return np.ones((1,) * given.type.ndim, as_dtype(given.type.dtype))
+    return given.type.python_type(1) if given.type.is_weak else np.ones(1, given.type.dtype)
+
+
+def in_numpys_dtype(result: Any, function: Any, args: tuple[Any, ...]) -> Any:
+    """Give the result of Numba's version of a NumPy function the dtype that NumPy's own gives for samples."""
+    if not isinstance(result, Term):
+        return result
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dtype = np.asarray(function(*map(_sample_of, args))).dtype
+    except Exception:  # the samples do not suit it, so Numba's dtype stands
+        return result
+    is_alike = dtypes.is_numeric(dtype) and dtypes.kind(dtype) == result.type.kind in "fc"
+    return converted(result, Value(dtype)) if is_alike else result
 
 
 def dtype_named_by(thing: Any) -> dtypes.DType | None:
@@ -153,16 +198,14 @@ _OF_NUMPY: dict[Any, Rule] = {
     np.around: _round,
     np.real: functools.partial(_part, "real"),
     np.imag: functools.partial(_part, "imag"),
-    np.astype: _astype,
+    np.nan_to_num: _nan_to_num,
 }
 TAKING_TUPLES = (min, max, sum)
 ATTRIBUTES = {"real": np.real, "imag": np.imag}
-METHODS: dict[str, Rule] = {
-    "astype": _astype,
-    "clip": _clip,
-    "round": _round,
-    "conj": _conjugate,
-    "conjugate": _conjugate,
+METHODS: dict[str, tuple[Rule, Any]] = {  # with the function for arrays
+    "clip": (_clip, np.clip),
+    "round": (_round, np.round),
+    **dict.fromkeys(("conj", "conjugate"), (_conjugate, np.conjugate)),
 }
 
 

@@ -99,15 +99,10 @@ class Reducer(UserFunction[Version]):
     def _new_version(self, survey: captures.Survey) -> Version:
         return Version(survey)
 
-    def state(self, with_contents: bool = True) -> object:
-        """On Python numbers it runs uncompiled, and so may read any object."""
-        version = self.now()[0]
-        return super().state(True), version.has_mutables and fingerprint(self.function)
-
     def bound(self) -> BoundReducer:
         """Give it with what it captures now."""
         then, bound = self._bound
-        if (state := self.state()) != then:
+        if (state := self.state(True)) != then:
             bound = BoundReducer(self, *self.now())
             self._bound = state, bound
         return bound

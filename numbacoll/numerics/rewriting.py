@@ -64,13 +64,6 @@ def _on_numbers(rule: Rule, function: Any, typing: Any, /, *args: Any, **keyword
     return rule(*args, **keywords)
 
 
-@functools.cache
-def _method_of_numbas(name: str) -> Any:
-    from .elements import inlined
-
-    return inlined(eval(f"lambda owner, *args: owner.{name}(*args)"))
-
-
 class _Rewriter:
     """`ir` is the module of the function's classes: numba-cuda has its own."""
 
@@ -187,7 +180,7 @@ class _Rewriter:
             return owner[source.index] if is_item else _UNKNOWN
         if isinstance(owner, types.ModuleType) or source.attr in getattr(owner, "_fields", ()):
             return getattr(owner, source.attr, _UNKNOWN)
-        return _Method(source.attr, source.value) if source.attr in library.METHODS else _UNKNOWN
+        return _Method(source.attr, source.value) if source.attr in ("astype", *library.METHODS) else _UNKNOWN
 
     def _rewritten(self, line: Any, value: Any) -> Any:
         source = line.value
@@ -281,13 +274,10 @@ class _Rewriter:
         return self._call_of_numbas(called, call)
 
     def _method_call(self, method: _Method, call: Any) -> Any:
-        rule = library.METHODS[method.name]
-        if method.name == "astype" and len(call.args) == 1:
-            dtype = library.dtype_named_by(self._known.get(call.args[0].name))
-            return self._by_rule(
-                functools.partial(rule, dtype=dtype), _method_of_numbas("astype"), [method.owner]
-            )
-        return self._by_rule(rule, _method_of_numbas(method.name), [method.owner, *call.args], call)
+        if method.name != "astype":
+            return self._by_rule(*library.METHODS[method.name], [method.owner, *call.args], call)
+        dtype = self._known.get(call.args[0].name) if len(call.args) == 1 else None
+        return self._by_rule(*library.astype(dtype), [method.owner])
 
     def _call_of_numbas(self, called: Any, call: Any) -> Any:
         if isinstance(called, type) and issubclass(called, tuple):
@@ -302,13 +292,21 @@ class _Rewriter:
         )
         if keeps_values or isinstance(called, type):
             return own
-        is_numpys = called is None or str(getattr(called, "__module__", "")).startswith("numpy")
-        given = [
+        return self._with_result(called, self._variable(own), given, bool(call.kws or call.vararg))
+
+    def _with_result(self, called: Any, result: Any, given: list[Any], is_complicated: bool) -> Any:
+        """Give the result of one of Numba's functions its dtype. `called` is None for a method."""
+        module = str(getattr(called, "__module__", ""))
+        numbers = [
             x for x in given if x.name not in self._known or containers.holds_numbers(self._known[x.name])
         ]
-        return self._apply(
-            lambda result, *args: terms.result_of(result, args, is_numpys), self._variable(own), *given
-        )
+
+        def rule(result: Any, *args: Any) -> Any:
+            result = terms.result_of(result, args, called is None or module.startswith("numpy"))
+            asks_numpy = module == "numpy" and len(numbers) == len(given) and not is_complicated
+            return library.in_numpys_dtype(result, called, args) if asks_numpy else result
+
+        return self._apply(rule, result, *numbers)
 
 
 @functools.cache

@@ -199,23 +199,27 @@ def _is_outside(term: Term, dtype: DType) -> Term:
     return computed(TRUTH, "or_", is_above, computed(TRUTH, operator.lt, term, constant(low, Value(INT64))))
 
 
-@inlined
-def _unless(is_outside: Any, number: Any) -> Any:
-    if is_outside:
-        raise OverflowError("an integer is out of bounds for its dtype")
-    return number
+@functools.cache
+def _raiser(text: str) -> Any:
+    @inlined
+    def checked(is_outside: Any, number: Any) -> Any:
+        if is_outside:
+            raise OverflowError(text)
+        return number
+
+    return checked
 
 
-def unless(is_outside: Term, term: Term) -> Term:
-    """Give the term, or raise `OverflowError`."""
-    return computed(term.type, _unless, is_outside, term)
+def unless(is_outside: Term, term: Term, text: str) -> Term:
+    """Give the term, or raise `OverflowError` with that text."""
+    return computed(term.type, _raiser(text), is_outside, term)
 
 
 def within(term: Term, dtype: DType) -> Term:
     """Give an integer that must lie in that dtype's range."""
     if (number := term.type.literal) is not None and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
         raise refuse(f"the Python integer {number} is out of bounds for {dtype}")
-    return unless(_is_outside(term, dtype), term)
+    return unless(_is_outside(term, dtype), term, f"an integer is out of bounds for {dtype}")
 
 
 def converted(term: Term, kind: Value) -> Term:
@@ -295,7 +299,11 @@ def as_integer(term: Term) -> Term:
     if term.type.kind != "f":
         return Term(kind, converted(term, Value(kind.dtype)).emit)
     whole = _truncated(term, INT64).retyped(kind)
-    return unless(computed(TRUTH, operator.eq, whole, literal(-(2**63))), whole)
+    return unless(
+        computed(TRUTH, operator.eq, whole, literal(-(2**63))),
+        whole,
+        "a float is NaN, or out of bounds for int64",
+    )
 
 
 def delivered(term: Term, dtype: DType, is_strict: bool) -> Term:
@@ -307,7 +315,11 @@ def delivered(term: Term, dtype: DType, is_strict: bool) -> Term:
     if is_strict:
         return within(term, dtype)
     strict = Term(TRUTH, lambda e: e.any_of(term.strict))
-    return unless(computed(TRUTH, "and_", strict, _is_outside(term, dtype)), term)
+    return unless(
+        computed(TRUTH, "and_", strict, _is_outside(term, dtype)),
+        term,
+        f"a Python integer has taken the result out of bounds for {dtype}",
+    )
 
 
 @lower_cast(Value, Value)

@@ -202,7 +202,9 @@ def _without_overflow(ufunc: np.ufunc, operands: tuple[Term, ...], result: Term)
     if ufunc is np.left_shift:
         ufunc, floats[1] = np.multiply, apply(np.exp2, floats[1])
     error = apply(np.absolute, apply(np.subtract, apply(ufunc, *floats), terms.cast(result, FLOAT64)))
-    return terms.unless(apply(np.greater, error, literal(2.0**62)), result)
+    return terms.unless(
+        apply(np.greater, error, literal(2.0**62)), result, "a Python integer is out of bounds for 64 bits"
+    )
 
 
 def operate(op: Any, *operands: Term) -> Any:

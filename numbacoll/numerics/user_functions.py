@@ -1,5 +1,6 @@
 """Users' scalar functions: checked, and compiled again when what they capture asks for it."""
 
+import enum
 import functools
 import inspect
 import sys
@@ -7,9 +8,12 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import numpy as np
+
 from . import captures
 from .captures import Function, Survey
 from .dtypes import DType
+from .fingerprints import fingerprint
 
 if TYPE_CHECKING:
     from .entries import Entry
@@ -23,8 +27,7 @@ def parameters_of(function: Function) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in found.items()}
 
 
-def _is_constant(thing: Any) -> bool:
-    return callable(thing) or isinstance(thing, types.ModuleType | int | float | complex | str | bytes | None)
+_IMMUTABLE = (types.ModuleType, int, float, complex, str, bytes, type(None), np.generic, np.dtype, enum.Enum)
 
 
 class Version:
@@ -33,7 +36,7 @@ class Version:
     def __init__(self, survey: Survey) -> None:
         self._survey, self._entries = survey, dict[Hashable, "Entry"]()
         self.name = survey.copy.__name__
-        self.has_mutables = not all(map(_is_constant, survey.others))
+        self.has_mutables = not all(callable(x) or isinstance(x, _IMMUTABLE) for x in survey.others)
         self.is_steady = not survey.word_count and all(map(captures.is_library, survey.others))
         """Whether it names nothing but libraries, so that what it captures need not be read again."""
         self.captured = (captures.words_dtype(survey.word_count),) * bool(survey.word_count)
@@ -77,11 +80,14 @@ class UserFunction(captures.Wrapper, Generic[V]):
             read, version = self._latest = survey.read, version
         return version, values
 
-    def state(self, with_contents: bool) -> object:
-        """Give what compares equal for as long as a recorded call would do the same."""
+    def state(self, with_contents: bool) -> tuple[Any, ...]:
+        """Give what compares equal for as long as a call would do the same.
+
+        A reducer runs uncompiled on Python numbers, so it may also read objects that Numba cannot.
+        """
         version, values = self.now()
         arrays = [(x.shape, x.tobytes()) if with_contents else x.__array_interface__ for x in values[1:]]
-        return version, values[:1], arrays
+        return version, values[:1], arrays, version.has_mutables and fingerprint(self.function)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Send it as a plain function would go, so that it captures the names of its new process."""

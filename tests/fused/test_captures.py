@@ -66,6 +66,15 @@ def test_anything_else_that_changes_is_compiled_again_once(compiled):
     assert not compiled
 
 
+def test_a_name_that_is_missing_at_first_may_come_later():
+    module = types.ModuleType("late")
+    function = nc.elementwise(lambda x: x * module.rate)
+    with pytest.raises(TypeError, match="rate"):
+        function(1)
+    module.rate = 3
+    assert function(1) == 3
+
+
 def test_a_captured_array_may_be_the_output_or_change_its_shape():
     table = np.arange(6)
     lookup = nc.elementwise(lambda i: table[i])
@@ -136,7 +145,7 @@ def test_a_reducers_result_is_not_wrapped_to_the_arrays_dtype(run_ranks):
 
     def work(comm):
         assert comm.allreduce(np.zeros(1, "u1"), op) == 5
-        with pytest.raises((RuntimeError, nc.AbortedError), match="out of range"):
+        with pytest.raises((RuntimeError, nc.AbortedError), match="out of bounds for uint8"):
             comm.allreduce(np.ones(1, "u1"), op)
 
     run_ranks(work, 2, threads=True)

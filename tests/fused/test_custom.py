@@ -192,5 +192,5 @@ def test_an_exception_in_the_function_is_not_swallowed():
         return x
 
     assert picky(np.ones(2)).all()
-    with pytest.raises(RuntimeError, match="raised an exception"):
+    with pytest.raises(RuntimeError, match=r"raised an exception \(ValueError: negative\)"):
         picky(-np.ones(2))

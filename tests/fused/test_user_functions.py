@@ -41,7 +41,7 @@ def test_rounding_keeps_nan_and_still_serves_as_an_integer():
     hashed = nc.elementwise(lambda x: (math.ceil(x) * 73856093) ^ 5)
     assert hashed(finite).tolist() == [73856093 ^ 5, (2 * 73856093) ^ 5]
     for function in (hashed, nc.elementwise(lambda x: int(x))):
-        with pytest.raises(RuntimeError, match="out of range"):
+        with pytest.raises(RuntimeError, match=r"OverflowError: .*out of bounds"):
             function(x)
 
 
@@ -58,7 +58,7 @@ def test_integers_stay_wide_but_a_python_integer_that_does_not_fit_never_wraps()
     assert nc.elementwise(lambda x: (x * weight + x * 701) // 1000)(pixels).tolist() == pixels.tolist()
     _assert_as_numpy(lambda x: x * 200 + ~x // 2, pixels)
     for function in (lambda x: x + 1000, lambda x: x * weight, lambda x: x if x > 0 else -1):
-        with pytest.raises(RuntimeError, match="out of range"):
+        with pytest.raises(RuntimeError, match=r"OverflowError: .*out of bounds"):
             nc.elementwise(function)(pixels)
     assert nc.elementwise(lambda x: x + 1000)(pixels, out=np.empty(3, "u2")).tolist() == [1000, 1100, 1255]
     with pytest.raises(TypeError, match="300 is out of bounds for uint8"):
@@ -70,7 +70,7 @@ def test_pythons_own_numbers_follow_python_or_raise():
     function = nc.elementwise(lambda x: x * 2**-bits + (1 << bits) + (bits < 2**70) + math.pi)
     model.assert_same(function(x), x * 2**-3 + 8 + True + math.pi)
     bits = 64
-    with pytest.raises(RuntimeError, match="out of range"):
+    with pytest.raises(RuntimeError, match=r"OverflowError: .*out of bounds"):
         function(x)
 
 
@@ -116,6 +116,18 @@ def test_loops_local_arrays_and_numbas_own_functions():
     _assert_as_numpy(lambda x: np.interp(x, knots, heights) + np.searchsorted(knots, x) + heights.sum(), X)
 
 
+@pytest.mark.parametrize("name", ["float16", "float32", "int16"])
+def test_numpys_other_functions_keep_its_dtypes(name):
+    with np.errstate(all="ignore"):
+        x = np.array([0, 1, -3, np.inf, -np.inf, np.nan]).astype(name)
+    _assert_as_numpy(lambda x: np.nan_to_num(x), x)
+    _assert_as_numpy(lambda x: np.nan_to_num(x, nan=1, neginf=-7).clip(-2, 2).round(1), x)
+    _assert_as_numpy(lambda x: x * np.arange(3).astype(np.float32)[2] + np.take(TABLE, 1), x)
+    for function in (lambda x: np.sinc(x), lambda x: np.angle(x)):
+        result, expected = nc.elementwise(function)(x[:3]), function(x[:3])
+        assert result.dtype == expected.dtype and np.allclose(result, expected, atol=2e-3)
+
+
 def test_a_bad_index_raises():
     grid = np.ones((2, 3))
 
@@ -134,7 +146,7 @@ def test_a_bad_index_raises():
         function = nc.elementwise(function)
         assert function(np.array([0, -2])).all()
         for bad in (3, -4, 10**12):
-            with pytest.raises(RuntimeError, match="index"):
+            with pytest.raises(RuntimeError, match="IndexError"):
                 function(np.array([0, bad]))
     with pytest.raises(TypeError, match="cannot take that index of float32"):
         nc.elementwise(lambda x: TABLE[x])(X)

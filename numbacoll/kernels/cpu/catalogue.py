@@ -4,6 +4,7 @@ import functools
 
 from ...jit import linker
 from ...numerics.formulas import Formula
+from . import exceptions
 
 
 @functools.cache
@@ -15,6 +16,6 @@ def kernel(formula: Formula, modes: str) -> int:
         from ...jit.compiler import compile_kernel
         from .loops import rows_kernel
 
-        return compile_kernel(rows_kernel(formula, modes), symbol, standalone=ours)
+        return compile_kernel(rows_kernel(formula, modes), symbol, ours, "" if ours else exceptions.SYMBOL)
 
     return linker.load(f"{formula} {modes}" if ours else None, build)

@@ -9,9 +9,8 @@ from ...jit import cpython as py
 from ...jit.functions import callback, compiled
 from ...jit.intrinsics import CACHE_LINE, address_of, fails, on_stack, unwind
 from ...jit.system import free, realloc
-from ...numerics.formulas import RAISED
 from ..sweeps import Sweep
-from . import cores, tiles
+from . import cores, exceptions, tiles
 from .frames import MAX_OPERANDS, Frame
 
 # Handing work to a sleeping thread and collecting it took about 100 us, or 1 MiB of output.
@@ -28,7 +27,9 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 
 @callback
 def _raised() -> NoReturn:
-    raise RuntimeError(f"the elementwise function {RAISED}; its output is incomplete")
+    raise RuntimeError(
+        f"the elementwise function raised an exception ({exceptions.last()}); its output is incomplete"
+    )
 
 
 @compiled

@@ -7,7 +7,6 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from ...arrays import gpu
-from ...numerics.formulas import RAISED
 
 _PORTABLE_AND_MAPPED = 3  # for cudaHostAlloc; with unified addresses, the GPU then takes the same pointer
 
@@ -43,8 +42,9 @@ class Alarm:
         if number := self.word.value:
             self.word.value = 0
             raise RuntimeError(
-                f"the function {_names[number - 1]} {RAISED} in an earlier call on "
-                f"cuda:{self.device}; the elements for which it did are undefined"
+                f"the function {_names[number - 1]} raised an exception in an earlier call on "
+                f"cuda:{self.device}, such as for an index or an integer that is out of bounds; the elements "
+                "for which it did are undefined"
             )
 
     def close(self) -> None:
