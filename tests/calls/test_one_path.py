@@ -67,7 +67,7 @@ def test_a_shape_that_was_never_seen_stays_in_compiled_code(kind):
     def pair(*shape):
         return kind(np.ones(shape, np.float32)), kind(np.ones(shape, np.float32))
 
-    with nc.init() as comm:
+    with nc.init() as comm, torch.no_grad():  # otherwise Python puts a parameter's results in the graph
         _calls(comm, *pair(2, 3))
         for shape in [(7, 5), (3, 1, 9), (100,)]:
             names = _python_functions_run_by(_calls, comm, *pair(*shape))
