@@ -270,8 +270,8 @@ class Dispatcher:
     def _explain(self, call: Call) -> Exception:
         sharing = shared_outputs.text_of(call), shared_outputs.pairs_of(call)
         accounts = self._accounts(_Account(descriptions.without_sharing(call), False, *sharing))
-        is_one_call = call.root != steps.EVERY_RANK and len({account.text for account in accounts}) == 1
-        if is_one_call and shared_outputs.is_harmless([a.pairs for a in accounts], call.root, not call.op):
+        is_one_call = len({account.text for account in accounts}) == 1
+        if is_one_call and shared_outputs.is_harmless(call, [account.pairs for account in accounts]):
             return shared_outputs.OnlyInputsDiffer()
         refused = [rank for rank, account in enumerate(accounts) if account.refuses]
         texts = [account.text + account.sharing for account in accounts]

@@ -136,8 +136,10 @@ class Program:
         schedule = scheduling.Schedule(self._calls)
         listing = "record " + "; ".join(f"[{i}] {text}" for i, text in enumerate(schedule.texts))
         turn.agree(listing)
-        everyone = turn.share("record", (pairing.messages_of(self._calls), schedule.groups, self._is_graph))
-        messages, groups, graphs = zip(*everyone)
+        mine = pairing.messages_of(self._calls), schedule.groups, self._is_graph, schedule.sharing
+        messages, groups, graphs, sharing = zip(*turn.share("record", mine))
+        if text := schedule.first_unlike_sharing(sharing):
+            turn.agree(text)  # which raises, since it differs
         # Arrays may overlap differently on each rank, so ranks raise their levels until they have the same.
         while not schedule.settle(turn.share("record", schedule.collective_levels)):
             pass

@@ -9,7 +9,7 @@ from ..algorithms.steps import Step, Work
 from ..arrays import layout, views
 from ..arrays.buffers import Buffer, Buffers, join
 from ..fused.recording import Recorded
-from . import descriptions
+from . import descriptions, shared_outputs
 from .call import COLLECTIVE, MESSAGE, Call
 from .nested import SMALL_BYTES
 
@@ -83,11 +83,19 @@ class Schedule:
         self._calls, self._earlier = calls, _dependencies(calls)
         self._collectives = [i for i, call in enumerate(calls) if has_scope(call, COLLECTIVE)]
         bound = [Call(calls[i].work.address) for i in self._collectives]
-        self.texts = list(map(descriptions.text_of, bound))
+        self.texts, self._bound = list(map(descriptions.without_sharing, bound)), bound
+        self.sharing = list(map(shared_outputs.pairs_of, bound))
         # Reducers that read alike may differ, so calls travel together only if they share one on every rank.
         numbers: dict[int, int] = {}
         self.groups = [numbers.setdefault(call.op.address, len(numbers)) for call in bound]
         self._place(dict.fromkeys(self._collectives, 0))
+
+    def first_unlike_sharing(self, everyone: Sequence[Sequence[Any]]) -> str | None:
+        """Given every rank's `sharing`, describe the first collective that it makes a mismatch."""
+        for i, (call, *pairs) in enumerate(zip(self._bound, *everyone)):
+            if any(own != pairs[0] for own in pairs) and not shared_outputs.is_harmless(call, pairs):
+                return f"record [{i}] {descriptions.text_of(call)}"
+        return None
 
     def _place(self, floors: dict[int, int]) -> None:
         self._levels: list[int] = []

@@ -6,12 +6,14 @@ The check covers how a nest's outputs share memory. A rank with no outputs signs
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..algorithms.steps import EVERY_RANK
 from ..arrays import nests, sharing, views
 from ..arrays.arena import allocate
 from ..arrays.buffers import Buffer, Buffers
 from ..arrays.nests import Ranking
 from ..arrays.sharing import Pair
 from ..jit.functions import callback, compiled
+from ..numerics.ops import signature
 from .call import Call, sign
 
 
@@ -30,18 +32,22 @@ def pairs_of(call: Call) -> list[Pair]:
 
 
 def text_of(call: Call) -> str:
-    """Give what a call's description says of its sharing."""
-    pairs = pairs_of(call)
+    """Give what a call's description says of its sharing. The hash tells unlike ones apart."""
+    if not (pairs := pairs_of(call)):
+        return ""
     listing = "; ".join(_names(call, pair) + ", in part" * bool(pair[2]) for pair in pairs[:4])
-    return f", with shared memory in {listing}{f'; and {len(pairs) - 4} more' * (len(pairs) > 4)}" * bool(
-        pairs
+    is_all = len(pairs) <= 4 and not any(pair[2] for pair in pairs)
+    return f", with shared memory in {listing}" + f" ({len(pairs)} in all, {signature(str(pairs)):x})" * (
+        not is_all
     )
 
 
-def is_harmless(everyone: Sequence[Sequence[Sequence[int]]], root: int, is_broadcast: bool) -> bool:
-    """Tell from every rank's pairs whether all shared outputs of a call with a root get equal values."""
-    pairs = [set(map(tuple, own)) for own in everyone]
-    return any(pairs) and all(own <= pairs[root] if is_broadcast else pairs[root] <= own for own in pairs)
+def is_harmless(call: Call, everyone: Sequence[Sequence[Sequence[int]]]) -> bool:
+    """Tell from every rank's pairs whether some share memory, and yet a call with a root is right."""
+    pairs, root = [set(map(tuple, own)) for own in everyone], call.root
+    if root == EVERY_RANK or not any(pairs):
+        return False
+    return all(pairs[root] <= own if call.op else own <= pairs[root] for own in pairs)
 
 
 @callback

@@ -36,7 +36,7 @@ def _random_calls(comm, pool, seed):
             case 3:
                 comm.allreduce_scaled_add(x, y, a=0.5, b=0.25)
             case 4:
-                comm.allreduce([x, y], "avg")
+                comm.allreduce([x[: count // 2], x[count // 2 :], x], "avg")
             case _:
                 comm.allreduce(x, "avg")
         if own.random() < 0.3:
@@ -175,3 +175,17 @@ def test_a_started_call_raises_in_wait(run_ranks):
             comm.iallreduce(np.ones(1)).wait()
 
     run_ranks(work, 2, threads=True)
+
+
+def test_a_program_takes_the_same_sharing_as_the_direct_calls(run_ranks):
+    def work(comm):
+        nest = [np.ones(2)] * 2 if comm.rank == 0 else [np.zeros(2), np.zeros(2)]
+        with comm.record() as program:
+            comm.broadcast(nest)
+        program.run()
+        for call in (comm.allreduce, comm.reduce, lambda x: comm.broadcast(x, root=1)):
+            with pytest.raises(nc.MismatchError, match="shared memory"), comm.record():
+                call(nest)
+        return np.sum(nest)
+
+    assert run_ranks(work, 2, threads=True) == [4, 4]
