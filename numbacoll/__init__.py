@@ -1,6 +1,7 @@
 """Collectives and fused elementwise math for NumPy and CuPy arrays."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from numbacoll_tracker.release import __version__ as __version__
@@ -16,6 +17,9 @@ from .errors import (
     RendezvousError,
 )
 from .jit import sources as _sources  # noqa: F401
+
+if os.environ.get("NUMBACOLL_BUILD") == "interpreted":
+    from .jit import interpreter as _interpreter  # noqa: F401
 
 if TYPE_CHECKING:
     from .calls.addressing import ANY

@@ -84,6 +84,7 @@ def fold(
     once it is of the `whole` number of ranks, by default all.
     """
     frame, stack, divisor = on_stack(Frame, 4), on_stack(Values, MAX_DEPTH), on_stack(_Doubles, 1)
+    assert 0 < count <= engine.size and length >= 0
     wide = RESULT_WIDE if width != reduction.element.size else 0
     if count == 1:
         frame[0].pointer, frame[1].pointer = result, engine.values[0].start
@@ -167,6 +168,7 @@ def fold_and_deliver(engine: Engine, step: ReduceStep, start: int, length: int) 
 
 @inline
 def set_value(engine: Engine, index: int, start: int, ranks: int = 1) -> None:
+    assert 0 <= index < engine.size
     engine.values[index].start, engine.values[index].ranks = start, ranks
 
 

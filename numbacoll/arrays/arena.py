@@ -1,12 +1,23 @@
 """`Arena`: the memory and the Python references that one call needs, all released together."""
 
 from ..jit import cpython as py
+from ..jit.builds import IS_CHECKED
 from ..jit.functions import compiled, early, inline
 from ..jit.intrinsics import zero_bytes
 from ..jit.structs import PyObject, Struct
 
 STACK_WORDS = 512  # what a blocking call starts with; enough for a nest of a dozen arrays
 _BLOCK_BYTES = 2048
+
+
+class _Guard(Struct):
+    """In the checked build, one follows each allocation."""
+
+    mark: int
+    previous: "_Guard"
+
+
+GUARD_BYTES, _MARK = IS_CHECKED * _Guard.BYTES, 0x6775617264_5F6E63
 
 
 class Arena(Struct):
@@ -16,6 +27,7 @@ class Arena(Struct):
     free: int
     end: int
     taken: int  # the bytes of all blocks so far
+    last_guard: _Guard
     tensors: int  # the address of the last `Buffer` of a tensor, which leads to the others
 
 
@@ -49,10 +61,13 @@ def _add_block(arena: Arena, least: int) -> None:
 def allocate_unset(arena: Arena, size: int) -> int:
     """The address of that many bytes, which the caller will fill."""
     size = (size + 15) & -16
-    if arena.free + size > arena.end:
-        _add_block(arena, size)
+    if arena.free + size + GUARD_BYTES > arena.end:
+        _add_block(arena, size + GUARD_BYTES)
     start = arena.free
-    arena.free = start + size
+    arena.free = start + size + GUARD_BYTES
+    if IS_CHECKED:
+        guard = _Guard(start + size)
+        guard.mark, guard.previous, arena.last_guard = _MARK, arena.last_guard, guard
     return start
 
 
@@ -71,7 +86,17 @@ def begin_with(arena: Arena, block: int) -> None:
 
 
 @inline
+def _check_guards(arena: Arena) -> None:
+    guard = arena.last_guard
+    while guard:
+        assert guard.mark == _MARK  # or else something has written past the end of its allocation
+        guard = guard.previous
+
+
+@inline
 def release(arena: Arena) -> None:
+    if IS_CHECKED:
+        _check_guards(arena)
     if arena.held:
         py.decref(arena.held)
 

@@ -14,7 +14,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.core.registry import cpu_target
 
-from . import intrinsics, linker, numba_types
+from . import builds, intrinsics, linker, numba_types
 from .declarations import Declaration
 
 KERNEL_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -117,6 +117,52 @@ class _BoolsAsWords(FunctionPass):
         return True
 
 
+def _if_it_holds(blocks: dict[int, Any], failure: int) -> int:
+    """Find the block that follows an `assert` statement, given the one that raises."""
+    targets = {label: set(block.terminator.get_targets()) for label, block in sorted(blocks.items())}
+    failing = {failure}
+    while jumps := {
+        label for label in targets.keys() - failing if targets[label] and targets[label] <= failing
+    }:
+        failing |= jumps
+    *_, last_test = (label for label in targets if label not in failing and targets[label] & failing)
+    return (targets[last_test] - failing).pop()
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Assertions(FunctionPass):
+    """Makes a failed `assert` go on as if it had held, after raising in the checked build.
+
+    In the other, LLVM then drops the test.
+    """
+
+    _name = "numbacoll_assertions"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        blocks = state.func_ir.blocks
+        for label, block in blocks.items():
+            if not isinstance(block.terminator, ir.Raise):
+                continue
+            if not any(
+                isinstance(x.value, ir.Global | ir.Const) and x.value.value is AssertionError
+                for x in block.find_insts(ir.Assign)
+            ):
+                raise TypeError(f"compiled code cannot raise, as at {block.loc}; call a callback that does")
+            onward = _if_it_holds(blocks, label)
+            loc = block.terminator.loc
+            function, line, result = (block.scope.make_temp(loc) for _ in range(3))
+            call = [
+                ir.Assign(ir.Global("fail", numba_types.assertion_failed, loc), function, loc),
+                ir.Assign(ir.Const(loc.line - state.func_id.code.co_firstlineno, loc), line, loc),
+                ir.Assign(ir.Expr.call(function, [line], (), loc), result, loc),
+            ]
+            block.body = [*call * builds.IS_CHECKED, ir.Jump(onward, loc)]
+        return True
+
+
 class _Pipeline(compiler.CompilerBase):
     """The passes that plain functions of words and structs need."""
 
@@ -125,6 +171,7 @@ class _Pipeline(compiler.CompilerBase):
         for stage in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
+            _Assertions,
             untyped_passes.IRProcessing,
             _BoolsAsWords,
             typed_passes.NopythonTypeInference,
@@ -140,7 +187,11 @@ class _Pipeline(compiler.CompilerBase):
 def _translated(declaration: Declaration[..., Any]) -> tuple[str, str]:
     """Its LLVM code, and its name there."""
     original: Any = declaration.function
-    names = original.__globals__ | {"min": intrinsics.least, "max": intrinsics.greatest}
+    names = original.__globals__ | {
+        "min": intrinsics.least,
+        "max": intrinsics.greatest,
+        "print": numba_types.print_words,
+    }
     function = types.FunctionType(original.__code__, names, original.__name__)
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True

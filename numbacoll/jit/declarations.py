@@ -1,10 +1,9 @@
 """What the compiler must know of a function that compiled code calls: its kind, name and signature."""
 
 import functools
-import inspect
 import typing
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from .structs import Member, PyObject, StructType
 
@@ -12,6 +11,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@functools.cache
 def _member(annotation: Any) -> Member:
     """Whatever is not a number or a struct is a Python object."""
     kind = typing.get_args(annotation)[0] if typing.get_origin(annotation) is typing.Annotated else annotation
@@ -20,19 +20,28 @@ def _member(annotation: Any) -> Member:
 
 
 class Declaration(Generic[P, R]):
+    by_name: ClassVar[dict[str, "Declaration[..., Any]"]] = {}
+
     def __init__(self, function: Callable[P, R]) -> None:
         self.function = function
         self.name = f"{function.__module__}.{function.__qualname__}"
+        Declaration.by_name[self.name] = self
+
+    @functools.cached_property
+    def _hints(self) -> dict[str, Any]:
+        hints = self.function.__annotations__
+        has_text = any(isinstance(hint, str) for hint in hints.values())
+        return typing.get_type_hints(self.function, include_extras=True) if has_text else hints
 
     @functools.cached_property
     def parameters(self) -> list[Member]:
-        hints = typing.get_type_hints(self.function, include_extras=True)
-        return [_member(hints[name]) for name in inspect.signature(self.function).parameters]
+        code = self.function.__code__
+        return [_member(self._hints[name]) for name in code.co_varnames[: code.co_argcount]]
 
     @functools.cached_property
     def result(self) -> Member | None:
-        hint = typing.get_type_hints(self.function, include_extras=True)["return"]
-        return None if hint in (type(None), typing.NoReturn) else _member(hint)
+        hint = self._hints["return"]
+        return None if hint in (None, type(None), typing.NoReturn) else _member(hint)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         raise TypeError(f"only compiled code can call {self.name}")

@@ -7,11 +7,14 @@ it would through Python: a callback or a C API call sets it, and every compiled 
 import ctypes
 import functools
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
-from . import linker
+from . import (
+    checks,  # noqa: F401  (it defines symbols that compiled code may name)
+    keys,
+    linker,
+)
 from .declarations import Declaration, External, Inlined, InPython, P, R, Separate
 from .structs import PyObject, Struct
 
@@ -53,7 +56,7 @@ class compiled(Separate[P, R]):
             return compile_declared(self, symbol)
 
         if not self._slot.value:
-            self._slot.value = linker.load(self.name, build)
+            self._slot.value = linker.load(keys.key_of(self), build, self.name.removeprefix("numbacoll."))
         return self._slot.value
 
     @functools.cached_property
@@ -112,10 +115,11 @@ def load_with_callees(*functions: compiled[..., Any]) -> None:
     """Load these, and all that they name, which would otherwise wait until a rare path needs it."""
     found: list[Declaration[..., Any]] = list(functions)
     for declaration in found:
-        names, space = declaration.function.__code__.co_names, declaration.function.__globals__
-        named = [space.get(name) for name in names]
-        named += [vars(m).get(name) for m in named if isinstance(m, types.ModuleType) for name in names]
-        found += {x for x in named if isinstance(x, compiled | inline) and x not in found}
+        found += {
+            x
+            for x in keys.named_by(declaration).values()
+            if isinstance(x, compiled | inline) and x not in found
+        }
         if isinstance(declaration, compiled):
             declaration.load()
 

@@ -56,19 +56,19 @@ def define(symbol: str, address: int) -> None:
     llvm.add_symbol(symbol, address)
 
 
-def load(key: str | None, build: Callable[[str], bytes]) -> int:
-    """The address of a C function. `build(symbol)` gives an object file that exports it as `symbol`.
+def load(key: str | None, build: Callable[[str], bytes], name: str = "kernel") -> int:
+    """Give the address of a C function. `build(symbol)` gives an object file that exports it as `symbol`.
 
-    With no key, as for users' code, it is built afresh and not stored.
+    With no key, as for users' code, it is built afresh and not stored. A debugger shows it by its `name`.
     """
     with _lock:
         if key in _addresses:
             return _addresses[key]
         if key is None:
-            symbol = f"numbacoll_{next(_private_names)}"
+            symbol = f"numbacoll.{name}.{next(_private_names)}"
             code = build(symbol)
         else:
-            symbol = f"numbacoll_{cache.digest(key)}"
+            symbol = f"numbacoll.{name}.{cache.digest(key)[:12]}"
             code = cache.fetch(f"{key} {llvm.get_process_triple()} {target()}", lambda: build(symbol))
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()

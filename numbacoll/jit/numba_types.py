@@ -11,11 +11,11 @@ from llvmlite import ir
 from numba.core import cgutils, imputils, types
 from numba.core.registry import cpu_target
 from numba.core.typeconv import Conversion
-from numba.core.types.misc import VarArg
+from numba.core.types.misc import StringLiteral, VarArg
 from numba.core.typing import templates
 from numba.extending import models, register_model, typeof_impl
 
-from . import intrinsics
+from . import builds, checks, intrinsics
 from .declarations import Declaration, External, Inlined, InPython, Intrinsic, Separate
 from .intrinsics import I1, I8, I32, I64, call_symbol, pointer
 from .structs import Array, Member, PyObject, Struct, StructType, layout_of
@@ -41,10 +41,24 @@ class Reference(types.Type):
         )
 
 
+class Bounded(Reference):
+    """An array on the function's own stack, whose indices the checked build checks."""
+
+    def __init__(self, struct: Any, length: int) -> None:
+        super().__init__(struct)
+        self.length, self.name = length, f"{self.name} of {length}"
+
+    def unify(self, context: Any, other: types.Type) -> Reference | None:
+        return (
+            Reference(self.struct) if isinstance(other, Reference) and other.struct is self.struct else None
+        )
+
+
 imputils.lower_cast(Reference, Reference)(lambda context, b, given, wanted, address: address)
 
 
 @register_model(Reference)
+@register_model(Bounded)
 class _ReferenceModel(models.PrimitiveModel):
     def __init__(self, manager: Any, reference: Reference) -> None:
         super().__init__(manager, reference, I64)
@@ -116,8 +130,16 @@ def _operator(function: Any, arity: int, signature: Callable[..., Any], emit: Ca
             return signature(*args) if len(args) == arity and isinstance(args[0], Reference) else None
 
     templates.infer_global(function)(Template)
-    lowering = imputils.lower_builtin(function, Reference, *[types.Any] * (arity - 1))
-    lowering(lambda context, b, signature, args: emit(b, signature.args[0].struct, *args))
+
+    @imputils.lower_builtin(function, Reference, *[types.Any] * (arity - 1))
+    def lower(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        if isinstance(array := signature.args[0], Bounded) and function in (
+            operator.getitem,
+            operator.setitem,
+        ):
+            with b.if_then(b.icmp_unsigned(">=", args[1], I64(array.length)), likely=False):
+                _fail(context, b, I64(0), f"an index is outside its array of {array.length}")
+        return emit(b, array.struct, *args)
 
 
 def _item(b: ir.IRBuilder, array: Any, start: ir.Value, index: ir.Value) -> ir.Value:
@@ -168,7 +190,7 @@ def _call_python(
     """`codes` are those of `Py_BuildValue`. A result that is None counts as 0."""
     state = call_symbol(b, "PyGILState_Ensure", I32)
     kind = ir.FunctionType(I64, [I64, I64], var_arg=True)
-    text = b.ptrtoint(context.insert_const_string(b.module, f"({codes})"), I64)
+    text = _text(context, b, f"({codes})")
     function = cgutils.get_or_insert_function(b.module, kind, "PyObject_CallFunction")
     result = b.call(function, [_symbol(b, symbol), text, *args])
     raised, answer = b.icmp_signed("==", result, I64(0)), cgutils.alloca_once_value(b, result)
@@ -180,6 +202,27 @@ def _call_python(
     call_symbol(b, "PyGILState_Release", ir.VoidType(), state)
     _unwind_if(context, b, raised)
     return b.load(answer)
+
+
+def _text(context: Any, b: ir.IRBuilder, text: str) -> ir.Value:
+    return b.ptrtoint(context.insert_const_string(b.module, text), I64)
+
+
+def _fail(context: Any, b: ir.IRBuilder, line: ir.Value, problem: str) -> None:
+    """Raise `AssertionError`. The `line` is counted from the function's first."""
+    name = f"{context.fndesc.modname}.{context.fndesc.qualname}"
+    _call_python(
+        context, b, checks.FAILED, "sLs", [_text(context, b, name), line, _text(context, b, problem)], False
+    )
+
+
+def _print(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
+    """Print literal text, integers, and the addresses of structs."""
+    texts = [getattr(kind, "literal_value", None) for kind in signature.args]
+    words = [_text(context, b, text) if isinstance(text, str) else arg for text, arg in zip(texts, args)]
+    _call_python(
+        context, b, checks.PRINT, "".join("sL"[not isinstance(text, str)] for text in texts), words, False
+    )
 
 
 def _address_of(context: Any, b: ir.IRBuilder, function: Separate[..., Any]) -> ir.Value:
@@ -297,12 +340,36 @@ def _on_stack(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Va
     return space
 
 
+def _stack_signature(struct: Function, *count: Any) -> Any:
+    is_bounded = count and builds.IS_CHECKED
+    return (Bounded(struct.subject, count[0].literal_value) if is_bounded else Reference(struct.subject))(
+        struct, *count
+    )
+
+
+@intrinsics.special
+def assertion_failed(line: int) -> None:
+    """It stands for the `raise` of an `assert` statement."""
+
+
+@intrinsics.special
+def print_words(*values: int | str | Struct) -> None:
+    """It stands for `print`."""
+
+
 def _words(result: types.Type) -> Callable[..., Any]:
-    return lambda *args: result(*(arg if isinstance(arg, Reference) else types.int64 for arg in args))
+    return lambda *args: result(
+        *(arg if isinstance(arg, Reference | StringLiteral) else types.int64 for arg in args)
+    )
 
 
 _SPECIALS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "on_stack": (lambda struct, *count: Reference(struct.subject)(struct, *count), _on_stack),
+    "on_stack": (_stack_signature, _on_stack),
+    "assertion_failed": (
+        _words(types.none),
+        lambda c, b, _, args: _fail(c, b, args[0], "an assertion has failed"),
+    ),
+    "print_words": (_words(types.none), _print),
     "address_of": (types.int64, lambda c, b, signature, args: _address_of(c, b, signature.args[0].subject)),
     "call_at": (_words(types.int64), lambda c, b, _, args: _result(c, b, _call_at(b, OUTCOME, *args))),
     "fails": (_words(types.boolean), lambda c, b, _, args: b.extract_value(_call_at(b, OUTCOME, *args), 1)),

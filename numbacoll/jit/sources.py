@@ -6,7 +6,7 @@ process that outlives an upgrade never mixes two releases, and the cache's keys 
 
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from typing import Any, NamedTuple
 
@@ -47,8 +47,13 @@ class _Loader(SourceFileLoader):
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        source = BY_MODULE.get(name)
+        source = None if name.startswith("numbacoll.testing") else BY_MODULE.get(name)
         return source and spec_from_file_location(name, source.path, loader=_Loader(name, source.path))
 
 
-sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+def load_from_the_copy() -> None:
+    """Go ahead of other import hooks. pytest's would rewrite the engine's `assert` statements."""
+    sys.meta_path[:] = [_Finder, *(finder for finder in sys.meta_path if finder is not _Finder)]
+
+
+load_from_the_copy()

@@ -240,6 +240,11 @@ def map_memory(size: int, descriptor: int) -> int:
     return address
 
 
+def forbid(address: int, size: int) -> None:
+    """Make any access to those pages a segmentation fault."""
+    _libc.mprotect(_Long(address), _Long(size), 0)
+
+
 def unmap_memory(address: int, size: int) -> None:
     _libc.munmap(_Long(address), _Long(size))
 

@@ -9,12 +9,15 @@ import pytest
 
 from numbacoll_tracker import Tracker
 
+from ..jit import sources
 from ..launch import outcomes, processes
 
 __all__ = ["run_ranks"]
 
 LIMIT_SECONDS = 300.0
 TIMEOUT_SECONDS = 60.0
+
+sources.load_from_the_copy()  # again, if the package was imported before pytest began
 
 
 def _run_threads(

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..control.channel import TICK, Channel
 from ..control.stall_diagnosis import Activity
+from ..jit.builds import IS_CHECKED
 from ..jit.structs import Array, Inline, PyObject, Words
 from ..jit.system import PollEntry, open_page_map
 from ..kernels.cpu import cores
@@ -18,7 +19,7 @@ from . import waiting
 from .mail.post import Post
 from .shm import regions, segment
 from .shm.handover import Handover
-from .shm.memory import Mapping
+from .shm.memory import GuardedMapping, Mapping
 from .state import MESSAGES, PADDING_BYTES, PAGE_KINDS, STAGING_BYTES, Link, Links, Transfer, Transport
 from .tcp.links import Sockets
 from .topology import Topology
@@ -51,7 +52,7 @@ class Connections:
 
     def reserve(self, size: int) -> int:
         """The address of private zeroed memory that lasts until the close. It costs nothing until touched."""
-        self._owned.append(mapping := Mapping(size))
+        self._owned.append(mapping := GuardedMapping(size) if IS_CHECKED else Mapping(size))
         return mapping.address
 
     def _words(self, values: Sequence[int]) -> Words:
@@ -73,6 +74,7 @@ class Connections:
         # Enough for three chunks of a reduction, each with a share of every subtree for every host.
         most = 3 * (len(topology.local) * len(topology.hosts) + 3 * node.size) + 16
         transport.unused = Transfer(self.reserve(most * Transfer.BYTES))
+        transport.pool_end = transport.unused.address + most * Transfer.BYTES
         transport.polls = Array[Inline[PollEntry]](self.reserve((most + 2 * node.size) * PollEntry.BYTES))
         transport.staging, transport.padding = self.reserve(STAGING_BYTES), self.reserve(PADDING_BYTES)
         own_cores = max(cores.allowed(), (os.cpu_count() or 1) * (cores.allowed() == 1))

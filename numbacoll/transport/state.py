@@ -208,6 +208,7 @@ class Transport(Struct):
     last_pending: Transfer
     free: Transfer
     unused: Transfer  # the start of the pool's untouched rest
+    pool_end: int
     staging: int  # STAGING_BYTES, between the kernel and strided arrays
     padding: int  # PADDING_BYTES of zeros; see `streams.pad`
 

@@ -30,6 +30,7 @@ def _post(transport: Transport, batch: Batch, peer: int, sends: bool) -> Transfe
         zero_bytes(transfer.address, Transfer.BYTES)
     else:
         transfer = transport.unused
+        assert transfer.address < transport.pool_end
         transport.unused = Transfer(transfer.address + Transfer.BYTES)
     link = transport.links[COLLECTIVES * transport.size + peer]
     queue = link.outgoing if sends else link.incoming

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from numbacoll.jit import cache
 from numbacoll.jit.functions import callback, compiled, constant, external, inline
 from numbacoll.jit.intrinsics import address_of, call_at, fails, on_stack, unwind
 from numbacoll.jit.structs import (
@@ -20,12 +19,6 @@ from numbacoll.jit.structs import (
     Words,
     layout_of,
 )
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    """The cache knows the package's sources, and not this file."""
-    monkeypatch.setattr(cache, "directory", lambda: tmp_path)
 
 
 class Point(Struct):

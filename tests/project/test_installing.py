@@ -32,7 +32,11 @@ def wheel(tmp_path_factory):
 def _run(wheel, path, prefix=(), **env):
     line = [*prefix, sys.executable, "-m", "numbacoll", "run", "-n", "2", path]
     env = (
-        {name: value for name, value in os.environ.items() if "CACHE" not in name}
+        {
+            name: value
+            for name, value in os.environ.items()
+            if "CACHE" not in name and name != "NUMBACOLL_BUILD"
+        }
         | {"PYTHONPATH": str(wheel)}
         | env
     )

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from numbacoll.jit import cache
+from numbacoll.jit import cache, sources
 
 PACKAGE = Path(__file__).parents[2] / "numbacoll"
 
@@ -72,9 +72,13 @@ def test_every_public_name_is_there_once_the_package_is_imported():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
-def test_the_caches_hash_covers_every_folder_that_has_compiled_code():
-    declaring = [
-        path for path in PACKAGE.rglob("*.py") if re.search("^@(compiled|inline)", path.read_text(), re.M)
-    ]
-    folders = {path.relative_to(PACKAGE).parts[0] for path in declaring}
-    assert "calls" in folders and folders <= set(cache._SOURCES)
+def test_the_key_of_a_kernel_covers_every_module_that_kernels_are_made_of():
+    found, graph = ["numbacoll.kernels.cpu.loops", "numbacoll.kernels.cuda.loops"], _imports()
+    for name in found:
+        is_code = re.search(
+            "^@(inlined|intrinsic)|    @intrinsic", sources.BY_MODULE[name].text.decode(), re.M
+        )
+        assert not is_code or name.removeprefix("numbacoll.").startswith(cache._KERNELS + cache._COMPILER), (
+            name
+        )
+        found += {other for other in graph[name] if other not in found and not other.endswith("__init__")}

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ... import errors
 from ...arrays import dtype_text
 from ...arrays.buffers import OPAQUE, Element, element_named, element_of
 from ...arrays.device import CPU, DeviceArray, as_numpy
 from ...arrays.numbers import Number
+from ...jit import builds
 from ...jit.structs import Array, PyObject, Words
 from ...kernels.cpu.reductions import Op, record_of
 from ...numerics import ops
@@ -55,6 +57,10 @@ def _word_as_given(word: int) -> Any:
 class Doorkeeper:
     def __init__(self, communicator: object, dispatcher: Dispatcher) -> None:
         """The door only borrows the `communicator`, which whoever calls has."""
+        if builds.IS_INTERPRETED:
+            raise errors.Error(
+                "compiled code cannot call the interpreted engine; use NUMBACOLL_BUILD=checked"
+            )
         self._dispatcher = dispatcher
         self.reducer: ops.BoundReducer | None = None  # that of the present call, which this keeps alive
         self.door = mine = Door.new()

@@ -1,5 +1,6 @@
 """The door's own structs, which users' code never reads."""
 
+from ...arrays.arena import GUARD_BYTES
 from ...arrays.buffers import MAX_DIMENSIONS, Buffer, Element
 from ...jit.structs import Array, Inline, PyObject, Struct, Words
 from ...kernels.cpu.reductions import Op
@@ -8,7 +9,9 @@ from ..call import Method, Shared
 from .abi import Entrance
 
 MAX_SLOTS = 1 << 16
-BUFFER_BYTES = Buffer.BYTES + 16 * MAX_DIMENSIONS + 32  # with its layout, and a scalar's value
+BUFFER_BYTES = (
+    Buffer.BYTES + 16 * MAX_DIMENSIONS + 32 + 4 * GUARD_BYTES
+)  # with its layout, and a scalar's value
 
 
 class Slot(Struct):

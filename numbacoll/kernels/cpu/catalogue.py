@@ -1,8 +1,9 @@
 """The compiled CPU kernels, each loaded when it is first asked for."""
 
 import functools
+import re
 
-from ...jit import linker
+from ...jit import cache, linker
 from ...numerics.formulas import Formula
 from . import exceptions
 
@@ -18,4 +19,6 @@ def kernel(formula: Formula, modes: str) -> int:
 
         return compile_kernel(rows_kernel(formula, modes), symbol, ours, "" if ours else exceptions.SYMBOL)
 
-    return linker.load(f"{formula} {modes}" if ours else None, build)
+    name = f"kernel.{getattr(formula.function, '__name__', formula.function)}.{formula.output}.{modes}"
+    key = f"{formula} {modes} {cache.of_kernels()}" if ours else None
+    return linker.load(key, build, re.sub(r"[^\w.]", "", name, flags=re.ASCII))

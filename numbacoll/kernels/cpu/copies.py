@@ -70,6 +70,7 @@ def copy_memory(target: int, source: int, count: int, ahead: int = 0) -> None:
 @compiled
 def stream_memory(target: int, source: int, count: int, ahead: int) -> None:
     """Past the cache. The stores are weakly ordered until the next atomic update, as in any sync or lock."""
+    assert count >= 0
     head = min(count, -target & (CACHE_LINE - 1))
     end = count - ((count - head) & (CACHE_LINE - 1))
     copy_bytes(target, source, head)
@@ -158,10 +159,16 @@ def address_in(buffer: Buffer, offset: int) -> int:
     return offset if not buffer else buffer.data + offset if buffer.contiguous else 0
 
 
+@inline
+def _lies_in(buffer: Buffer, offset: int, length: int) -> bool:
+    return length >= 0 and (not buffer or not length or 0 <= offset <= buffer.size - length)
+
+
 @early
 @compiled
 def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
     """Copy its bytes to `flat`."""
+    assert _lies_in(buffer, offset, length)
     if not buffer or buffer.contiguous:
         copy_memory(flat, address_in(buffer, offset), length)
     elif buffer.part_count:
@@ -174,6 +181,7 @@ def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
 @compiled
 def write(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -> None:
     """The opposite of `read`. Meanwhile fetch its bytes that lie `ahead` bytes further on."""
+    assert _lies_in(buffer, offset, length)
     if not buffer or buffer.contiguous:
         target = address_in(buffer, offset)
         copy_memory(target, flat, length, target + ahead if ahead else 0)

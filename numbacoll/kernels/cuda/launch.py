@@ -24,7 +24,11 @@ def cubin(variant: Variant | Packing, capability: tuple[int, int]) -> bytes:
 
         return compiler.assemble(compiler.ptx(variant, capability), capability)[0]
 
-    return cache.fetch(f"{variant} {capability} {_toolkit()}", build) if variant.is_builtin else build()
+    return (
+        cache.fetch(f"{variant} {capability} {_toolkit()} {cache.of_kernels()}", build)
+        if variant.is_builtin
+        else build()
+    )
 
 
 @functools.cache

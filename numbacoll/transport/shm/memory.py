@@ -1,8 +1,11 @@
 """Memory by address."""
 
+import mmap
 import weakref
 
 from ...jit import system
+from ...jit.intrinsics import CACHE_LINE
+from ...jit.structs import round_up
 
 
 class Mapping:
@@ -14,6 +17,16 @@ class Mapping:
     def __init__(self, size: int, descriptor: int = -1) -> None:
         self.size, self.address = size, system.map_memory(size, descriptor)
         weakref.finalize(self, system.unmap_memory, self.address, size).atexit = False
+
+
+class GuardedMapping(Mapping):
+    """Private memory for the checked build. It ends at a page that cannot be touched."""
+
+    def __init__(self, size: int) -> None:
+        size, pages = round_up(size, CACHE_LINE), round_up(size, mmap.PAGESIZE)
+        super().__init__(pages + mmap.PAGESIZE)
+        system.forbid(self.address + pages, mmap.PAGESIZE)
+        self.size, self.address = size, self.address + pages - size
 
 
 class Window:

@@ -67,6 +67,7 @@ def next_byte(transport: Transport, transfer: Transfer) -> int:
 def pass_over(transport: Transport, transfer: Transfer, count: int) -> None:
     """Once that many have been written or read."""
     queue = transfer.queue
+    assert 0 <= count <= queue.limit - queue.position
     queue.position += count
     has_more = transfer.sends and transfer.left > 0 and queue.position < queue.limit
     if has_more and not transfer.streams and not _is_on_loan(transfer):  # streaming needs the full fence

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from numbacoll.jit import linker
+from numbacoll.jit import cache, linker
 from numbacoll.kernels.cuda import launch, plans
 
 from . import runtime
@@ -51,7 +51,7 @@ def moduleLoadData(image):
 def moduleGetFunction(module, funcname):
     assert funcname == plans.ENTRY
     variant = runtime._objects[module]
-    key = f"{variant} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
+    key = f"{variant} {cache.of_kernels()} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
     ours = variant.is_builtin
 
     def build(symbol):
