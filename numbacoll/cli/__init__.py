@@ -6,7 +6,7 @@ import click
 
 from .. import __version__
 
-_COMMANDS = ["bench", "doctor", "report", "run", "status"]
+_COMMANDS = ["bench", "compile", "doctor", "report", "run", "status"]
 
 
 class _Commands(click.Group):

@@ -3,7 +3,6 @@
 import ctypes
 import importlib.metadata
 import platform
-import tempfile
 from collections.abc import Callable
 
 import click
@@ -30,16 +29,7 @@ def _cpu() -> str:
 
 
 def _cache() -> str:
-    folder = cache.directory()
-    try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        return (
-            f"{folder} cannot be written ({error.strerror}), so every start compiles; set NUMBACOLL_CACHE_DIR"
-        )
-    files = [path for path in folder.glob("*/*") if not path.suffix]
-    return f"{folder}, {len(files)} kernels in {sum(path.stat().st_size for path in files) >> 10} KiB"
+    return cache.why_unwritable() or cache.summary()
 
 
 def _driver_version() -> int:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ...arrays.arena import Arena, adopt
-from ...arrays.buffers import Element
+from ...arrays.buffers import Element, element_of
 from ...jit import cpython as py
 from ...jit import linker
 from ...jit.functions import callback, constant, inline
 from ...jit.structs import Array, PyObject, Struct, Words
 from ...numerics import dtypes, formulas, ops
+from ...numerics.dtypes import DType
 from . import catalogue
 from .frames import CONSTANT, CONTIGUOUS, ECHOED
 
@@ -137,3 +138,16 @@ def _load_kernel(reduction: Reduction, index: int) -> int:
 def kernel_of(reduction: Reduction, index: int) -> int:
     kernel = reduction.kernels[index]
     return kernel if kernel else _load_kernel(reduction, index)
+
+
+def load_kernels(name: ops.Name, dtype: DType) -> None:
+    """Load every kernel that a reduction of that dtype may need."""
+    reduction, widths = (
+        _learn_reduction(record_of(name), element_of(dtype)),
+        LEFT_WIDE | RIGHT_WIDE | RESULT_WIDE,
+    )
+    allowed = ECHOES | DIVIDES * (name == "avg") | widths * dtypes.is_half(dtype)
+    for index in [i for i in range(ALONE) if not i & ~allowed] + [ALONE | RESULT_WIDE] * dtypes.is_half(
+        dtype
+    ):
+        _load_kernel(reduction, index)
