@@ -24,14 +24,14 @@ if os.environ.get("NUMBACOLL_BUILD") == "interpreted":
 if TYPE_CHECKING:
     from .calls.addressing import ANY
     from .calls.background import Handle
-    from .calls.many_handles import wait_all, wait_any
     from .calls.programs import Program, record
+    from .calls.requests import wait_all, wait_any
     from .communicator import Communicator
     from .fused.builtin import decay_add, floor_divide, scaled_add, scaled_subtract
     from .fused.custom import elementwise
     from .launch.processes import spawn
     from .numerics.ops import reducer
-    from .transport.mail.post import Envelope
+    from .p2p.diagnostics import Envelope
     from .world.elastic import elastic
     from .world.joining import init
 

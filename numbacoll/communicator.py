@@ -14,19 +14,19 @@ from .arrays.dtype_text import check_movable
 from .calls import programs
 from .calls.addressing import ANY
 from .calls.background import Handle
+from .calls.bind.messages import PROBE, RECV, RECV_OBJECT, SEND, SEND_OBJECT, SENDRECV
+from .calls.bind.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, BROADCAST_AGAIN, GATHER
+from .calls.bind.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
+from .calls.bind.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_AGAIN, REDUCE_SCATTER, SCAN
+from .calls.bind.shared_outputs import OnlyInputsDiffer
+from .calls.bind.vector import ALLGATHERV, ALLTOALLV, GATHERV, SCATTER, SCATTERV
 from .calls.dispatcher import Dispatcher, Turn
 from .calls.lifetime import Lifetime
-from .calls.messages import PROBE, RECV, RECV_OBJECT, SEND, SEND_OBJECT, SENDRECV
-from .calls.moves import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, BROADCAST_AGAIN, GATHER
-from .calls.njit.doorkeeper import Doorkeeper
-from .calls.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
+from .calls.njit.context import Doorkeeper
 from .calls.posting import IRECV, ISEND
-from .calls.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_AGAIN, REDUCE_SCATTER, SCAN
-from .calls.shared_outputs import OnlyInputsDiffer
-from .calls.uneven import ALLGATHERV, ALLTOALLV, GATHERV, SCATTER, SCATTERV
 from .numerics import dtypes
 from .numerics.ops import Op
-from .transport.mail.post import Envelope
+from .p2p.diagnostics import Envelope
 
 T = TypeVar("T")
 Out = TypeVar("Out")

@@ -1,1 +1,1 @@
-"""Arguments come in here: each is checked once, and described by pointer, shape, strides and dtype."""
+"""Arrays as Python code sees them: their devices, layouts, dtypes and libraries."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .. import errors
-from ..algorithms.call_check import Disagreement
+from ..collectives.check import Disagreement
 from .interface import Backend, GpuIsShared, Setup
 from .shared_gpu import Links, SharedGpu
 

@@ -4,9 +4,10 @@ import importlib
 from dataclasses import dataclass
 
 from .. import errors
-from ..arrays import gpu, views
-from ..arrays.buffers import Buffer
+from ..arrays import gpu
 from ..arrays.device import CPU, CUDA
+from ..buffers import views
+from ..buffers.buffer import Buffer
 from ..kernels.cuda import alarms
 from .driver import Driver
 from .gpu_driver import GpuDriver

@@ -5,9 +5,10 @@ import time
 
 import numpy as np
 
-from ..arrays import gpu, views
-from ..arrays.buffers import Buffer
+from ..arrays import gpu
 from ..arrays.device import DeviceArray
+from ..buffers import views
+from ..buffers.buffer import Buffer
 from ..control.channel import Channel
 from ..kernels import jobs
 from ..kernels.cuda import streams

@@ -5,14 +5,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..algorithms import steps
-from ..algorithms.folding import ReduceStep
-from ..algorithms.steps import EVERY_RANK, Step
-from ..algorithms.uneven import Blocks, Exchange
-from ..arrays import views
-from ..arrays.buffers import Buffer
 from ..arrays.intake import Array
+from ..buffers import views
+from ..buffers.buffer import Buffer
+from ..collectives.tree_reduce import ReduceStep
+from ..collectives.vector import Blocks, Exchange
 from ..numerics.ops import BoundOp
+from ..pyobjects.work import listed
+from ..transport import steps
+from ..transport.steps import EVERY_RANK, Step
 from .plans import Slot
 
 
@@ -129,7 +130,7 @@ def _uneven(exchange: Exchange, size: int) -> Move:
 
 def tasks_of(first: Step, size: int) -> Iterator[Task]:
     """Of a collective's steps, but for those on Python's own values."""
-    for step in steps.listed(first):
+    for step in listed(first):
         if step.internal:
             continue
         if step.kind == steps.COPY:

@@ -4,12 +4,17 @@ import enum
 import operator
 from typing import Any, NoReturn
 
-from ..algorithms.messages import NO_PEER
-from ..jit import cpython as py
-from ..jit.functions import callback, constant, inline, text
-from ..jit.intrinsics import on_stack
+from ..buffers.buffer import OPAQUE, Buffer, Element, element_of
+from ..jit.functions import callback, compiled, constant, inline, text
+from ..jit.intrinsics import address_of, on_stack
 from ..jit.structs import PyObject
-from ..transport.mail.state import ANY_SOURCE, ANY_TAG, MAX_TAG
+from ..p2p.blocking import NO_PEER
+from ..p2p.diagnostics import dtype_in
+from ..p2p.state import ANY_SOURCE, ANY_TAG, MAX_TAG, NO_ELEMENT, OBJECT, Header, Request, shape_in
+from ..pyobjects import capi as py
+from ..pyobjects.arena import adopt, element_at, raw_bytes
+from ..pyobjects.results import new_array
+from ..system import gil
 from .call import Call, peer
 from .njit import abi
 
@@ -63,3 +68,39 @@ def dst_of(call: Call, value: PyObject) -> int:
 @inline
 def src_of(call: Call, value: PyObject) -> int:
     return NO_PEER if value == py.NONE else ANY_SOURCE if value == _ANY else peer(call, value, _SRC)
+
+
+@callback
+def _opaque_element(header: Header) -> Element:
+    return element_of(dtype_in(header))
+
+
+@inline
+def _make_array(request: Request, header: Header) -> None:
+    element = _opaque_element(header) if header.element == OPAQUE else element_at(header.element)
+    arena = Call(request.owner).arena
+    request.buffer = new_array(arena, on_stack(Buffer), element, header.ndim, shape_in(header))
+    request.signature = header.signature
+
+
+@inline
+def _make_bytes(request: Request, header: Header) -> None:
+    arena = Call(request.owner).arena
+    room = adopt(arena, py.new_bytearray(0, header.length))
+    request.buffer = raw_bytes(arena, py.bytearray_start(room), header.length)
+
+
+@compiled
+def _make(request: Request, header: Header) -> None:
+    """With none, the two ends do not match."""
+    if request.traits & OBJECT:
+        if request.signature == header.signature:
+            _make_bytes(request, header)
+    elif header.element != NO_ELEMENT and not header.device:
+        _make_array(request, header)
+
+
+@compiled
+def make_room(request: Request, header: Header) -> None:
+    """The request's `owner` is its call."""
+    gil.with_gil(address_of(_make), request.address, header.address)

@@ -4,19 +4,20 @@ import operator
 import sys
 from typing import Any, NoReturn
 
-from ..algorithms.engine import Engine
-from ..algorithms.steps import Work
-from ..arrays.buffers import Buffer, Buffers
-from ..arrays.nests import Nest, Ranking
-from ..jit import cpython as py
+from ..buffers.buffer import Buffer, Buffers
+from ..collectives.engine import Engine
 from ..jit import linker
 from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import mix, on_stack
 from ..jit.structs import Atomic, Inline, PyObject, Struct
-from ..kernels.cpu.reductions import Op, op_of
+from ..kernels.cpu.reductions import Op
 from ..numerics import ops
+from ..pyobjects import capi as py
+from ..pyobjects.kinds import op_of
+from ..pyobjects.pytrees import Nest, Ranking
+from ..pyobjects.work import Work
 from ..tracing.events import Lane
-from ..transport.state import Bell
+from ..transport.shm.layout import Bell
 
 # What a method is to the other ranks. None of them is waiting for a call that only looks after the MAIL.
 COLLECTIVE, MESSAGE, MAIL, LOCAL = range(4)

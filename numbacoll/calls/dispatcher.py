@@ -8,38 +8,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from .. import errors
-from ..algorithms import steps
-from ..algorithms.call_check import Disagreement
-from ..algorithms.engine import Engine
-from ..algorithms.messages import MessageDisagreement, exchange
-from ..arrays.arena import keep
 from ..backends.routing import Options, Router
-from ..control.shortage import is_shortage
+from ..collectives.check import Disagreement
+from ..collectives.engine import Engine
 from ..fused import recording
 from ..jit.functions import load_with_callees
 from ..jit.structs import PyObject
 from ..numerics.ops import signature
+from ..p2p.blocking import MessageDisagreement, exchange
+from ..pyobjects.arena import keep
+from ..pyobjects.work import add_python
+from ..system.resources import is_shortage
 from ..tracing.recorder import OwnedLane
+from ..transport import steps
 from ..transport.connections import Connections
-from ..transport.shm import abandonment
-from . import (
-    composite,
-    descriptions,
-    doors,
-    handles,
-    messages,
-    mismatch,
-    moves,
-    objects,
-    posting,
-    queue,
-    reductions,
-    shared_outputs,
-    tracing,
-)
+from ..transport.shm import abort_flag
+from . import from_python, handles, mismatch, posting, queue, tracing
 from .background import Background, Handle
+from .bind import composite, messages, moves, objects, reductions, shared_outputs
 from .call import BINDING, COLLECTIVE, IN_STEP, MESSAGE, OPEN, OUTSIDE, POSTED, STARTED, Call, Method, Shared
-from .mailroom import Mailroom
+from .requests import Mailroom
 
 T = TypeVar("T")
 
@@ -106,8 +94,8 @@ class Dispatcher:
         )
         self.background = Background(shared, self.channel, self.give_up)
         self.mailroom = Mailroom(shared, connections, self.background)
-        self.call = doors.blocking.builtin(shared.address)
-        self.inner = doors.inner.builtin(shared.address)
+        self.call = from_python.blocking.builtin(shared.address)
+        self.inner = from_python.inner.builtin(shared.address)
         self.post: Callable[..., Handle[Any]] = handles.post.lazy_builtin(shared.address, self, "post")
         self.send: Callable[..., Handle[None]] = handles.send.lazy_builtin(shared.address, self, "send")
         self.unusable: str | None = None
@@ -123,7 +111,7 @@ class Dispatcher:
 
     @functools.cached_property
     def _started(self) -> Callable[..., list[Any]]:
-        return doors.started.builtin(self.shared.address)
+        return from_python.started.builtin(self.shared.address)
 
     def start(self, method: int, *args: Any) -> Handle[Any]:
         handle: Handle[Any] = Handle()
@@ -176,7 +164,7 @@ class Dispatcher:
 
     def describe_call(self) -> str:
         call = Call(self.engine.caller)
-        return descriptions.text_of(call) if call else "joining"
+        return mismatch.text_of(call) if call else "joining"
 
     def _caller_is_waiting(self) -> bool:
         """Otherwise it may yet post the message that another rank is waiting for."""
@@ -218,7 +206,7 @@ class Dispatcher:
     def give_up(self, error: BaseException) -> None:
         """This rank has left a call half done, so it can never be in step again."""
         if not self.unusable:
-            abandonment.declare(self.engine)
+            abort_flag.declare(self.engine)
             self.channel.give_up(error)
 
     def settle(self, error: BaseException, address: int, is_queued: bool, interrupted: bool) -> BaseException:
@@ -246,7 +234,7 @@ class Dispatcher:
         elif self.channel.liveness.failure:
             self.background.failure_is_known = True
             if not self.unusable and self.connections.post.is_lending():  # the caller may now reuse the array
-                abandonment.declare(self.engine)
+                abort_flag.declare(self.engine)
         return error
 
     def _bring_in_step(self, call: Call, error: BaseException) -> tuple[BaseException, bool]:
@@ -269,7 +257,7 @@ class Dispatcher:
 
     def _explain(self, call: Call) -> Exception:
         sharing = shared_outputs.text_of(call), shared_outputs.pairs_of(call)
-        accounts = self._accounts(_Account(descriptions.without_sharing(call), False, *sharing))
+        accounts = self._accounts(_Account(mismatch.without_sharing(call), False, *sharing))
         is_one_call = len({account.text for account in accounts}) == 1
         if is_one_call and shared_outputs.is_harmless(call, [account.pairs for account in accounts]):
             return shared_outputs.OnlyInputsDiffer()
@@ -295,7 +283,7 @@ class Dispatcher:
         call.first, call.has_check, call.finish, call.text = steps.Step(0), False, 0, PyObject(id(text))
         keep(call.arena, call.text)
         if call.mode == STARTED:
-            steps.add_python(call, PyObject(id(dissent)))
+            add_python(call, PyObject(id(dissent)))
             queue.add(call)
         else:
             self.channel.standing.entered += call.uncounted

@@ -1,15 +1,16 @@
 """The builtins behind isend, irecv and their handles. In Python, they would take longer than the message."""
 
-from ..algorithms.requests import WaitStep, first_done, is_over
-from ..arrays.arena import STACK_WORDS, adopt, allocate, begin_with
 from ..fused import recording
-from ..jit import cpython as py
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import address_of, on_stack, unwind
 from ..jit.structs import PyObject, Words
-from ..transport.mail.state import RECEIVES, Request, Requests
-from ..transport.news import keeping_gil
-from . import doors, posting, queue
+from ..p2p.requests import WaitStep, first_done, is_over
+from ..p2p.state import RECEIVES, Request, Requests
+from ..pyobjects import capi as py
+from ..pyobjects.arena import STACK_WORDS, adopt, allocate, begin_with
+from ..system import gil
+from ..transport.callbacks import keeping_gil
+from . import from_python, posting, queue
 from .background import Handle
 from .call import IN_STEP, POSTED, Call, Shared
 from .transaction import begin, bind
@@ -39,11 +40,14 @@ _check_slots()
 def post(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """It takes the method, its three arguments, and the communicator, which the handle keeps open."""
     if recording.is_recording():
-        return doors.recorded(owner, args, count)  # which refuses
+        return from_python.recorded(owner, args, count)  # which refuses
     body, shared = address_of(posting.bind_and_post), Shared(py.as_word(owner))
-    call = doors.lasting_call(owner, POSTED, args, 2)
+    call = from_python.lasting_call(owner, POSTED, args, 2)
     call.args = py.Objects(args.address + 8)  # only the array is needed once it is bound
-    held, handle = doors.transact(call, body), _Handle(py.allocate_object(shared.handle_type, 0).address)
+    held, handle = (
+        from_python.transact(call, body),
+        _Handle(py.allocate_object(shared.handle_type, 0).address),
+    )
     if not handle:
         py.decref(held)
         unwind()
@@ -61,7 +65,7 @@ def send(owner: PyObject, args: py.Objects, count: int) -> PyObject:
         call, body = on_stack(Call), address_of(bind)
         begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
         begin(call, Shared(py.as_word(owner)), POSTED, args)
-        py.decref(doors.transact(call, body))
+        py.decref(from_python.transact(call, body))
         if call.result == py.TRUE:
             return py.new_reference(call.shared.sent)
     return post(owner, args, count)
@@ -91,7 +95,7 @@ def _bind_and_attend(call: Call) -> None:
     if queue.is_idle(call.shared.queue):
         keeping_gil(call.engine, address_of(posting.attend), call.address)
     else:
-        py.without_gil(address_of(posting.attend), call.address)
+        gil.without_gil(address_of(posting.attend), call.address)
     first = first_done(step) if step.any_one else -1  # before the loop, since another may finish meanwhile
     for i in range(step.count):
         posting.deliver(_call_of(py.tuple_item(handles, i)))
@@ -106,7 +110,7 @@ def attend(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     call, body = on_stack(Call), address_of(_bind_and_attend)
     begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
     begin(call, Shared(py.as_word(owner)), POSTED, args)
-    return doors.transact(call, body)
+    return from_python.transact(call, body)
 
 
 @compiled

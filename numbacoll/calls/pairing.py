@@ -4,11 +4,13 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..algorithms import messages, steps
-from ..algorithms.messages import NO_PEER, MessageStep
-from ..arrays import views
+from ..buffers import views
 from ..errors import MismatchError
 from ..fused.recording import Recorded
+from ..p2p import blocking
+from ..p2p.blocking import NO_PEER, MessageStep
+from ..pyobjects.work import listed
+from ..transport import steps
 from . import mismatch
 from .call import COLLECTIVE
 from .scheduling import has_scope
@@ -23,7 +25,7 @@ def messages_of(calls: Sequence[Recorded]) -> list[list[Message]]:
     for call in calls:
         if has_scope(call, COLLECTIVE):
             stretches.append([])
-        for step in steps.listed(call.work.first):
+        for step in listed(call.work.first):
             if step.kind == steps.MESSAGE:
                 message = MessageStep(step.address)
                 halves = {True: (message.dst, step.source), False: (message.src, step.target)}
@@ -32,7 +34,7 @@ def messages_of(calls: Sequence[Recorded]) -> list[list[Message]]:
                     for sends, (peer, x) in halves.items()
                     if peer != NO_PEER
                 }
-                stretches[-1] += [(messages.text_of(message), described)] * bool(described)
+                stretches[-1] += [(blocking.text_of(message), described)] * bool(described)
     return stretches
 
 

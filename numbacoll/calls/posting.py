@@ -3,25 +3,25 @@
 from typing import Any, NoReturn
 
 from .. import errors
-from ..algorithms import messages, steps
-from ..algorithms.messages import NO_PEER
-from ..algorithms.requests import WaitStep, await_some, is_satisfied, poll_requests, post_request
-from ..algorithms.steps import add_step
-from ..arrays.arena import adopt, allocate
-from ..arrays.buffers import NO_BUFFER, Buffer
-from ..arrays.describe import OUT, X, describe, writeable
+from ..buffers.buffer import NO_BUFFER, Buffer
 from ..control.channel import TICK_NANOSECONDS
-from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import address_of, atomic_load, call_at, on_stack
 from ..jit.structs import PyObject
-from ..jit.system import futex_wait, now
-from ..transport import waiting
-from ..transport.mail import rounds
-from ..transport.mail.state import MISMATCHED, RECEIVES, REFUSED, Request, Requests, office_of
-from ..transport.shm.bells import get_drowsy, get_up
+from ..p2p import blocking, polling
+from ..p2p.blocking import NO_PEER
+from ..p2p.requests import WaitStep, await_some, is_satisfied, poll_requests, post_request
+from ..p2p.state import MISMATCHED, RECEIVES, REFUSED, Request, Requests, office_of
+from ..pyobjects import capi as py
+from ..pyobjects.arena import adopt, allocate
+from ..pyobjects.describe import OUT, X, describe, writeable
+from ..pyobjects.work import add_step
+from ..system import gil
+from ..system.linux import futex_wait, now
+from ..transport import progress, steps
+from ..transport.shm.event_count import get_drowsy, get_up
 from ..transport.shm.rings import SHORT_STEP
-from . import arrivals, queue
+from . import addressing, queue
 from .addressing import dst_of, src_of, tag_of
 from .call import IN_STEP, MAIL, OPEN, OUTSIDE, Call, Shared, method
 from .transaction import bind, execute, is_foreign, raise_failure
@@ -74,7 +74,7 @@ def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -
     if is_foreign(call, buffer):
         buffer = _on_own_links(call, buffer, traits & RECEIVES != 0)
     request = Request(allocate(call.arena, Request.BYTES))
-    messages.fill(request, buffer, peer, tag, traits)
+    blocking.fill(request, buffer, peer, tag, traits)
     call.argument, call.subject = request.address, buffer
     return request
 
@@ -97,7 +97,7 @@ def _irecv(call: Call) -> None:
     src, tag, call.result = src_of(call, call.args[1]), tag_of(call.args[2], False), call.args[0]
     if src != NO_PEER and call.result == py.NONE:
         request = _add_request(call, NO_BUFFER, src, tag, RECEIVES)
-        request.make_room, request.owner = address_of(arrivals.make_room), call.address
+        request.make_room, request.owner = address_of(addressing.make_room), call.address
     elif src != NO_PEER:
         target = writeable(describe(call.arena, call.result, OUT, only_moves=True))
         _add_request(call, target, src, tag, RECEIVES)
@@ -128,19 +128,19 @@ def post(shared: Shared, request: Request) -> None:
     if _has_engine(shared):
         post_request(shared.engine, request)
     else:
-        rounds.defer(office_of(shared.engine), request)
-        waiting.wake(shared.engine)
+        polling.defer(office_of(shared.engine), request)
+        progress.wake(shared.engine)
 
 
 @inline
 def send_at_once(shared: Shared, buffer: Buffer, dst: int, tag: int) -> bool:
     """False if it must be posted instead."""
-    if not _has_engine(shared) or not rounds.goes_at_once(office_of(shared.engine), dst, buffer):
+    if not _has_engine(shared) or not polling.goes_at_once(office_of(shared.engine), dst, buffer):
         return False
     request = on_stack(Request)
-    messages.fill(request, buffer, dst, tag, 0)
+    blocking.fill(request, buffer, dst, tag, 0)
     if buffer.size <= SHORT_STEP:
-        rounds.send_in_place(office_of(shared.engine), request)
+        polling.send_in_place(office_of(shared.engine), request)
     else:
         request.is_fleeting = True
         post_request(shared.engine, request)
@@ -169,7 +169,7 @@ def _hold_back(call: Call) -> None:
     requests[0] = _review(call.shared)
     add_wait(call, address_of(await_some), requests, 1, True)
     while requests[0]:
-        py.without_gil(address_of(attend), call.address)
+        gil.without_gil(address_of(attend), call.address)
         requests[0] = _review(call.shared)
 
 

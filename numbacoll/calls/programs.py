@@ -10,19 +10,14 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from .. import errors
-from ..algorithms import steps
-from ..algorithms.messages import MessageStep
-from ..algorithms.steps import Step, Work
-from ..arrays import anchors, gpu, views
-from ..arrays.arena import lasting
-from ..arrays.buffers import Buffer
-from ..arrays.describe import stream_of
+from ..arrays import gpu
 from ..arrays.device import CUDA
 from ..backends.gpu_driver import GpuDriver
 from ..backends.worker import Worker
+from ..buffers import views
+from ..buffers.buffer import Buffer
 from ..fused import on_gpu, recording
 from ..fused.recording import RECORDERS, Recorded, Recorder
-from ..jit import cpython as py
 from ..jit.functions import compiled
 from ..jit.intrinsics import address_of
 from ..jit.structs import PyObject
@@ -31,8 +26,17 @@ from ..kernels.cuda.graphs import Graph
 from ..kernels.cuda.streams import Route
 from ..numerics.ops import BoundReducer, Reducer, signature
 from ..numerics.user_functions import UserFunction
-from . import composite, pairing, scheduling
+from ..p2p.blocking import MessageStep
+from ..pyobjects import pointer_guard
+from ..pyobjects.arena import lasting
+from ..pyobjects.describe import stream_of
+from ..pyobjects.work import Work, function_of, listed, relink
+from ..system import gil
+from ..transport import steps
+from ..transport.steps import Step
+from . import pairing, scheduling
 from .background import Handle
+from .bind import composite
 from .call import Call
 from .dispatcher import Dispatcher, Turn
 
@@ -41,7 +45,7 @@ T = TypeVar("T")
 
 @compiled
 def _run_alone(first: Step) -> None:
-    py.without_gil(address_of(steps.run), 0, first.address)
+    gil.without_gil(address_of(steps.run), 0, first.address)
 
 
 class _ThreadHandle(Handle[None]):
@@ -121,12 +125,12 @@ class Program:
             _watcher(function, bool(self._on_gpus) or isinstance(function, Reducer))
             for function in self._functions
         ]
-        for_tensors = anchors.checker(buffers, [call.work.arena for call in self._calls])
+        for_tensors = pointer_guard.checker(buffers, [call.work.arena for call in self._calls])
         self._checks = [*watchers, for_tensors] if for_tensors else watchers
         devices = set(map(views.device_of, buffers))
         self._is_graph, text = len(devices) == len(self._on_gpus) == 1, "program"
         if turn is None:
-            steps.relink(self._work, [step for call in self._calls for step in steps.listed(call.work.first)])
+            relink(self._work, [step for call in self._calls for step in listed(call.work.first)])
         else:
             text = self._agree_on_steps(turn)
         self._arguments = self._work.first.address, signature(text), text, (self._held, self._calls)
@@ -157,9 +161,9 @@ class Program:
 
     def _launches(self) -> Iterator[Callable[[], object]]:
         """Its work on the GPU, without the checks."""
-        for step in steps.listed(self._work.first):
+        for step in listed(self._work.first):
             if step.kind == steps.PYTHON:
-                yield steps.function_of(step)
+                yield function_of(step)
             elif step.kind == steps.COMPUTE:
                 yield on_gpu.function_of(step)
             elif step.kind == steps.MESSAGE and (carrier := MessageStep(step.address).carrier):

@@ -4,10 +4,8 @@ Waking the background thread costs more than a small call does. So while calls k
 is woken only for a large one; the thread that waits usually finds its small call still in the queue.
 """
 
-from ..algorithms.steps import are_brief
-from ..arrays.arena import keep
+from ..collectives.check import are_brief
 from ..control.channel import TICK_NANOSECONDS
-from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import (
     address_of,
@@ -21,9 +19,12 @@ from ..jit.intrinsics import (
     unwind,
 )
 from ..jit.structs import PyObject
-from ..jit.system import SECOND, futex_wait, futex_wake, lock, now, yield_core
-from ..transport.shm.bells import get_drowsy, get_up, ring
-from ..transport.waiting import YIELD_NANOSECONDS
+from ..pyobjects import capi as py
+from ..pyobjects.arena import keep
+from ..system import gil
+from ..system.linux import SECOND, futex_wait, futex_wake, lock, now, yield_core
+from ..transport.progress import YIELD_NANOSECONDS
+from ..transport.shm.event_count import get_drowsy, get_up, ring
 from .call import IN_STEP, Call, Queue, Shared
 from .transaction import execute, raise_failure, recover
 
@@ -106,21 +107,21 @@ def _run_next(queue: Queue) -> bool:
         queue.first = call.next
         atomic_release(queue.lock, 0)
         if fails(call.shared.trace_queue, call, body) if call.shared.trace_queue else fails(body, call):
-            gil = py.ensure_gil()
+            gil_state = gil.ensure_gil()
             error = recover(call, is_queued=True)
             call.error = call.error if call.error else keep(call.arena, error)
             if error == call.error:
                 py.decref(error)
             else:
                 interruption = error
-            py.restore_gil(gil)
+            gil.restore_gil(gil_state)
         atomic_add(queue.finished, 1)  # releases the call's results; it may be freed from now on
     atomic_store(queue.runner, 0)
     ring(queue.done)
     if interruption:
-        gil = py.ensure_gil()
+        gil_state = gil.ensure_gil()
         py.set_exception(interruption)
-        py.restore_gil(gil)
+        gil.restore_gil(gil_state)
         unwind()
     return True
 
@@ -169,7 +170,7 @@ def await_finished(shared: Shared, count: int) -> None:
     queue = shared.queue
     if atomic_load(queue.finished) < count:
         queue.awaited = count
-        py.without_gil(address_of(_help_until), queue.address, count)
+        gil.without_gil(address_of(_help_until), queue.address, count)
     if py.list_size(shared.unjoined):
         _join(shared, count)
     _drop_finished(queue)
@@ -198,7 +199,7 @@ def _serve(queue: Queue) -> None:
 @compiled
 def serve(queue: Queue) -> None:
     """The background thread, until the queue is closing."""
-    py.without_gil(address_of(_serve), queue.address)
+    gil.without_gil(address_of(_serve), queue.address)
 
 
 @inline

@@ -3,15 +3,19 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..algorithms import steps
-from ..algorithms.folding import ReduceStep
-from ..algorithms.steps import Step, Work
-from ..arrays import layout, views
-from ..arrays.buffers import Buffer, Buffers, join
+from ..arrays import layout
+from ..buffers import views
+from ..buffers.buffer import Buffer, Buffers
+from ..collectives.tree_reduce import ReduceStep
 from ..fused.recording import Recorded
-from . import descriptions, shared_outputs
+from ..pyobjects.arena import join
+from ..pyobjects.work import Work, add_check, listed, relink
+from ..transport import steps
+from ..transport.steps import Step
+from . import mismatch
+from .bind import shared_outputs
+from .bind.pytrees import SMALL_BYTES
 from .call import COLLECTIVE, MESSAGE, Call
-from .nested import SMALL_BYTES
 
 
 def has_scope(recorded: Recorded, scope: int) -> bool:
@@ -83,7 +87,7 @@ class Schedule:
         self._calls, self._earlier = calls, _dependencies(calls)
         self._collectives = [i for i, call in enumerate(calls) if has_scope(call, COLLECTIVE)]
         bound = [Call(calls[i].work.address) for i in self._collectives]
-        self.texts, self._bound = list(map(descriptions.without_sharing, bound)), bound
+        self.texts, self._bound = list(map(mismatch.without_sharing, bound)), bound
         self.sharing = list(map(shared_outputs.pairs_of, bound))
         # Reducers that read alike may differ, so calls travel together only if they share one on every rank.
         numbers: dict[int, int] = {}
@@ -94,7 +98,7 @@ class Schedule:
         """Given every rank's `sharing`, describe the first collective that it makes a mismatch."""
         for i, (call, *pairs) in enumerate(zip(self._bound, *everyone)):
             if any(own != pairs[0] for own in pairs) and not shared_outputs.is_harmless(call, pairs):
-                return f"record [{i}] {descriptions.text_of(call)}"
+                return f"record [{i}] {mismatch.text_of(call)}"
         return None
 
     def _place(self, floors: dict[int, int]) -> None:
@@ -120,14 +124,14 @@ class Schedule:
         for level, members in sorted(by_level.items()):
             together: dict[Hashable, list[Step]] = {}
             for i in filter(ops.__contains__, members):
-                for step in steps.listed(self._calls[i].work.first):
+                for step in listed(self._calls[i].work.first):
                     if step.kind == steps.COPY:
                         ordered.append(step)
                     else:
                         together.setdefault(_joining_key(step, ops[i]), []).append(step)
             ordered += [_as_one(work, group) for group in together.values()]
             if level == 0 and not together:  # nothing may be written before the check
-                ordered.append(steps.add_check(work))
+                ordered.append(add_check(work))
             for i in members:
-                ordered += [] if i in ops else steps.listed(self._calls[i].work.first)
-        steps.relink(work, ordered)
+                ordered += [] if i in ops else listed(self._calls[i].work.first)
+        relink(work, ordered)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..algorithms import steps
-from ..jit import cpython as py
 from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import atomic_load, atomic_release, call_at, fails, unwind
-from ..jit.system import now
+from ..pyobjects import capi as py
+from ..system.linux import now
 from ..tracing.events import EVENTS, NO_PEER, Lane
+from ..transport import steps
 from .call import COLLECTIVE, IN_STEP, MAIL, MESSAGE, OPEN, POSTED, STARTED, Call, Shared
 
 _POLL, _NAMED_BY_ARGUMENT = text("done"), text("a call")

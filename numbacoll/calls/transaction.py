@@ -6,17 +6,19 @@ An exception therefore either finds the ranks in step, or passes through `recove
 
 from typing import NoReturn
 
-from ..algorithms import steps
-from ..algorithms.steps import EVERY_RANK
-from ..arrays import autograd
-from ..arrays.buffers import Buffer
-from ..backends.handover import hand_over
-from ..jit import cpython as py
+from ..backends.dispatch import hand_over
+from ..buffers.buffer import Buffer
+from ..collectives import check
 from ..jit.functions import callback, compiled, early, inline, text
 from ..jit.intrinsics import address_of, atomic_load, atomic_store, call_at, on_stack
 from ..jit.structs import PyObject
-from ..transport.news import keeping_gil
-from ..transport.shm import abandonment
+from ..pyobjects import autograd
+from ..pyobjects import capi as py
+from ..system import gil
+from ..transport import steps
+from ..transport.callbacks import keeping_gil
+from ..transport.shm import abort_flag
+from ..transport.steps import EVERY_RANK
 from .call import (
     BINDING,
     COLLECTIVE,
@@ -125,7 +127,7 @@ def execute(call: Call) -> None:
     engine.standing.entered += call.uncounted
     call.uncounted, call.stage = False, OPEN
     if call.has_check:
-        steps.run_checked(engine, call.first, call.signature)
+        check.run_checked(engine, call.first, call.signature)
     else:
         steps.run(engine, call.first)
     engine.standing.stalled = False
@@ -133,10 +135,10 @@ def execute(call: Call) -> None:
 
 @inline
 def _execute_from_python(call: Call) -> None:
-    if call.keeps_gil or (call.mode != INNER and steps.are_brief(call.engine, call.first)):
+    if call.keeps_gil or (call.mode != INNER and check.are_brief(call.engine, call.first)):
         keeping_gil(call.engine, address_of(execute), call.address)
     else:
-        py.without_gil(address_of(execute), call.address)
+        gil.without_gil(address_of(execute), call.address)
 
 
 @early
@@ -179,5 +181,5 @@ def recover(call: Call, is_queued: bool = False) -> PyObject:
     if not settled and call.stage != IN_STEP and not call.shared.unusable:
         # Python cannot run at all, as at the limit of recursion. The next call or the close tells the others.
         atomic_store(call.engine.standing.failed, 1)
-        abandonment.declare(call.engine)
+        abort_flag.declare(call.engine)
     return args[1]

@@ -12,9 +12,9 @@ import rich.table
 
 from .. import errors
 from ..bench import collectives, math
-from ..kernels.cpu import cores
 from ..launch.processes import spawn
 from ..numerics import dtypes
+from ..system import cores
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 

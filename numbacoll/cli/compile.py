@@ -8,14 +8,17 @@ from functools import partial
 import click
 import numpy as np
 
-from ..calls import placed, swaps  # noqa: F401
-from ..calls.njit import door  # noqa: F401
+from ..calls.bind import (
+    pytorch_vector,  # noqa: F401
+)
+from ..calls.njit import entry  # noqa: F401
 from ..fused.builtin import decay_add, scaled_add, scaled_subtract
 from ..jit import cache
 from ..jit.declarations import Declaration
 from ..jit.functions import compiled
-from ..kernels.cpu import cores, reductions
+from ..kernels.cpu import reductions
 from ..numerics import dtypes, ops
+from ..system import cores
 from ..world import elastic  # noqa: F401
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")

@@ -10,8 +10,8 @@ import click
 from .. import __version__
 from ..arrays import gpu
 from ..jit import cache, linker
-from ..kernels.cpu import cores
 from ..kernels.cuda.launch import MAJOR, MINOR
+from ..system import cores
 
 _FEATURES = ("avx2", "avx512f", "fma", "f16c", "neon", "sve")
 _OLDEST_FOR_CUDA_13 = 75

@@ -12,17 +12,14 @@ from numbacoll_tracker.client import Client
 from numbacoll_tracker.protocol import name_ranks, plain
 
 from .. import errors
-from ..control import overview
-from ..control.overview import Entry
+from ..control.status import Entry, on_this_host, through_tracker
 from ..world import joining
 
 
 def _of_tracker(address: str) -> list[Entry]:
     token = os.environ.get("NUMBACOLL_TOKEN", "")
     with joining.tracker_errors(address, "ask"), contextlib.closing(Client(address, token, 0)) as client:
-        return [
-            asyncio.run(overview.through_tracker(job, client.tracker_host, token)) for job in client.status()
-        ]
+        return [asyncio.run(through_tracker(job, client.tracker_host, token)) for job in client.status()]
 
 
 def _lines_of_world(world: Entry) -> Iterator[str]:
@@ -57,7 +54,7 @@ def status(address: str | None, as_json: bool) -> None:
     A tracker's token is NUMBACOLL_TOKEN.
     """
     try:
-        jobs, silent = asyncio.run(overview.on_this_host()) if address is None else (_of_tracker(address), [])
+        jobs, silent = asyncio.run(on_this_host()) if address is None else (_of_tracker(address), [])
     except (ValueError, errors.Error) as error:
         raise click.ClickException(str(error)) from error
     if as_json:

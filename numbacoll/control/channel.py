@@ -15,13 +15,13 @@ from numbacoll_tracker.sockets import SILENCE_SECONDS
 
 from .. import errors
 from ..jit.structs import Atomic, Inline, Struct
-from ..jit.system import SECOND
+from ..system.linux import SECOND
+from ..system.resources import Shortage
 from . import deadlock, stall_diagnosis
 from .agreement import Agreement, Decision
 from .job import Job
 from .liveness import Failure, Liveness
 from .node import Node
-from .shortage import Shortage
 from .stall_diagnosis import Activity
 from .wire import Wire
 

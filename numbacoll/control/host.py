@@ -3,7 +3,7 @@
 import hashlib
 import os
 
-from ..jit import system
+from ..system import linux
 
 
 def identity() -> str:
@@ -11,5 +11,5 @@ def identity() -> str:
 
     That takes an abstract Unix socket, so the same kernel and network namespace, and the same user.
     """
-    text = f"{system.boot()} {system.namespace('net')} {os.geteuid()}"
+    text = f"{linux.boot()} {linux.namespace('net')} {os.geteuid()}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]

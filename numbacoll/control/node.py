@@ -18,7 +18,8 @@ from numbacoll_tracker.handshake import Challenger, world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused
 
-from . import host, shortage, windows, wire
+from ..system import resources
+from . import host, status_socket, wire
 from .wire import PEER_ERRORS, Wire
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class _Loop(asyncio.SelectorEventLoop):
             raise
 
 
-def show(sight: Message) -> windows.Look:
+def show(sight: Message) -> status_socket.Look:
     """For the window of a node that is in no world yet."""
 
     async def look(request: Message) -> Message:
@@ -87,7 +88,7 @@ class Node:
                 local.bind(local_address(self.member))
                 local.listen(4096)
                 local.setblocking(False)
-                self._window = undo.enter_context(windows.open_one())
+                self._window = undo.enter_context(status_socket.open_one())
             self.loop = undo.enter_context(contextlib.closing(_Loop()))
             self._thread = threading.Thread(target=self._run, name="numbacoll-control", daemon=True)
             undo.callback(self._stop)
@@ -97,7 +98,7 @@ class Node:
             undo.pop_all()
 
     def _open_window(self, window: socket.socket) -> None:
-        self.spawn(windows.serve(window, lambda request: self.look(request)))
+        self.spawn(status_socket.serve(window, lambda request: self.look(request)))
 
     def place(self, rank: int, size: int, world: bytes, members: dict[int, Member]) -> None:
         self.rank, self.size, self.world = rank, size, world
@@ -196,12 +197,12 @@ class Node:
         while True:
             await wire.readable(listener)  # with no descriptor free, `accept` fails even if nobody calls
             try:
-                with shortage.told_apart():
+                with resources.told_apart():
                     peer, short_since = Wire(listener.accept()[0]), math.inf
             except OSError:  # reset already
                 await asyncio.sleep(0.001)
                 continue
-            except shortage.Shortage as error:
+            except resources.Shortage as error:
                 # Strangers give their descriptors back in time, so a flood of them fails no job.
                 short_since = math.inf if self._strangers else min(short_since, self.loop.time())
                 if self.loop.time() - short_since > _SHORT_SECONDS:

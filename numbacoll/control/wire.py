@@ -10,8 +10,8 @@ from numbacoll_tracker import protocol, sockets
 from numbacoll_tracker.handshake import Responder
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused
 
-from ..jit.system import user_of_peer
-from . import shortage
+from ..system import resources
+from ..system.linux import user_of_peer
 
 PEER_ERRORS = (OSError, ProtocolError, Refused)
 _HANDSHAKE_TRIES = 5
@@ -32,7 +32,7 @@ class Wire:
     async def send(self, *messages: Message) -> None:
         data = b"".join(map(protocol.encode, messages))
         async with self._turn:
-            with shortage.told_apart():
+            with resources.told_apart():
                 await asyncio.get_running_loop().sock_sendall(self.sock, data)
 
     async def _read(self, size: int) -> bytes:
@@ -52,7 +52,7 @@ class Wire:
         await readable(self.sock)
         _, descriptors, flags, _ = socket.recv_fds(self.sock, 1, 1)
         if flags & socket.MSG_CTRUNC:
-            shortage.check(errno.EMFILE)
+            resources.check(errno.EMFILE)
         if not descriptors:
             raise ConnectionResetError("the connection closed")
         os.set_inheritable(descriptors[0], False)
@@ -95,12 +95,12 @@ async def admit_local(peer: Wire, key: bytes) -> None:
 
 async def connect_locally(address: str, *messages: Message) -> Wire:
     """To a process of the same user, which then gets the messages."""
-    with shortage.told_apart():
+    with resources.told_apart():
         wire = Wire(socket.socket(socket.AF_UNIX))
     try:
         while (error := wire.sock.connect_ex(address)) == errno.EAGAIN:  # its backlog is full
             await asyncio.sleep(0.001)
-        shortage.check(error)
+        resources.check(error)
         if error:
             raise OSError(error, os.strerror(error))
         check_same_user(wire.sock)
@@ -131,13 +131,13 @@ async def dial(
         return await _dial_local(address, key, request)
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     for attempt in range(1, _HANDSHAKE_TRIES + 1):
-        with shortage.told_apart():
+        with resources.told_apart():
             wire, connected = Wire(socket.socket(family)), False
         try:
             if watched:
                 wire.watch()
             async with asyncio.timeout(patience or sockets.SILENCE_SECONDS):
-                with shortage.told_apart():
+                with resources.told_apart():
                     await asyncio.get_running_loop().sock_connect(wire.sock, address)
             if wire.sock.getsockname() == wire.sock.getpeername():
                 raise ConnectionRefusedError("nothing listens there")  # TCP met its own SYN

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from ..arrays import scales
+from ..buffers import scales
 from ..numerics import dtypes, formulas
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula

@@ -1,16 +1,18 @@
 """Copying many of the host's arrays in one call, which saves a microsecond for each."""
 
-from ..algorithms import steps
-from ..algorithms.engine import Engine
-from ..algorithms.steps import Step, Work
-from ..arrays.arena import STACK_WORDS, adopt, begin_with, release
-from ..arrays.buffers import signature_of
-from ..arrays.describe import describe
-from ..jit import cpython as py
+from ..buffers import copies
+from ..buffers.buffer import signature_of
+from ..collectives.engine import Engine
 from ..jit.functions import compiled, text
 from ..jit.intrinsics import address_of, fails, on_stack, unwind
 from ..jit.structs import PyObject, Words
-from ..kernels.cpu import copies
+from ..pyobjects import capi as py
+from ..pyobjects.arena import STACK_WORDS, adopt, begin_with, release
+from ..pyobjects.describe import describe
+from ..pyobjects.work import Work, add_step
+from ..system import gil
+from ..transport import steps
+from ..transport.steps import Step
 
 _LABEL = text("an array of the state")
 
@@ -27,11 +29,11 @@ def _copy(work: Work, sources: PyObject, targets: PyObject, unlike: PyObject) ->
         source = describe(work.arena, py.list_item(sources, i), _LABEL, only_moves=True)
         target = describe(work.arena, py.list_item(targets, i), _LABEL, only_moves=True)
         if signature_of(source) == signature_of(target):
-            steps.add_step(work, steps.COPY, address_of(_run), source, target)
+            add_step(work, steps.COPY, address_of(_run), source, target)
         else:
             py.append(unlike, adopt(work.arena, py.new_int(i)))
     # Taking the GIL back is an atomic update, which orders the streamed stores.
-    py.without_gil(address_of(steps.run), 0, work.first.address)
+    gil.without_gil(address_of(steps.run), 0, work.first.address)
 
 
 @compiled

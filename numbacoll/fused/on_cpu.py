@@ -1,16 +1,17 @@
 """The step that runs an elementwise kernel on the CPU."""
 
-from ..algorithms.engine import Engine
-from ..algorithms.steps import COMPUTE, Step, Work, add_step
-from ..arrays import views
-from ..arrays.buffers import NO_BUFFER, Buffer, Buffers
-from ..jit import cpython as py
+from ..buffers import views
+from ..buffers.buffer import NO_BUFFER, Buffer, Buffers
+from ..collectives.engine import Engine
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of
-from ..kernels import sweeps
-from ..kernels.cpu import catalogue, threads, tiles
+from ..kernels import sweeps, threads, tiles
+from ..kernels.cpu import catalogue
 from ..kernels.cpu.frames import BLOCK_BYTES
 from ..kernels.sweeps import Sweep
+from ..pyobjects import capi as py
+from ..pyobjects.work import Work, add_step
+from ..transport.steps import COMPUTE, Step
 from .typed import Plan, formula_for
 
 # Past the last-level cache, streaming saved 15 to 25%; an output of 14 MiB lost as much.

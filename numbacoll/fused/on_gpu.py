@@ -4,20 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..algorithms import steps
-from ..algorithms.engine import Engine
-from ..algorithms.steps import Step, Work, add_step
-from ..arrays import views
-from ..arrays.arena import adopt, allocate
-from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, part_of
 from ..arrays.device import CUDA
-from ..jit import cpython as py
+from ..buffers import views
+from ..buffers.buffer import NO_BUFFER, Buffer, Buffers, part_of
+from ..collectives.engine import Engine
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of, copy_bytes, mix
 from ..jit.structs import PyObject, Struct, Words
 from ..kernels import jobs
 from ..kernels.cuda import alarms, launch, streams
 from ..kernels.sweeps import Sweep
+from ..pyobjects import capi as py
+from ..pyobjects.arena import adopt, allocate
+from ..pyobjects.work import Work, add_step
+from ..transport import steps
+from ..transport.steps import Step
 from .typed import Plan, formula_for
 
 _MAX_LAUNCHES = 512  # that one plan remembers

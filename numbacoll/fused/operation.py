@@ -4,16 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..algorithms import steps
-from ..algorithms.steps import Work
-from ..arrays import autograd, gpu, kinds, scales, views
-from ..arrays.arena import STACK_WORDS, Arena, adopt, allocate, begin_with, keep, release
-from ..arrays.buffers import NO_BUFFER, Buffer, Buffers, count_parts, join, lay_out, part_of, raw_bytes
-from ..arrays.describe import NDARRAY, OUT, describe
-from ..arrays.numbers import constant_of
-from ..arrays.overlap import coincide, overlap
-from ..arrays.results import scalar_in, twin
-from ..jit import cpython as py
+from ..arrays import gpu
+from ..buffers import scales, views
+from ..buffers.buffer import NO_BUFFER, Buffer, Buffers, count_parts, part_of
+from ..buffers.overlap import coincide, overlap
 from ..jit.functions import callback, compiled, constant, inline, text
 from ..jit.intrinsics import address_of, copy_bytes, fails, mix, on_stack, unwind
 from ..jit.structs import Array, Float32, PyObject, Words
@@ -21,6 +15,26 @@ from ..kernels import sweeps
 from ..kernels.cpu.frames import MAX_OPERANDS
 from ..numerics import formulas
 from ..numerics.dtypes import DType
+from ..pyobjects import autograd, kinds
+from ..pyobjects import capi as py
+from ..pyobjects.arena import (
+    STACK_WORDS,
+    Arena,
+    adopt,
+    allocate,
+    begin_with,
+    join,
+    keep,
+    lay_out,
+    raw_bytes,
+    release,
+)
+from ..pyobjects.describe import NDARRAY, OUT, describe
+from ..pyobjects.numbers import constant_of
+from ..pyobjects.results import scalar_in, twin
+from ..pyobjects.work import Work, add_copy
+from ..system import gil
+from ..transport import steps
 from . import on_cpu, on_gpu, outputs, recording
 from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, Conversion, Input, Plan, Typed, plan_of
 
@@ -114,7 +128,7 @@ _COPY = constant("elementwise copy", (_copy, _copy.labels, _copy.plans))
 def _private_copy(work: Work, source: Buffer) -> Buffer:
     target, args = twin(work.arena, source), on_stack(py.Objects, 2)
     if not source.device:
-        return steps.add_copy(work, target, source)
+        return add_copy(work, target, source)
     args[0], args[1] = target.given, source.given
     _bind(work, _COPY, args, 2, on_stack(Buffers, 2))
     work.last.source = source  # so that a program knows that it is read
@@ -192,7 +206,7 @@ def _bind_and_run(work: Work, owner: PyObject, args: py.Objects, count: int, res
     if out.device or out.size <= _KEEP_GIL:
         steps.run(steps.NO_ENGINE, work.first)
     else:
-        py.without_gil(address_of(steps.run), 0, work.first.address)
+        gil.without_gil(address_of(steps.run), 0, work.first.address)
     is_scalar = args[0] == py.NONE and not out.ndim and py.type_of(out.given) == NDARRAY
     result[0] = scalar_in(work.arena, out) if is_scalar else out.given
 

@@ -2,15 +2,15 @@
 
 from typing import NoReturn
 
-from ..arrays import views
-from ..arrays.arena import Arena
-from ..arrays.buffers import MAX_DIMENSIONS, NO_BUFFER, Buffer, Buffers, has_shape
-from ..arrays.describe import describe, require_one_device, writeable
-from ..arrays.results import new_array
-from ..jit import cpython as py
+from ..buffers import views
+from ..buffers.buffer import MAX_DIMENSIONS, NO_BUFFER, Buffer, Buffers, has_shape
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import on_stack
 from ..jit.structs import PyObject, Words
+from ..pyobjects import capi as py
+from ..pyobjects.arena import Arena
+from ..pyobjects.describe import describe, require_one_device, writeable
+from ..pyobjects.results import new_array
 from .typed import Plan
 
 

@@ -3,14 +3,15 @@
 import threading
 from typing import Any, NamedTuple
 
-from ..algorithms import steps
-from ..algorithms.folding import ReduceStep
-from ..algorithms.steps import Step, Work
-from ..arrays import views
-from ..arrays.buffers import Buffer
-from ..jit import cpython as py
+from ..buffers import views
+from ..buffers.buffer import Buffer
+from ..collectives.tree_reduce import ReduceStep
 from ..jit.functions import callback, constant, inline
 from ..numerics.user_functions import UserFunction
+from ..pyobjects import capi as py
+from ..pyobjects.work import Work, listed
+from ..transport import steps
+from ..transport.steps import Step
 
 
 class Recorded(NamedTuple):
@@ -53,7 +54,7 @@ def _inputs(step: Step) -> list[Buffer]:
 
 def add(work: Work, also_read: list[Buffer]) -> None:
     """To this thread's recorder, with the buffers that its steps use."""
-    listed = steps.listed(work.first)
+    listed = listed(work.first)
     reads = [buffer for step in listed for buffer in _inputs(step)] + also_read
     writes = [buffer for step in listed for buffer in views.parts_of(step.target)]
     RECORDERS[threading.get_ident()].calls.append(Recorded(work, work.arena.held.value, reads, writes))

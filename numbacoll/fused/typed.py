@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.buffers import Element, element_of
 from ..arrays.intake import NUMBERS
+from ..buffers.buffer import Element, element_of
 from ..jit.structs import Array, Inline, PyObject, Struct
 from ..numerics import dtypes
 from ..numerics.dtypes import DType

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays.arena import Arena, lasting
 from ..arrays.device import DeviceArray
 from ..arrays.intake import Array
 from ..jit.structs import PyObject
 from ..numerics import dtypes, formulas
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
-from . import sweeps
-from .cpu import catalogue, threads
+from ..pyobjects.arena import Arena, lasting
+from . import sweeps, threads
+from .cpu import catalogue
 
 Operand = Array | np.generic
 

@@ -1,12 +1,12 @@
 """`Sweep`: the order in which a kernel visits its operands' elements, with the axes sorted and merged."""
 
-from ..arrays.arena import Arena, allocate
-from ..arrays.buffers import Buffer, Buffers
-from ..arrays.describe import X, describe
-from ..jit import cpython as py
+from ..buffers.buffer import Buffer, Buffers
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import copy_bytes, on_stack
 from ..jit.structs import PyObject, Struct, Words
+from ..pyobjects import capi as py
+from ..pyobjects.arena import Arena, allocate
+from ..pyobjects.describe import X, describe
 from .cpu.frames import MAX_OPERANDS, MODES
 
 _CONTIGUOUS, _CONSTANT, _STRIDED, STREAMED = range(len(MODES))

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, Any, Self
 
-from ..kernels.cpu import cores
+from ..system import cores
 from .output import Screen, Write
 
 MAX_LOCAL_RANKS = 1024

@@ -14,14 +14,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from . import dtypes, watching
+from ..pyobjects import capture_reader
+from ..pyobjects.capture_reader import Read
+from . import dtypes
 from .dtypes import DType
-from .watching import Read
 
 SIGNATURE = "numbacoll_signature"  # the attribute that marks a copy for the pass in `rewriting`
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "numba", "ml_dtypes", "numbacoll"}
 _MISSING = object()
-_WAYS = {"i": watching.SIGNED, "u": watching.UNSIGNED, "f": watching.FLOAT}
+_WAYS = {"i": capture_reader.SIGNED, "u": capture_reader.UNSIGNED, "f": capture_reader.FLOAT}
 
 Function = types.FunctionType
 Module = types.ModuleType
@@ -197,7 +198,7 @@ class Survey(_Copier):
         self.word_count = len(self._numbers)
         for _, array in self._arrays:
             array.start, self.word_count = self.word_count, self.word_count + 1 + 2 * array.ndim
-        self.key, self._read_numbers = tuple(self._key), watching.reader(self._fixed, self._numbers)
+        self.key, self._read_numbers = tuple(self._key), capture_reader.reader(self._fixed, self._numbers)
         self.read = self._read_with_arrays if self._arrays else self._read_numbers
         """Gives the numbers as bytes, and then the arrays; or None if the function needs a new survey."""
 
@@ -224,8 +225,8 @@ class Survey(_Copier):
         self._key.append((type(value), dtype))
         if dtype.kind == "c":
             self._fixed.append((lambda: type(read()), type(value)))
-            self._numbers += [(lambda: float(read().real), float, watching.FLOAT)]
-            self._numbers += [(lambda: float(read().imag), float, watching.FLOAT)]
+            self._numbers += [(lambda: float(read().real), float, capture_reader.FLOAT)]
+            self._numbers += [(lambda: float(read().imag), float, capture_reader.FLOAT)]
         else:
             self._numbers.append((read, type(value), _WAYS[dtypes.kind(dtype)]))
         if type(value) is int and dtype.kind == "u":

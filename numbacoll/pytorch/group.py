@@ -15,7 +15,7 @@ from .. import errors
 from ..calls.addressing import ANY
 from ..communicator import Communicator
 from ..tracing.recorder import new_job
-from . import meeting, plans
+from . import plans, rendezvous
 from .failures import Identity
 from .messages import Messages
 from .ordering import Line
@@ -61,7 +61,7 @@ class Group(dist.ProcessGroup):
             job, label = (job, f"group {identity.name}") if job else (new_job("torch.distributed"), "")
             with contextlib.ExitStack() as undo:
                 timeout = settings.timeout.total_seconds()
-                comm = meeting.join(self._store, settings.group_rank, identity, timeout, job, label)
+                comm = rendezvous.join(self._store, settings.group_rank, identity, timeout, job, label)
                 undo.enter_context(comm)
                 posted = comm._membership.split(
                     0, None, Communicator, f"the messages of group {identity.name}"

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from .. import errors
-from ..algorithms import requests
 from ..calls import posting
 from ..calls.addressing import ANY
 from ..communicator import Communicator
+from ..p2p import requests
 from .failures import Identity
 from .plans import only
 from .work import Work

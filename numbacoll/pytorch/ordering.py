@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 
 from .. import errors
-from ..calls import doors
+from ..calls import from_python
 from ..calls.dispatcher import Dispatcher
 from .failures import Identity
 from .plans import Plan
@@ -23,7 +23,7 @@ from .work import Work
 class Line:
     def __init__(self, dispatcher: Dispatcher, identity: Identity) -> None:
         self._dispatcher, self._channel, self._identity = dispatcher, dispatcher.channel, identity
-        self._call, self._rehearse = dispatcher.call, doors.rehearsed.builtin(dispatcher.shared.address)
+        self._call, self._rehearse = dispatcher.call, from_python.rehearsed.builtin(dispatcher.shared.address)
         self._turn = threading.RLock()  # held for a call and its futures' callbacks
         self._in_callbacks: int | None = None  # the thread that is
         self._started: collections.deque[tuple[Plan, Work]] = collections.deque()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ..calls import composite, moves, placed, swaps
+from ..calls.bind import composite, moves, pytorch, pytorch_vector
 
 _OPS = {  # by number, since looking an enum up takes half a microsecond
     ReduceOp.SUM.value: "sum",
@@ -118,29 +118,29 @@ def _widened(tensor: Tensor) -> Tensor:
 def allreduce(size: int, tensors: Any, opts: Any = ReduceOp.SUM) -> Plan:
     x = only(tensors)
     if op := _op_in(opts):  # the commonest call is worth a short cut
-        return Plan([x], (placed.ALL_REDUCE, x, x, op))
-    return _reduction(opts, (x,), (x,), lambda op, out, x: (placed.ALL_REDUCE, out[0], x[0], op))
+        return Plan([x], (pytorch.ALL_REDUCE, x, x, op))
+    return _reduction(opts, (x,), (x,), lambda op, out, x: (pytorch.ALL_REDUCE, out[0], x[0], op))
 
 
 def allreduce_coalesced(size: int, tensors: Sequence[Tensor], opts: Any = ReduceOp.SUM) -> Plan:
     xs = _all(tensors)
-    return _reduction(opts, xs, xs, lambda op, out, x: (placed.ALL_REDUCE_MANY, out, x, op))
+    return _reduction(opts, xs, xs, lambda op, out, x: (pytorch.ALL_REDUCE_MANY, out, x, op))
 
 
 def reduce(size: int, tensors: Any, opts: Any = 0, op: Any = ReduceOp.SUM) -> Plan:
     x, root = (only(tensors),), _root(opts)
     how = opts if hasattr(opts, "reduceOp") else op
-    return _reduction(how, x, x, lambda op, out, x: (placed.REDUCE, out[0], x[0], op, root))
+    return _reduction(how, x, x, lambda op, out, x: (pytorch.REDUCE, out[0], x[0], op, root))
 
 
 def reduce_scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = ReduceOp.SUM) -> Plan:
     parts = _one_for_each(size, inputs)
     if _is_even(parts):
         return _reduction(
-            opts, (only(outputs),), parts, lambda op, out, x: (placed.REDUCE_SCATTER, out, (x,), op)
+            opts, (only(outputs),), parts, lambda op, out, x: (pytorch.REDUCE_SCATTER, out, (x,), op)
         )
     return _reduction(
-        opts, (only(outputs),), parts, lambda op, out, x: (placed.REDUCE_TO_EACH, out[0], x, op)
+        opts, (only(outputs),), parts, lambda op, out, x: (pytorch.REDUCE_TO_EACH, out[0], x, op)
     )
 
 
@@ -153,7 +153,7 @@ def reduce_scatter_single_coalesced(
 ) -> Plan:
     _pairs(outputs, inputs)
     return _reduction(
-        opts, _all(outputs), _all(inputs), lambda op, out, x: (placed.REDUCE_SCATTER, out, x, op)
+        opts, _all(outputs), _all(inputs), lambda op, out, x: (pytorch.REDUCE_SCATTER, out, x, op)
     )
 
 
@@ -167,12 +167,16 @@ def barrier(size: int, opts: Any = None) -> Plan:
 
 def broadcast(size: int, tensors: Any, opts: Any = 0) -> Plan:
     x = only(tensors)
-    return Plan([x], (placed.BROADCAST, x, _root(opts)))
+    return Plan([x], (pytorch.BROADCAST, x, _root(opts)))
 
 
 def allgather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> Plan:
     parts, x = _one_for_each(size, outputs), only(inputs)
-    call = (placed.ALL_GATHER, (parts,), (x,)) if _is_even(parts) else (swaps.ALL_GATHER, parts, (x,) * size)
+    call = (
+        (pytorch.ALL_GATHER, (parts,), (x,))
+        if _is_even(parts)
+        else (pytorch_vector.ALL_GATHER, parts, (x,) * size)
+    )
     return Plan(list(parts), call)
 
 
@@ -185,32 +189,34 @@ def allgather_coalesced(
     columns = tuple(_one_for_each(size, [row[i] for row in outputs]) for i in range(len(inputs)))
     if not all(map(_is_even, columns)):
         raise ValueError("the outputs for one input must have the same size")
-    return Plan([tensor for row in outputs for tensor in row], (placed.ALL_GATHER, columns, _all(inputs)))
+    return Plan([tensor for row in outputs for tensor in row], (pytorch.ALL_GATHER, columns, _all(inputs)))
 
 
 def all_gather_single(size: int, output: Tensor, input: Tensor, opts: Any = None) -> Plan:
-    return Plan([output], (placed.ALL_GATHER, (plain(output),), (plain(input),)))
+    return Plan([output], (pytorch.ALL_GATHER, (plain(output),), (plain(input),)))
 
 
 def all_gather_single_coalesced(
     size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
 ) -> Plan:
     _pairs(outputs, inputs)
-    return Plan(list(outputs), (placed.ALL_GATHER, _all(outputs), _all(inputs)))
+    return Plan(list(outputs), (pytorch.ALL_GATHER, _all(outputs), _all(inputs)))
 
 
 def gather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = 0) -> Plan:
     parts, root = _one_for_each(size, outputs) if outputs else (), _root(opts)
-    return Plan(list(parts), (swaps.GATHER, parts, _at(size, root, only(inputs)), root))
+    return Plan(list(parts), (pytorch_vector.GATHER, parts, _at(size, root, only(inputs)), root))
 
 
 def scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = 0) -> Plan:
     parts, root, out = _one_for_each(size, inputs) if inputs else (), _root(opts), only(outputs)
-    return Plan([out], (swaps.SCATTER, _at(size, root, out), parts, root))
+    return Plan([out], (pytorch_vector.SCATTER, _at(size, root, out), parts, root))
 
 
 def alltoall(size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Plan:
-    return Plan(list(outputs), (swaps.ALL_TO_ALL, _one_for_each(size, outputs), _one_for_each(size, inputs)))
+    return Plan(
+        list(outputs), (pytorch_vector.ALL_TO_ALL, _one_for_each(size, outputs), _one_for_each(size, inputs))
+    )
 
 
 def _rows(size: int, name: str, tensor: Tensor, given: Sequence[int]) -> tuple[int, ...]:
@@ -230,4 +236,4 @@ def all_to_all_single(
     opts: Any = None,
 ) -> Plan:
     rows = _rows(size, "output", output, output_split_sizes), _rows(size, "input", input, input_split_sizes)
-    return Plan([output], (swaps.ALL_TO_ALL_ROWS, plain(output), plain(input), *rows))
+    return Plan([output], (pytorch_vector.ALL_TO_ALL_ROWS, plain(output), plain(input), *rows))

@@ -6,8 +6,8 @@ import time
 from numbacoll_tracker.protocol import Message, field
 
 from ..control.node import Node
-from ..control.shortage import Shortage
 from ..control.wire import PEER_ERRORS, Wire
+from ..system.resources import Shortage
 
 _PINGS = 8
 _PERIOD_SECONDS = 10.0  # two hosts' clocks drift apart by some microseconds in a second

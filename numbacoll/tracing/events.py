@@ -1,9 +1,9 @@
 """`Lane`: a ring of finished calls, which one thread fills and another turns into lines of the trace."""
 
-from ..jit import cpython as py
 from ..jit.functions import compiled, constant, inline
 from ..jit.intrinsics import atomic_load, atomic_release, copy_bytes, on_stack
 from ..jit.structs import Array, Atomic, Inline, PyObject, Struct, UInt8, Words
+from ..pyobjects import capi as py
 
 EVENTS = 4096  # a power of two. They and their text stay in the L2 cache.
 LINE_BYTES = 320  # more than one of them takes

@@ -13,15 +13,16 @@ from ..control.channel import TICK, Channel
 from ..control.stall_diagnosis import Activity
 from ..jit.builds import IS_CHECKED
 from ..jit.structs import Array, Inline, PyObject, Words
-from ..jit.system import PollEntry, open_page_map
-from ..kernels.cpu import cores
-from . import waiting
-from .mail.post import Post
-from .shm import regions, segment
-from .shm.handover import Handover
+from ..p2p.diagnostics import Post
+from ..system import cores
+from ..system.linux import PollEntry, open_page_map
+from . import progress
+from .link import MESSAGES, Link, Links, Transfer
+from .shm import memory, segment
+from .shm.descriptors import Handover
 from .shm.memory import GuardedMapping, Mapping
-from .state import MESSAGES, PADDING_BYTES, PAGE_KINDS, STAGING_BYTES, Link, Links, Transfer, Transport
-from .tcp.links import Sockets
+from .state import PADDING_BYTES, PAGE_KINDS, STAGING_BYTES, Transport
+from .tcp.connect import Sockets
 from .topology import Topology
 
 _SPINS = 200  # about 5 us, after which a yield costs little beside the wait
@@ -41,7 +42,7 @@ class Connections:
         transport.links = Links(self.reserve((MESSAGES + 1) * channel.size * Link.BYTES))
         self._sockets, self._handover = Sockets(channel.node, transport), Handover(channel)
         self.post = Post(transport, self.reserve)
-        self._regions = regions.Regions(transport)
+        self._regions = memory.Regions(transport)
         channel.before_goodbye.callback(self._drain)
         channel.after_goodbye.callback(self._owned.clear)
         channel.after_goodbye.callback(self._sockets.close)
@@ -83,7 +84,7 @@ class Connections:
         layout = segment.Layout(len(topology.local))
         self._owned.append(mapping := self._handover.share(layout.size, topology.local, "joining"))
         layout.install(transport, mapping.address)
-        self.channel.wake = functools.partial(waiting.wake, transport)
+        self.channel.wake = functools.partial(progress.wake, transport)
         transport.page_kinds, transport.page_map = Words(self.reserve(8 * PAGE_KINDS)), -1
         with contextlib.suppress(OSError):  # all pages then count as one kind
             if transport.local_size > 1:
@@ -93,7 +94,7 @@ class Connections:
     def shared_bytes(self, size: int) -> np.ndarray:
         """Memory that the host's other ranks can reach. All of them call this with the same size."""
         local = self.topology.local
-        mapping = self._handover.share(len(local) * regions.stride_for(size), local, "empty()")
+        mapping = self._handover.share(len(local) * memory.stride_for(size), local, "empty()")
         return self._regions.add(mapping, size)
 
     def open_socket(self, purpose: int, peer: int) -> None:

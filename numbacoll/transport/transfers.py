@@ -4,14 +4,15 @@ Posting never waits. Transfers to or from one peer move in the order of their po
 Their buffers, frames and batch must last until the batch has been waited for.
 """
 
-from ..arrays.buffers import Buffer
+from ..buffers.buffer import Buffer
+from ..buffers.copies import address_in
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import zero_bytes
-from ..kernels.cpu.copies import address_in
-from .news import let_go_of_gil
-from .shm import rings, ways
-from .state import COLLECTIVES, Batch, Frame, Transfer, Transport
-from .tcp import streams as tcp
+from .callbacks import let_go_of_gil
+from .link import COLLECTIVES, Batch, Frame, Transfer
+from .shm import protocols, rings
+from .state import Transport
+from .tcp import link as tcp
 
 NO_FRAME = Frame(0)
 
@@ -63,9 +64,9 @@ def send(
     transfer = _post(transport, batch, peer, True)
     transfer.buffer, transfer.offset, transfer.left, transfer.frame = buffer, offset, length, frame
     transfer.step = rings.step_for(length, is_busy)
-    if ways.has_choice(transfer, length):
+    if protocols.has_choice(transfer, length):
         transfer.frame = frame if frame else transfer.own_frame
-        transfer.frame.loan = ways.choose(
+        transfer.frame.loan = protocols.choose(
             transport, transfer, address_in(buffer, offset), length, is_busy, True
         )
     elif frame:
@@ -99,7 +100,7 @@ def receive(
     transfer = _post(transport, batch, peer, False)
     transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
     transfer.frame, transfer.streams = frame, streams
-    if not frame and ways.has_choice(transfer, length):
+    if not frame and protocols.has_choice(transfer, length):
         _lead_with(transfer, transfer.own_frame)
     elif not frame and not transfer.queue.ring:
         tcp.pad(transport, transfer)

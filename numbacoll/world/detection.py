@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import RendezvousError
-from ..jit import system
+from ..system import linux
 
 
 class Launcher(NamedTuple):
@@ -67,7 +67,7 @@ def _is_in_sruns_shell() -> bool:
     """As after `srun -n 4 --pty bash`, where only the first task's shell has a user to start anything."""
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False
-    line = system.about_process(os.environ.get("SLURM_TASK_PID", "0"), "cmdline").split("\0")[:-1]
+    line = linux.about_process(os.environ.get("SLURM_TASK_PID", "0"), "cmdline").split("\0")[:-1]
     program, *arguments = line or [os.environ.get("SLURM_JOB_NAME", "")]
     return os.path.basename(program).lstrip("-") in _SHELLS and all(a.startswith("-") for a in arguments)
 
@@ -77,8 +77,8 @@ def _origin(launcher: Launcher) -> tuple[int, int]:
     own = [name for name in launcher.identity if not name.startswith("MASTER_")]  # users set those too
     names = filter(os.environ.__contains__, (launcher.rank, launcher.size, *own))
     settings, depth, pid = {f"{name}={os.environ[name]}" for name in names}, 0, os.getppid()
-    while settings <= set(system.about_process(pid, "environ").split("\0")):
-        parent = re.search(r"^PPid:\s*(\d+)", system.about_process(pid, "status"), re.MULTILINE)
+    while settings <= set(linux.about_process(pid, "environ").split("\0")):
+        parent = re.search(r"^PPid:\s*(\d+)", linux.about_process(pid, "status"), re.MULTILINE)
         depth, pid = depth + 1, int(parent[1]) if parent else 0
     return depth, pid
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .. import errors
-from ..algorithms import engine as engines
-from ..algorithms.engine import Engine
 from ..backends.routing import Options
 from ..calls.dispatcher import Dispatcher
+from ..collectives import engine as engines
+from ..collectives.engine import Engine
 from ..control.agreement import Decision
 from ..control.channel import Channel, reason_for
 from ..control.node import Node
-from ..control.shortage import is_shortage
+from ..system.resources import is_shortage
 from ..tracing.recorder import TracedJob
 from ..transport.connections import Connections
 from ..transport.shm import cross_memory

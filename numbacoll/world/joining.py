@@ -21,15 +21,14 @@ from ..control.channel import Channel
 from ..control.job import Job, log
 from ..control.node import Endpoint, Node, show
 from ..errors import Error, RankError, RendezvousError
-from ..jit import system
 from ..jit.functions import load_early
-from ..kernels.cpu import cores
+from ..system import cores, linux
 from ..tracing import recorder
 from . import launchers
 from .forming import Heritage, form
 from .membership import Membership
 from .newcomers import Admission, Porch, Reception, Terms
-from .succession import Succession
+from .reconfiguration import Succession
 
 _TRACKER_PATIENCE = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
 
@@ -68,7 +67,7 @@ def _interface_address(interface: str) -> str:
     with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(interface))
     try:
-        return system.address_of_interface(interface)
+        return linux.address_of_interface(interface)
     except OSError as error:
         names = ", ".join(name for _, name in socket.if_nameindex())
         raise ValueError(
@@ -252,7 +251,7 @@ def _prepare(meeting: launchers.Meeting, request: Request, options: routing.Opti
 
 def join(request: Request, terms: Terms) -> Membership:
     """A newcomer must have the job's `terms`."""
-    system.check()
+    linux.check()
     device, timeout = request.device, request.timeout
     exact = None if request.exact is None else bool(request.exact)
     options = routing.Options(request.backend, None if device is None else operator.index(device), exact)

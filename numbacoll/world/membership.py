@@ -21,7 +21,7 @@ from ..control.node import Node
 from . import launchers, newcomers
 from .forming import Heritage, channel_for, form, renumbered
 from .newcomers import Guest, Reception
-from .succession import Succession
+from .reconfiguration import Succession
 
 T = TypeVar("T")
 

@@ -21,9 +21,9 @@ from ..control import wire
 from ..control.agreement import Decision
 from ..control.channel import TICK, Channel, reason_for
 from ..control.node import Node
-from ..control.shortage import Shortage
 from ..control.wire import PEER_ERRORS, Wire
 from ..errors import RendezvousError
+from ..system.resources import Shortage
 
 Terms = dict[str, str]  # what `elastic` was given, by name; empty for a job that calls `grow` itself
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.arrays import dlpack
-from numbacoll.jit import cpython
+from numbacoll.pyobjects import capi, dlpack
 
 
 @pytest.fixture
@@ -195,7 +194,7 @@ def test_a_later_major_version_of_dlpack_is_refused(comm):
     class Future(_Old):
         def __dlpack__(self, **options):
             capsule = self.array.__dlpack__(**options)
-            ctypes.c_uint32.from_address(cpython.pointer_in(capsule, b"dltensor_versioned")).value = 2
+            ctypes.c_uint32.from_address(capi.pointer_in(capsule, b"dltensor_versioned")).value = 2
             return capsule
 
     with pytest.raises(TypeError, match="version 2 of DLPack"):

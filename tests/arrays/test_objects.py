@@ -7,9 +7,9 @@ import random
 import numpy as np
 
 import numbacoll as nc
-from numbacoll.arrays import objects
-from numbacoll.arrays.arena import Arena, lasting
 from numbacoll.jit.structs import PyObject
+from numbacoll.pyobjects import serialization
+from numbacoll.pyobjects.arena import Arena, lasting
 
 ATOMS = [
     *(None, True, False, 0, -1, 2**63 - 1, -(2**63), 2**63, -(10**40), 0.1, -0.0, float("inf"), 1j),
@@ -49,10 +49,10 @@ def test_damaged_bytes_give_an_object_or_a_value_error():
     for _ in range(3000):
         value, arena = _object(rng), Arena.new()
         held = lasting(arena)
-        encoded = objects.encode(arena, PyObject(id(value)))
+        encoded = serialization.encode(arena, PyObject(id(value)))
         data = np.frombuffer(ctypes.string_at(encoded.data, encoded.size), np.uint8).copy()
         data[rng.randrange(len(data))] = rng.choice([0, 1, 6, 7, 9, 10, 11, 79, 127, 255])
         with contextlib.suppress(ValueError):
-            decoded += bool(objects.decode(arena, data.ctypes.data, len(data) - (rng.random() < 0.2)))
+            decoded += bool(serialization.decode(arena, data.ctypes.data, len(data) - (rng.random() < 0.2)))
         held.clear()
     assert 300 < decoded < 2700

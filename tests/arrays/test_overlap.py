@@ -3,11 +3,11 @@
 import numpy as np
 
 import numbacoll as nc
-from numbacoll.arrays.arena import Arena, lasting
-from numbacoll.arrays.buffers import Buffer
-from numbacoll.arrays.describe import _read_ndarray
-from numbacoll.arrays.overlap import _share_bytes
+from numbacoll.buffers.buffer import Buffer
+from numbacoll.buffers.overlap import _share_bytes
 from numbacoll.jit.structs import PyObject
+from numbacoll.pyobjects.arena import Arena, lasting
+from numbacoll.pyobjects.describe import _read_ndarray
 
 
 def _view(rng, base, shape):

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from numbacoll.control import windows
+from numbacoll.control import status_socket
 from numbacoll_tracker import protocol
 from ranks import command, wait_until
 
@@ -78,7 +78,7 @@ def test_the_ranks_of_other_hosts_are_asked_through_a_local_one(make_hosts, star
 @pytest.mark.skipif(os.geteuid() != 0, reason="it must become another user")
 def test_another_user_gets_no_answer(start_ranks):
     pid = start_ranks(lambda comm: time.sleep(300), 1).processes[0].pid
-    (address,) = wait_until(lambda: [a for a, owner in windows.on_this_host().items() if owner == pid])
+    (address,) = wait_until(lambda: [a for a, owner in status_socket.on_this_host().items() if owner == pid])
 
     def answer(user):
         with socket.socket(socket.AF_UNIX) as peer:

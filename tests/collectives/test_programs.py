@@ -8,8 +8,8 @@ import pytest
 
 import model
 import numbacoll as nc
-from numbacoll.algorithms import steps
-from numbacoll.algorithms.folding import ReduceStep
+from numbacoll.collectives.tree_reduce import ReduceStep
+from numbacoll.transport import steps
 
 LAYOUTS = pytest.mark.parametrize("layout", ["a", "aaa", "abc", "aab"])
 
@@ -74,7 +74,7 @@ def test_independent_small_allreduces_travel_together(run_ranks):
                 comm.allreduce(grad)
                 nc.scaled_add(weight, grad, b=rate)
             total = comm.allgather(weights[0])
-        listed = steps.listed(program._work.first)
+        listed = work.listed(program._work.first)
         counts.extend(ReduceStep(step.address).count for step in listed if step.kind == steps.REDUCE)
         rate[0] = 3
         program.run()

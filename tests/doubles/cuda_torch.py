@@ -6,7 +6,7 @@ import types
 
 import cupy
 
-from numbacoll.arrays import dlpack
+from numbacoll.pyobjects import dlpack
 
 __version__ = "2.9"
 

@@ -11,8 +11,8 @@ import pytest
 
 import numbacoll as nc
 from numbacoll.control import agreement
-from numbacoll.transport.shm import handover
-from numbacoll.world import newcomers, succession
+from numbacoll.transport.shm import descriptors
+from numbacoll.world import newcomers, reconfiguration
 from numbacoll_tracker import Tracker, client, server
 from ranks import command, wait_until
 
@@ -157,7 +157,7 @@ _MOMENTS = {
     "on deciding": (agreement.Agreement, "_decide"),
     "before announcing": (newcomers, "announce"),
     "on being placed": (agreement.Decision, "place"),
-    "while forming": (handover.Handover, "share"),
+    "while forming": (descriptors.Handover, "share"),
 }
 
 
@@ -200,6 +200,6 @@ def test_two_parts_of_a_world_on_several_hosts_never_both_have_a_quorum():
     for size in range(2, 8):
         machines = [f"host{rank % 2}" for rank in range(size)]
         for part in itertools.product([False, True], repeat=size):
-            assert succession.is_quorum(machines, part) != succession.is_quorum(
+            assert reconfiguration.is_quorum(machines, part) != reconfiguration.is_quorum(
                 machines, [not p for p in part]
             )

@@ -8,7 +8,7 @@ import pytest
 
 import numbacoll as nc
 from numbacoll.control import agreement
-from numbacoll.transport.shm import handover
+from numbacoll.transport.shm import descriptors
 from ranks import wait_until
 
 
@@ -55,7 +55,7 @@ def test_survivors_agree_though_another_dies_meanwhile(start_ranks, victim, mome
             owner, name = {
                 "before offering": (agreement.Agreement, "agree"),
                 "on deciding": (agreement.Agreement, "_decide"),
-                "while forming": (handover.Handover, "share"),
+                "while forming": (descriptors.Handover, "share"),
             }[moment]
             setattr(owner, name, lambda *_: os._exit(0))
         return _recover(comm)

@@ -11,7 +11,7 @@ import pytest
 import numbacoll as nc
 
 SAMPLE = """
-from numbacoll.arrays.arena import Arena, allocate, release
+from numbacoll.pyobjects.arena import Arena, allocate, release
 from numbacoll.jit.functions import compiled, inline
 from numbacoll.jit.intrinsics import on_stack
 from numbacoll.jit.structs import Words

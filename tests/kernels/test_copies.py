@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from numbacoll.kernels.cpu import copies
+from numbacoll.buffers import copies
 
 
 def test_consuming_copies_every_byte_and_no_other():

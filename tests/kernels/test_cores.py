@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from numbacoll.kernels.cpu import cores
+from numbacoll.system import cores
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import numbacoll as nc
-from numbacoll.arrays import dlpack
-from numbacoll.jit import cpython
+from numbacoll.pyobjects import capi, dlpack
 
 
 def fails(kind, match, ranks, function, *args, **options):
@@ -53,7 +52,7 @@ def _on_a_gpu():
 
         def __dlpack__(self, **_):
             capsule = self.numpy().__dlpack__()
-            dlpack.Tensor(cpython.pointer_in(capsule, b"dltensor")).device_type = dlpack.ON_CUDA
+            dlpack.Tensor(capi.pointer_in(capsule, b"dltensor")).device_type = dlpack.ON_CUDA
             return capsule
 
     return torch.ones(2).as_subclass(Exported)

@@ -12,9 +12,9 @@ import pytest
 
 import model
 import numbacoll as nc
-from numbacoll.arrays import objects
-from numbacoll.arrays.arena import Arena, lasting
 from numbacoll.jit.structs import PyObject
+from numbacoll.pyobjects import serialization
+from numbacoll.pyobjects.arena import Arena, lasting
 from numbacoll_tracker import Tracker, protocol
 from numbacoll_tracker.client import Client
 
@@ -121,13 +121,13 @@ def test_the_tracker_survives_requests_with_odd_fields(caplog):
 
 def _encode(value):
     _held = lasting(arena := Arena.new())
-    encoded = objects.encode(arena, PyObject(id(value)))
+    encoded = serialization.encode(arena, PyObject(id(value)))
     return ctypes.string_at(encoded.data, encoded.size)
 
 
 def _decode(data):
     _held = lasting(arena := Arena.new())
-    return objects.decode(arena, ctypes.cast(data, ctypes.c_void_p).value, len(data)).value
+    return serialization.decode(arena, ctypes.cast(data, ctypes.c_void_p).value, len(data)).value
 
 
 def test_objects_come_back_with_their_types():
@@ -144,7 +144,7 @@ def test_mutated_objects_give_a_value_or_an_error():
     importlib.import_module("torch")  # nor is this, which a tag that has become a tensor's would do
     with _at_most(8 << 20):
         for data in (
-            (bytes([objects._LIST]) + (1).to_bytes(8, "little")) * 9999,
+            (bytes([serialization._LIST]) + (1).to_bytes(8, "little")) * 9999,
             *_mutations(sample, 2, 10_000),
         ):
             with contextlib.suppress(ValueError):

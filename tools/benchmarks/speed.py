@@ -11,7 +11,7 @@ from numbacoll.bench import collectives as shipped
 from numbacoll.bench import math as shipped_math
 from numbacoll.bench.collectives import Case
 from numbacoll.bench.timing import race
-from numbacoll.kernels.cpu import cores
+from numbacoll.system import cores
 
 from .messages import COMPILED, FROM_PYTHON
 from .patterns import PATTERNS

@@ -3,35 +3,62 @@
 A binder says False if an argument is bad, or needs what only Python can do. Python then makes the call.
 """
 
-from ...algorithms import steps
-from ...algorithms.messages import NO_PEER
-from ...algorithms.steps import add_check
-from ...arrays.arena import Arena, allocate
-from ...arrays.buffers import (
-    NO_BUFFER,
-    OPAQUE,
-    Buffer,
-    Element,
-    has_shape,
-    lay_out,
-    signature_of,
-)
-from ...arrays.describe import OUT, X
-from ...arrays.overlap import coincide, overlap
+from ...buffers.buffer import MAX_DIMENSIONS, NO_BUFFER, OPAQUE, Buffer, Element, has_shape, signature_of
+from ...buffers.overlap import coincide, overlap
 from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import copy_bytes
-from ...jit.structs import PyObject
+from ...jit.structs import Array, Inline, PyObject, Struct, Words
 from ...kernels.cpu.reductions import Op, record_of
 from ...numerics import ops
-from ...transport.mail.state import ANY_SOURCE, ANY_TAG, MAX_TAG
-from ..binding import add_broadcast, add_reduce, receives
-from ..call import Call, sign
-from ..messages import add_message, has_mail_for_itself
-from ..moves import add_gather, is_own_row
-from ..reductions import add_reduce_scatter, own_rows, take_exclusive
+from ...p2p.blocking import NO_PEER
+from ...p2p.state import ANY_SOURCE, ANY_TAG, MAX_TAG, Request
+from ...pyobjects.arena import GUARD_BYTES, Arena, allocate, lay_out
+from ...pyobjects.describe import OUT, X
+from ...pyobjects.work import add_check
+from ...transport import steps
+from ..bind.messages import add_message, has_mail_for_itself
+from ..bind.moves import add_gather, is_own_row
+from ..bind.reductions import add_reduce_scatter, own_rows, take_exclusive
+from ..bind.steps import add_broadcast, add_reduce, receives
+from ..call import Call, Method, Shared, sign
 from . import abi, numbers
-from .abi import ABSENT, ANY, NOBODY, NUMBER, SCALAR, Arguments, Operand
-from .state import Door
+from .abi import ABSENT, ANY, NOBODY, NUMBER, SCALAR, Arguments, Entrance, Operand
+
+MAX_SLOTS = 1 << 16
+BUFFER_BYTES = (
+    Buffer.BYTES + 16 * MAX_DIMENSIONS + 32 + 4 * GUARD_BYTES
+)  # with its layout, and a scalar's value
+
+
+class Slot(Struct):
+    """A message that compiled code has posted. Room for its buffer follows."""
+
+    request: Inline[Request]
+    index: int
+    number: int  # the handle's, which says that index; 0 while the slot is free
+    next_free: "Slot"
+    owner: int  # of its array
+
+
+class Door(Entrance):
+    owner: PyObject  # its `Doorkeeper`
+    shared: Shared
+    transact: int  # its address, so that `enter` has nothing to load, and cannot raise
+    methods: Array[Method]
+    op_words: Words
+    ops: Array[Op]
+    elements: Array[Element]  # the numeric ones by their index, and then those that have been met
+    element_count: int
+    scratch: int  # a call's arena, which is large enough never to need Python
+    scratch_bytes: int
+    last_look: int  # for signals
+
+    slots: Array[Slot]
+    slot_count: int
+    free_slot: Slot
+    handles: int  # given out so far
+    release: int
+
 
 BAD = -3  # as a peer or tag
 _OP_COUNT = len(ops.TABLE)

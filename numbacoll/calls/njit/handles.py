@@ -6,23 +6,21 @@ It is 0 for a message that was over at once, and then its `wait` does not come h
 from typing import NoReturn
 
 from ... import errors
-from ...algorithms import messages
-from ...algorithms.messages import NO_PEER
-from ...algorithms.requests import await_some
-from ...arrays.arena import Arena, allocate
-from ...arrays.describe import OUT, X
 from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import address_of, atomic_load, call_c, copy_bytes, on_stack, zero_bytes
 from ...jit.structs import Words
-from ...jit.system import free
-from ...transport.mail import boxes
-from ...transport.mail.state import MISMATCHED, RECEIVES, Request, Requests
+from ...p2p import blocking, peers
+from ...p2p.blocking import NO_PEER
+from ...p2p.requests import await_some
+from ...p2p.state import MISMATCHED, RECEIVES, Request, Requests
+from ...pyobjects.arena import Arena, allocate
+from ...pyobjects.describe import OUT, X
+from ...system.linux import free
 from .. import posting
 from ..call import IN_STEP, Call
 from . import abi
 from .abi import SCALAR, Arguments
-from .binders import BAD, describe, peer_of, tag_of
-from .state import BUFFER_BYTES, MAX_SLOTS, Door, Slot
+from .binders import BAD, BUFFER_BYTES, MAX_SLOTS, Door, Slot, describe, peer_of, tag_of
 
 
 @inline
@@ -72,7 +70,7 @@ def _add_slot(door: Door, call: Call) -> None:
         _too_many()
     if not door.free_slot:
         address_of(clear)  # the close must work with no descriptor to spare
-        slot = door.slots[count] = door.free_slot = Slot(boxes.allocate(Slot.BYTES + BUFFER_BYTES))
+        slot = door.slots[count] = door.free_slot = Slot(peers.allocate(Slot.BYTES + BUFFER_BYTES))
         slot.index, slot.number, slot.next_free, door.slot_count = count, 0, Slot(0), count + 1
 
 
@@ -96,7 +94,7 @@ def post(door: Door, call: Call, given: Arguments) -> bool:
         buffer.data = allocate(arena, buffer.size)
         copy_bytes(buffer.data, operand.data, buffer.size)
     zero_bytes(slot.request.address, Request.BYTES)
-    messages.fill(slot.request, buffer, peer, tag, 0 if sends else RECEIVES)
+    blocking.fill(slot.request, buffer, peer, tag, 0 if sends else RECEIVES)
     door.handles += 1
     door.free_slot, door.release, slot.owner = slot.next_free, given.runtime.release, operand.owner
     slot.number = Words(given.result.data)[0] = door.handles * MAX_SLOTS + slot.index
@@ -117,4 +115,4 @@ def wait(door: Door, call: Call, given: Arguments) -> None:
         posting.attend(call)
     _give_back(door, slot)
     if slot.request.verdict == MISMATCHED:  # the slot still describes it
-        messages.disagree(call.engine, slot.request, Request(0))
+        blocking.disagree(call.engine, slot.request, Request(0))

@@ -19,7 +19,7 @@ from numba.np.numpy_support import as_dtype
 from ...jit.intrinsics import I64
 from ...numerics import ops
 from . import abi
-from .entering import NONE, ZERO, Typed, enter, word_of
+from .lowering import NONE, ZERO, Typed, enter, word_of
 from .numba_types import REDUCER, CommunicatorType, HandleType, read
 
 _PARAMETERS: dict[str, Callable[..., None]] = {

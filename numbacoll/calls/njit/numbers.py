@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from ...algorithms.folding import fold, set_value
-from ...arrays import numbers
-from ...arrays.arena import adopt
-from ...arrays.buffers import Buffer
-from ...arrays.numbers import Number, Numbers
-from ...jit import cpython as py
+from ...buffers.buffer import Buffer
+from ...collectives.tree_reduce import fold, set_value
 from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import address_of, copy_bytes
 from ...jit.structs import layout_of
 from ...kernels.cpu.reductions import reduction_of
 from ...numerics import dtypes
-from .. import python_numbers
-from ..binding import receives
+from ...pyobjects import numbers
+from ...pyobjects.arena import adopt
+from ...pyobjects.numbers import Number, Numbers
+from ...system import gil
+from ..bind import python_numbers
+from ..bind.steps import receives
 from ..call import Call, sign
 from . import abi
 from .abi import Arguments, Operand
-from .state import Door
+from .binders import Door
 
 BOOL, INT64, FLOAT64 = (dtypes.NAMES.index(name) for name in ("bool", "int64", "float64"))
 _WHOLE, _REAL = (layout_of(Number).fields[name][0] for name in ("whole", "real"))
@@ -101,7 +101,7 @@ def finish(door: Door, call: Call, given: Arguments) -> None:
     if not alike or (
         call.op and not (_kind_of(given.result) == kind and _combines_alike(call, everyone, kind))
     ):
-        py.with_gil(address_of(_finish_in_python), door.address, call.address, given.address)
+        gil.with_gil(address_of(_finish_in_python), door.address, call.address, given.address)
     elif call.op:
         for rank in range(count):
             set_value(call.engine, rank, _value_in(everyone[rank]))

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays.arena import Arena, adopt
-from ...arrays.buffers import Element, element_of
-from ...jit import cpython as py
+from ...buffers.buffer import Element, element_of
 from ...jit import linker
-from ...jit.functions import callback, constant, inline
+from ...jit.functions import callback, inline
 from ...jit.structs import Array, PyObject, Struct, Words
 from ...numerics import dtypes, formulas, ops
 from ...numerics.dtypes import DType
@@ -40,8 +38,7 @@ class Op(Struct):
     reductions: Array[Reduction]  # by the dtype's index
 
 
-_built_in: dict[str, int] = {}
-_BUILT_IN = constant("ops", _built_in)
+OPS_BY_NAME: dict[str, int] = {}
 
 
 def _owned(op: ops.BoundOp, thing: Any) -> Any:
@@ -69,7 +66,7 @@ def _new_record(op: ops.BoundOp) -> Op:
 @functools.cache
 def _named_record(name: ops.Name) -> Op:
     record = _new_record(_owned(name, name))
-    _built_in[name] = record.address
+    OPS_BY_NAME[name] = record.address
     return record
 
 
@@ -78,23 +75,6 @@ def record_of(op: ops.BoundOp) -> Op:
     if isinstance(op, str):
         return _named_record(op)
     return op.kept.get(Op) or op.kept.setdefault(Op, _new_record(op))
-
-
-@callback
-def _bound(op: Any) -> Any:
-    """Give the address of its record, with what keeps that alive."""
-    if isinstance(op, ops.Reducer):
-        op = op.bound()
-    elif not isinstance(op, ops.BoundReducer):
-        ops.check_name(op)
-    return record_of(op).address, op
-
-
-@inline
-def op_of(arena: Arena, given: PyObject) -> Op:
-    is_name = py.is_subtype(py.type_of(given), py.STR)  # a list has no hash
-    op = Op(py.recall(_BUILT_IN, given) if is_name else 0)
-    return op if op else Op(py.as_word(py.tuple_item(adopt(arena, _bound(given)), 0)))
 
 
 @callback

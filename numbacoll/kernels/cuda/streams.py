@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from ...arrays import gpu
-from ...arrays.arena import Arena, adopt
-from ...arrays.buffers import Buffer
 from ...arrays.gpu import LEGACY, PER_THREAD
-from ...jit import cpython as py
+from ...buffers.buffer import Buffer
 from ...jit.functions import inline
 from ...jit.structs import PyObject
+from ...pyobjects import capi as py
+from ...pyobjects.arena import Arena, adopt
 from .order import Ticket
 
 NOT_READY = 600  # cudaErrorNotReady

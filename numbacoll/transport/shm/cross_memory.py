@@ -6,9 +6,10 @@ Linux allows it where one could attach a debugger: not under Yama's `ptrace_scop
 import os
 import secrets
 
-from ...jit import system
 from ...jit.structs import layout_of
-from ..state import Seat, Transport
+from ...system import linux
+from ..state import Transport
+from .layout import Seat
 
 
 def _seats(transport: Transport) -> list[Seat]:
@@ -19,14 +20,14 @@ def _seats(transport: Transport) -> list[Seat]:
 def offer(transport: Transport) -> None:
     """Before a sync: post a random word, and where this process has it."""
     seat = transport.seat
-    seat.pid, seat.pid_namespace, seat.proof = os.getpid(), system.namespace("pid"), secrets.randbits(63) | 1
+    seat.pid, seat.pid_namespace, seat.proof = os.getpid(), linux.namespace("pid"), secrets.randbits(63) | 1
     seat.proof_address = seat.address + layout_of(Seat).fields["proof"][0]
 
 
 def can_read(transport: Transport, seat: Seat) -> bool:
     if seat.pid_namespace != transport.seat.pid_namespace:
         return False  # its pid means another process here
-    return system.word_of_process(seat.pid, seat.proof_address) == seat.proof
+    return linux.word_of_process(seat.pid, seat.proof_address) == seat.proof
 
 
 def probe(transport: Transport) -> None:

@@ -6,6 +6,7 @@ other end's load acquires them.
 
 import errno
 
+from ...buffers.copies import PAGE, address_in, consume, is_just_past, read, stream_memory, write
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import (
     CACHE_LINE,
@@ -18,12 +19,13 @@ from ...jit.intrinsics import (
     prefetch,
     prefetch_to_write,
 )
-from ...jit.system import IoVector, last_error, now, read_process
-from ...kernels.cpu.copies import PAGE, address_in, consume, is_just_past, read, stream_memory, write
-from .. import news
-from ..state import TIMED, Queue, Ring, Transfer, Transport
-from . import abandonment, ways
-from .bells import ring
+from ...system.linux import IoVector, last_error, now, read_process
+from .. import callbacks
+from ..link import TIMED, Queue, Transfer
+from ..state import Transport
+from . import abort_flag, protocols
+from .event_count import ring
+from .layout import Ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
 SHORT_STEP = 16 << 10  # the least; a message of 64 KiB took a quarter less time
@@ -105,7 +107,7 @@ def _stop_lending(transport: Transport, transfer: Transfer) -> None:
     """
     transfer.frame.loan &= TIMED
     transport.cross_memory = False
-    news.loan_refused(transport)
+    callbacks.loan_refused(transport)
 
 
 @inline
@@ -130,8 +132,8 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
         error = last_error() if count < 0 else 0
         if error == errno.EPERM or error == errno.EACCES or error == errno.ENOSYS:
             return _ask_for_the_rest(transport, transfer)
-        if count <= 0 or abandonment.is_declared(transport):
-            news.broken(transport, transfer.peer, error)
+        if count <= 0 or abort_flag.is_declared(transport):
+            callbacks.broken(transport, transfer.peer, error)
         if staged:
             write(transfer.buffer, transfer.offset, here.start, count)
         transfer.offset += count
@@ -207,5 +209,5 @@ def advance(transport: Transport, transfer: Transfer) -> int:
     began = now() if has_frame and transfer.frame.loan & TIMED else 0
     count = _advance(transport, transfer)
     if began and count:
-        ways.note_copy(transfer, now() - began)
+        protocols.note_copy(transfer, now() - began)
     return count

@@ -4,18 +4,10 @@ import mmap
 
 from ...jit.functions import compiled, early
 from ...jit.structs import round_up
-from ..state import (
-    COSTS_BYTES,
-    DESK_BYTES,
-    MESSAGES,
-    SLOT_STRIDE,
-    CostsByKind,
-    Ring,
-    Seat,
-    Segment,
-    Transport,
-)
-from .board import local_rank
+from ..link import MESSAGES
+from ..state import Transport
+from .layout import COSTS_BYTES, DESK_BYTES, SLOT_STRIDE, CostsByKind, Ring, Seat, Segment
+from .slots import local_rank
 
 
 class Layout:

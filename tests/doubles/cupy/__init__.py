@@ -10,7 +10,7 @@ import types
 
 import numpy as np
 
-from numbacoll.arrays import dlpack
+from numbacoll.pyobjects import dlpack
 
 from . import cuda
 from .cuda import runtime

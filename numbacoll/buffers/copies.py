@@ -1,0 +1,263 @@
+"""Copying a range of a buffer's bytes, whether it is contiguous, strided or joined."""
+
+from ..jit import linker
+from ..jit.functions import compiled, early, inline
+from ..jit.intrinsics import (
+    CACHE_LINE,
+    copy_bytes,
+    copy_in_bulk,
+    copy_line,
+    on_stack,
+    prefetch,
+    stream_whole_line,
+)
+from ..jit.structs import Array, UInt8, Words
+from .buffer import MAX_DIMENSIONS, Buffer
+
+STREAM_BYTES = 8 << 20  # streaming halved the time of a copy of 16 MiB, and added half at 4 MiB
+_BULK_BYTES = 1 << 10  # below this, starting a string copy costs what it saves
+PAGE = 4096
+_DETOUR_BYTES = 4 * PAGE  # it stays in the L1 cache
+_DETOUR_WORDS = (_DETOUR_BYTES + PAGE) // 8
+_STAGED_WORDS = 1024
+_MARKS_LINES = int(linker.target()[0] == "znver4")  # on Zen 5 it costs 5%; no other core was measured
+# On a Xeon of model 85, which has these names, the string copy slowed alltoall and allgatherv by 10 to 20%.
+_COPIES_IN_BULK = int(linker.target()[0] not in ("skylake-avx512", "cascadelake", "cooperlake"))
+_Bytes = Array[UInt8]
+
+
+@inline
+def is_just_past(target: int, source: int) -> bool:
+    """To such a place in its page, the string copy was four times slower on Zen 5, and five on Zen 3."""
+    return 0 < (target - source) & (PAGE - 1) < CACHE_LINE
+
+
+@inline
+def _copy_by_detour(target: int, source: int, count: int) -> None:
+    stage = on_stack(Words, _DETOUR_WORDS).address
+    stage += (source + PAGE // 2 - stage) & (PAGE - 1)
+    for done in range(0, count, _DETOUR_BYTES):
+        copy_in_bulk(stage, source + done, min(count - done, _DETOUR_BYTES))
+        copy_in_bulk(target + done, stage, min(count - done, _DETOUR_BYTES))
+
+
+@early
+@compiled
+def _copy_lines(target: int, source: int, count: int, ahead: int) -> None:
+    """Into lines that a distant core had read, the string copy was four times as fast as the loop."""
+    if _COPIES_IN_BULK and count >= _BULK_BYTES and not ahead:
+        if is_just_past(target, source):
+            return _copy_by_detour(target, source, count)
+        return copy_in_bulk(target, source, count)
+    copy_line(target, source)
+    for offset in range(-target & (CACHE_LINE - 1), count - CACHE_LINE, CACHE_LINE):
+        if ahead:
+            prefetch(ahead + offset)
+        copy_line(target + offset, source + offset)
+    copy_line(target + count - CACHE_LINE, source + count - CACHE_LINE)
+    return None
+
+
+@inline
+def copy_memory(target: int, source: int, count: int, ahead: int = 0) -> None:
+    """Meanwhile fetch as many bytes from `ahead`, unless that is 0. The two are the same or apart."""
+    if count < CACHE_LINE:
+        copy_bytes(target, source, count)
+    elif target != source:
+        _copy_lines(target, source, count, ahead)
+
+
+@compiled
+def stream_memory(target: int, source: int, count: int, ahead: int) -> None:
+    """Past the cache. The stores are weakly ordered until the next atomic update, as in any sync or lock."""
+    assert count >= 0
+    head = min(count, -target & (CACHE_LINE - 1))
+    end = count - ((count - head) & (CACHE_LINE - 1))
+    copy_bytes(target, source, head)
+    for offset in range(head, end, CACHE_LINE):
+        if ahead:
+            prefetch(ahead + offset)
+        stream_whole_line(target + offset, source + offset)
+    copy_bytes(target + end, source + end, count - end)
+
+
+@inline
+def _copy_runs(target: int, target_step: int, source: int, source_step: int, run: int, count: int) -> None:
+    for i in range(count):
+        copy_bytes(target + i * target_step, source + i * source_step, run)
+
+
+@inline
+def _merge_axes(buffer: Buffer, lengths: Words, strides: Words) -> int:
+    """Fill in the fewest axes that walk it, innermost first, and give their count. The first is of bytes."""
+    last = 0
+    lengths[0], strides[0] = buffer.element.size, 1
+    for axis in range(buffer.ndim - 1, -1, -1):
+        if buffer.strides[axis] == lengths[last] * strides[last]:
+            lengths[last] *= buffer.shape[axis]
+        elif buffer.shape[axis] > 1:
+            last += 1
+            lengths[last], strides[last] = buffer.shape[axis], buffer.strides[axis]
+    return last + 1
+
+
+_MOST_AXES = MAX_DIMENSIONS + 1
+
+
+@compiled
+def _move_strided(buffer: Buffer, position: int, flat: int, length: int, inward: bool) -> None:
+    lengths, strides = on_stack(Words, _MOST_AXES), on_stack(Words, _MOST_AXES)
+    axes, end = _merge_axes(buffer, lengths, strides), flat + length
+    run = lengths[0]
+    while flat < end:
+        size = min(run - position % run, end - flat)
+        count = min(lengths[1] - position // run % lengths[1], (end - flat) // run) if size == run else 1
+        place, rest = buffer.data, position
+        for axis in range(axes):
+            place += rest % lengths[axis] * strides[axis]
+            rest //= lengths[axis]
+        target, target_step = place if inward else flat, strides[1] if inward else size
+        source, source_step = flat if inward else place, size if inward else strides[1]
+        # With the size a constant, each copy is one load and one store.
+        if size == 4:
+            _copy_runs(target, target_step, source, source_step, 4, count)
+        elif size == 8:
+            _copy_runs(target, target_step, source, source_step, 8, count)
+        elif size == 2:
+            _copy_runs(target, target_step, source, source_step, 2, count)
+        elif size == 1:
+            _copy_runs(target, target_step, source, source_step, 1, count)
+        else:
+            _copy_runs(target, target_step, source, source_step, size, count)
+        position += size * count
+        flat += size * count
+
+
+@compiled
+def _move_joined(buffer: Buffer, position: int, flat: int, length: int, inward: bool) -> None:
+    index, beyond = 0, buffer.part_count
+    while index < beyond:  # find the first part that ends after the position
+        middle = (index + beyond) >> 1
+        if buffer.part_ends[middle] > position:
+            beyond = middle
+        else:
+            index = middle + 1
+    end = position + length
+    while position < end:
+        part, part_end = buffer.parts[index], buffer.part_ends[index]
+        offset, size = position - (part_end - part.size), min(end, part_end) - position
+        if part.contiguous:
+            copy_memory(part.data + offset if inward else flat, flat if inward else part.data + offset, size)
+        else:
+            _move_strided(part, offset, flat, size, inward)
+        position, flat, index = position + size, flat + size, index + 1
+
+
+@inline
+def address_in(buffer: Buffer, offset: int) -> int:
+    """0 if its bytes do not lie together."""
+    return offset if not buffer else buffer.data + offset if buffer.contiguous else 0
+
+
+@inline
+def _lies_in(buffer: Buffer, offset: int, length: int) -> bool:
+    return length >= 0 and (not buffer or not length or 0 <= offset <= buffer.size - length)
+
+
+@early
+@compiled
+def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
+    """Copy its bytes to `flat`."""
+    assert _lies_in(buffer, offset, length)
+    if not buffer or buffer.contiguous:
+        copy_memory(flat, address_in(buffer, offset), length)
+    elif buffer.part_count:
+        _move_joined(buffer, offset, flat, length, False)
+    else:
+        _move_strided(buffer, offset, flat, length, False)
+
+
+@early
+@compiled
+def write(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -> None:
+    """The opposite of `read`. Meanwhile fetch its bytes that lie `ahead` bytes further on."""
+    assert _lies_in(buffer, offset, length)
+    if not buffer or buffer.contiguous:
+        target = address_in(buffer, offset)
+        copy_memory(target, flat, length, target + ahead if ahead else 0)
+    elif buffer.part_count:
+        _move_joined(buffer, offset, flat, length, True)
+    else:
+        _move_strided(buffer, offset, flat, length, True)
+
+
+@inline
+def should_stream(target: Buffer) -> bool:
+    """Not into new pages, which the kernel brings into the cache as it clears them."""
+    return bool(target) and target.size >= STREAM_BYTES and not target.is_untouched
+
+
+@inline
+def deposit(buffer: Buffer, offset: int, flat: int, length: int, streams: bool, ahead: int = 0) -> None:
+    """`write`. If it `streams`, it goes past the cache, and meanwhile fetches from any `ahead`."""
+    if streams and address_in(buffer, offset):
+        stream_memory(address_in(buffer, offset), flat, length, ahead)
+    else:
+        write(buffer, offset, flat, length)
+
+
+@compiled
+def _consume_lines(target: int, source: int, count: int, streams: bool) -> None:
+    """Writing to each line takes it out of the producer's cache, which makes it quick to fill again.
+
+    On Zen 4, 1 MiB went through a ring in 45 us and not 115; between distant cores, in 65 and not 540.
+    """
+    copy_line(target, source)
+    copy_line(target + count - CACHE_LINE, source + count - CACHE_LINE)
+    for offset in range(-target & (CACHE_LINE - 1), count - CACHE_LINE, CACHE_LINE):
+        if streams:
+            stream_whole_line(target + offset, source + offset)
+        else:
+            copy_line(target + offset, source + offset)
+        _Bytes(source)[offset] = 0
+
+
+@inline
+def consume(buffer: Buffer, offset: int, flat: int, length: int, streams: bool, ahead: int = 0) -> None:
+    """`deposit`, for the only reader of bytes that another rank wrote. It may overwrite them."""
+    if _MARKS_LINES and length >= _BULK_BYTES and address_in(buffer, offset):
+        _consume_lines(address_in(buffer, offset), flat, length, streams)
+    else:
+        deposit(buffer, offset, flat, length, streams, ahead)
+
+
+@compiled
+def trade(target: int, place: int, source: int, count: int) -> None:
+    """Empty each line at `place` into `target`, and refill it from `source`. The count is of whole lines."""
+    for offset in range(0, count, CACHE_LINE):
+        copy_line(target + offset, place + offset)
+        copy_line(place + offset, source + offset)
+
+
+@inline
+def flatten(buffer: Buffer, offset: int, length: int, spare: int) -> int:
+    """The address of its bytes: where they lie, or else gathered at `spare`."""
+    address = address_in(buffer, offset)
+    if address:
+        return address
+    read(buffer, offset, spare, length)
+    return spare
+
+
+@compiled
+def copy(target: Buffer, at: int, source: Buffer, offset: int, length: int, streams: bool = False) -> None:
+    if address_in(source, offset):
+        deposit(target, at, address_in(source, offset), length, streams)
+    elif address_in(target, at):
+        read(source, offset, address_in(target, at), length)
+    else:
+        stage = on_stack(Words, _STAGED_WORDS).address
+        for done in range(0, length, 8 * _STAGED_WORDS):
+            size = min(length - done, 8 * _STAGED_WORDS)
+            read(source, offset + done, stage, size)
+            write(target, at + done, stage, size)

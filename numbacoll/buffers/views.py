@@ -1,0 +1,58 @@
+"""A buffer as Python sees it: for errors, for other libraries, and for planning a program."""
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays import intake, trees
+from ..arrays.device import DeviceArray, as_numpy, kind_of
+from .buffer import Buffer
+
+
+class Label:
+    """A buffer's name, such as `x['layer'][0]`. It is looked up only if an error shows it."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
+
+    def __str__(self) -> str:
+        buffer = self._buffer
+        if not buffer.nest:
+            return buffer.label.value
+        return trees.path_of(buffer.given.value, buffer.nest.value, buffer.label.value)
+
+
+def shape_of(buffer: Buffer) -> tuple[int, ...]:
+    return tuple(buffer.shape.first(buffer.ndim))
+
+
+def device_of(buffer: Buffer) -> tuple[str, int]:
+    return kind_of(buffer.device), buffer.device_index
+
+
+def layout_of(buffer: Buffer) -> DeviceArray:
+    """Where its elements lie. This does not keep them alive."""
+    strides, dtype = tuple(buffer.strides.first(buffer.ndim)), buffer.element.dtype.value
+    return DeviceArray(None, buffer.data, shape_of(buffer), strides, dtype, device_of(buffer))
+
+
+def numpy_of(buffer: Buffer) -> np.ndarray:
+    """For one on the host."""
+    array = layout_of(buffer)
+    array.owner, array.writeable = buffer.array.value if buffer.array else None, buffer.writeable
+    return as_numpy(array)
+
+
+def parts_of(buffer: Buffer) -> list[Buffer]:
+    """None for a null buffer, and itself unless it is a joined one."""
+    return [] if not buffer else buffer.parts.first(buffer.part_count) or [buffer]
+
+
+def text_of(buffer: Buffer, shape: Any = None) -> str:
+    """`float32[10, 3]`: what ranks must agree on about an array."""
+    return intake.describe(layout_of(buffer), shape)
+
+
+def pattern_of(buffer: Buffer) -> str:
+    """`float32[*, 3]`, where first axes may differ."""
+    return text_of(buffer, ("*", *shape_of(buffer)[1:]))

@@ -1,0 +1,1 @@
+"""The binders, each of which checks the arguments of a family of calls and lists their steps."""

@@ -1,0 +1,63 @@
+"""Binds the calls that Python puts together from parts, and programs, whose steps are bound already."""
+
+from typing import Any
+
+from ...jit.functions import callback, compiled, early
+from ...pyobjects import capi as py
+from ...pyobjects.arena import adopt
+from ...pyobjects.work import add_python
+from ...transport.steps import Step
+from ..call import LOCAL, OUTSIDE, Call, method, sign
+
+
+@callback
+def _call_with_turn(call: Call, function: Any) -> Any:
+    return function(call.shared.owner.value.turn(call))
+
+
+@early  # `close` and `shrink` must work with no descriptor to spare
+@compiled
+def _in_python(call: Call) -> None:
+    """It takes a name, and a function that makes the whole call."""
+    call.text, call.has_check = call.args[0], False
+    call.result = adopt(call.arena, _call_with_turn(call, call.args[1]))
+
+
+@early
+@compiled
+def _agree(call: Call) -> None:
+    sign(call, py.as_word(call.args[0]))
+
+
+@compiled
+def _dissent(call: Call) -> None:
+    call.signature = 0
+
+
+@compiled
+def _program(call: Call) -> None:
+    """It takes the first step's address, the signature, the text, and whatever keeps the steps alive."""
+    call.first, call.text = Step(py.as_word(call.args[0])), call.args[2]
+    sign(call, py.as_word(call.args[1]))
+
+
+@compiled
+def _python_step(call: Call) -> None:
+    """It takes a text, and a function that opens with a check of its own."""
+    call.text, call.has_check = call.args[0], False
+    add_python(call, call.args[1])
+
+
+IN_PYTHON = method("a call", _in_python, not_recordable=OUTSIDE)
+LOCALLY = method("a call", _in_python, LOCAL, OUTSIDE)
+AGREE = method("agree", _agree)  # takes a signature
+PROGRAM = method("program", _program, not_recordable=OUTSIDE)
+PYTHON_STEP = method("program", _python_step, not_recordable=OUTSIDE)
+DISSENT = method(
+    "dissent", _dissent
+)  # takes part in the check, so that no rank is left waiting, and fails it
+
+
+def name_of(call: Call) -> str:
+    is_named = call.method.address in (IN_PYTHON, LOCALLY)
+    return (call.args[0] if is_named else call.method.name).value

@@ -1,0 +1,141 @@
+"""`Doorkeeper`: sets a communicator's door up, and makes the calls for which compiled code needs Python."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ... import errors
+from ...arrays import dtype_text
+from ...arrays.device import CPU, DeviceArray, as_numpy
+from ...buffers.buffer import OPAQUE, Element, element_named, element_of
+from ...jit import builds
+from ...jit.structs import Array, PyObject, Words
+from ...kernels.cpu.reductions import Op, record_of
+from ...numerics import ops
+from ...pyobjects.numbers import Number
+from .. import posting
+from ..addressing import ANY
+from ..bind import messages, moves, reductions
+from ..call import Method
+from ..dispatcher import Dispatcher
+from . import abi, entry, handles
+from .abi import Arguments, Operand
+from .binders import BUFFER_BYTES, MAX_SLOTS, Door, Slot
+
+_MAX_ELEMENTS = 1024
+_METHODS = (
+    *(moves.BARRIER, reductions.ALLREDUCE, reductions.REDUCE, reductions.SCAN, moves.BROADCAST),
+    *(moves.ALLGATHER, moves.GATHER, moves.ALLTOALL, reductions.REDUCE_SCATTER),
+    *(messages.SEND, messages.RECV, messages.SENDRECV, posting.ISEND, posting.IRECV, posting.WAIT_ALL),
+)
+
+
+def _dtype_of(operand: Operand) -> np.dtype[Any]:
+    return dtype_text.decode(ctypes.string_at(operand.text).decode())
+
+
+def _view_of(operand: Operand) -> np.ndarray:
+    shape, strides = (tuple(words.first(operand.ndim)) for words in (operand.shape, operand.strides))
+    is_writeable = operand.form != abi.READ_ONLY
+    return as_numpy(
+        DeviceArray(None, operand.data, shape, strides, _dtype_of(operand), (CPU, 0), is_writeable)
+    )
+
+
+def _value_of(operand: Operand) -> Any:
+    if operand.form == abi.ABSENT:
+        return None
+    view = _view_of(operand)
+    return view.item() if operand.form == abi.NUMBER else view[()] if operand.form == abi.SCALAR else view
+
+
+def _word_as_given(word: int) -> Any:
+    return {abi.NOBODY: None, abi.ANY: ANY}.get(word, word)
+
+
+class Doorkeeper:
+    def __init__(self, communicator: object, dispatcher: Dispatcher) -> None:
+        """The door only borrows the `communicator`, which whoever calls has."""
+        if builds.IS_INTERPRETED:
+            raise errors.Error(
+                "compiled code cannot call the interpreted engine; use NUMBACOLL_BUILD=checked"
+            )
+        self._dispatcher = dispatcher
+        self.reducer: ops.BoundReducer | None = None  # that of the present call, which this keeps alive
+        self.door = mine = Door.new()
+        mine.enter, mine.transact = entry.enter.load(), entry.transact.load()
+        mine.rank, mine.world_size = dispatcher.channel.rank, dispatcher.channel.size
+        mine.communicator, mine.owner, mine.shared = id(communicator), PyObject(id(self)), dispatcher.shared
+        self._tables = [
+            np.array(table, np.int64)
+            for table in (
+                _METHODS,
+                list(map(abi.op_word, ops.TABLE)),
+                [record_of(name).address for name in ops.TABLE],
+                [0] * _MAX_ELEMENTS,
+            )
+        ]
+        methods, op_words, records, elements = (table.ctypes.data for table in self._tables)
+        mine.methods, mine.op_words, mine.ops = Array[Method](methods), Words(op_words), Array[Op](records)
+        mine.elements, mine.element_count = Array[Element](elements), OPAQUE
+        for name in ("bool", "int64", "float64"):
+            mine.elements[element_named(name).index] = element_named(name)
+        mine.scratch_bytes = 8 * BUFFER_BYTES + 2 * Number.BYTES * mine.world_size
+        mine.scratch = dispatcher.connections.reserve(mine.scratch_bytes)
+        mine.slots = Array[Slot](dispatcher.connections.reserve(8 * MAX_SLOTS))
+        dispatcher.channel.before_goodbye.callback(self._close)
+
+    def _close(self) -> None:
+        if self.door.slot_count and (lost := handles.clear(self.door)):
+            self._dispatcher.mailroom.note_loss(f"messages of compiled code unfinished or mismatched: {lost}")
+
+    def learn_element(self, operand: Operand) -> Element:
+        mine, element = self.door, element_of(_dtype_of(operand))
+        if element.index != OPAQUE:
+            mine.elements[element.index] = element
+        elif mine.element_count < _MAX_ELEMENTS:
+            mine.elements[mine.element_count] = element
+            mine.element_count += 1
+        return element
+
+    def give(self, given: Arguments, value: Any) -> None:
+        """A number that Python has worked out, or a list of every rank's."""
+        place = _view_of(given.out if isinstance(value, list) else given.result)
+        converted = np.asarray(value)
+        if not np.can_cast(converted.dtype, place.dtype):
+            raise (OverflowError if converted.dtype.kind in "uO" else TypeError)(
+                f"the result, {value!r}, does not fit the {place.dtype} that this compiled code has for it"
+            )
+        place[...] = converted
+
+    def call(self, given: Arguments) -> None:
+        """Just as the communicator's method would."""
+        x, out, exclusive = _value_of(given.x), _value_of(given.out), bool(given.tag)
+        rank, src, tag = map(_word_as_given, (given.rank, given.src, given.tag))
+        op = (
+            Op(given.reducer).given.value
+            if given.reducer
+            else given.op.to_bytes(8, "little").rstrip(b"\0").decode()
+        )
+        arguments = {
+            abi.BARRIER: (),
+            abi.ALLREDUCE: (x, op, out),
+            abi.REDUCE: (x, op, rank, out),
+            abi.SCAN: (x, op, out, exclusive),
+            abi.BROADCAST: (x, rank),
+            abi.ALLGATHER: (x, out),
+            abi.GATHER: (x, rank, out),
+            abi.ALLTOALL: (x, out),
+            abi.REDUCE_SCATTER: (x, op, out),
+            abi.ISEND: (x, rank, tag, None),
+            abi.IRECV: (out, src, tag, None),
+        }.get(given.method, (x, rank, out, src, tag))
+        # Compiled code posts every message that can be posted, so Python is only asked to raise.
+        make: Callable[..., Any] = (
+            self._dispatcher.post if given.method >= abi.ISEND else self._dispatcher.call
+        )
+        result = make(_METHODS[given.method], *arguments)
+        if given.x.form >= abi.SCALAR and out is None and result is not None:
+            self.give(given, result)

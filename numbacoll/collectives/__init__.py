@@ -1,0 +1,1 @@
+"""The check that opens every collective, and the algorithms that follow it."""

@@ -1,0 +1,69 @@
+"""Finding a call's arrays in `empty()` memory, so that ranks can use each other's where they lie."""
+
+from ..buffers.buffer import Buffer
+from ..jit.functions import compiled, inline
+from ..jit.structs import Array, Inline, Struct
+from ..transport import callbacks
+from ..transport.shm import abort_flag
+from ..transport.shm.slots import outbox
+from .check import meet, posted, publish
+from .engine import Engine
+
+
+class _Place(Struct):
+    region: int  # 0 for none
+    offset: int
+
+
+_Places = Array[Inline[_Place]]
+
+
+@inline
+def _look_up(engine: Engine, buffer: Buffer, place: _Place) -> None:
+    place.region = 0
+    for i in range(engine.region_count if buffer.contiguous else 0):
+        region = engine.regions[i]
+        offset = buffer.data - region.start
+        if region.number and engine.rank * region.stride <= offset < (engine.rank + 1) * region.stride:
+            place.region, place.offset = region.number, offset
+
+
+@compiled
+def _locate(engine: Engine, source: Buffer, target: Buffer) -> bool:
+    places = _Places(outbox(engine, 2 * _Place.BYTES))
+    _look_up(engine, source, places[0])
+    _look_up(engine, target, places[1])
+    publish(engine, 2 * _Place.BYTES)
+    shared = True
+    for k in range(2):
+        mine = _Places(posted(engine, engine.rank))[k]
+        start = (target if k else source).data - mine.offset
+        for rank in range(engine.size):
+            theirs = _Places(posted(engine, rank))[k]
+            shared &= theirs.region != 0 and theirs.region == mine.region
+            engine.shared[2 * rank + k] = start + theirs.offset
+    return shared
+
+
+@inline
+def all_are_shared(engine: Engine, source: Buffer, target: Buffer) -> bool:
+    """Collective. If all ranks' sources are in one region, and their targets too, `let_go` must follow."""
+    return engine.region_count > 0 and _locate(engine, source, target)
+
+
+@inline
+def source_of(engine: Engine, rank: int) -> int:
+    return engine.shared[2 * rank]
+
+
+@inline
+def target_of(engine: Engine, rank: int) -> int:
+    return engine.shared[2 * rank + 1]
+
+
+@compiled
+def let_go(engine: Engine) -> None:
+    """No rank may reuse its arrays while another still works on them. One that gave up may have."""
+    meet(engine)
+    if abort_flag.is_declared(engine):
+        callbacks.abandoned(engine)

@@ -1,0 +1,179 @@
+"""Combining values in the fixed tree, and delivering the result."""
+
+from typing import NoReturn
+
+from ..buffers import copies
+from ..buffers.buffer import Buffer
+from ..jit.functions import callback, compiled, early, inline
+from ..jit.intrinsics import call_at, fails, on_stack
+from ..jit.structs import Array, Float32
+from ..kernels.cpu import exceptions
+from ..kernels.cpu.frames import Frame
+from ..kernels.cpu.reductions import (
+    ALONE,
+    DIVIDES,
+    ECHOES,
+    LEFT_WIDE,
+    RESULT_WIDE,
+    RIGHT_WIDE,
+    Reduction,
+    kernel_of,
+)
+from ..transport.steps import Step
+from .engine import FOLD_BYTES, MAX_DEPTH, Engine, Value, Values
+
+_Singles, _Doubles = Array[Float32], Array[float]
+
+
+class ReduceStep(Step):
+    reduction: Reduction
+    first: int  # the source's elements that take part
+    count: int
+    rows: int  # for reduce_scatter: those of the first axis
+    ranks: int  # the result is of that many, from the first
+    # For `target = a*target + b*result`, where the result stays wide:
+    update: int  # the kernel, or 0
+    a: Buffer
+    b: Buffer
+
+
+@callback
+def _raised(reduction: Reduction) -> NoReturn:
+    raise RuntimeError(f"the reducer {reduction.op.given.value} raised an exception ({exceptions.last()})")
+
+
+@inline
+def width_of(reduction: Reduction, ranks: int) -> int:
+    """The bytes of an element of a value."""
+    return reduction.element.wide_size if ranks > 1 else reduction.element.size
+
+
+@inline
+def result_width(step: ReduceStep) -> int:
+    return step.reduction.element.wide_size if step.update else step.reduction.element.size
+
+
+@inline
+def _apply(reduction: Reduction, index: int, frame: Frame, length: int) -> None:
+    is_half = reduction.element.wide_size != reduction.element.size
+    if fails(kernel_of(reduction, index if is_half else index & (DIVIDES | ECHOES)), frame, 1, length):
+        _raised(reduction)
+
+
+@inline
+def _index_for(reduction: Reduction, left: Value, right: Value, whole: int) -> int:
+    divides = DIVIDES if reduction.op.averages and left.ranks + right.ranks == whole else 0
+    return (LEFT_WIDE if left.ranks > 1 else 0) | (RIGHT_WIDE if right.ranks > 1 else 0) | divides
+
+
+@early
+@compiled
+def fold(
+    engine: Engine,
+    reduction: Reduction,
+    count: int,
+    length: int,
+    result: int,
+    width: int,
+    echo: int = 0,
+    whole: int = 0,
+) -> None:
+    """Combine `engine.values`, which cover a subtree in rank order, into elements of `width` bytes.
+
+    The tree comes of combining two values once they stand for equally many ranks, and the rest at the end.
+    The result of several values is also stored at `echo`, unless that is 0. An average is divided
+    once it is of the `whole` number of ranks, by default all.
+    """
+    frame, stack, divisor = on_stack(Frame, 4), on_stack(Values, MAX_DEPTH), on_stack(_Doubles, 1)
+    assert 0 < count <= engine.size and length >= 0
+    wide = RESULT_WIDE if width != reduction.element.size else 0
+    if count == 1:
+        frame[0].pointer, frame[1].pointer = result, engine.values[0].start
+        if wide:
+            return _apply(reduction, ALONE | wide, frame, length)
+        return copies.copy_memory(result, engine.values[0].start, length * width)
+    whole = whole if whole else engine.size
+    if reduction.is_double:
+        divisor[0] = whole
+    else:
+        _Singles(divisor.address)[0] = whole
+    frame[3].pointer = reduction.op.captured if reduction.op.captured else divisor.address
+    frame[0].step, last = echo - result, wide | (ECHOES if echo else 0)
+    if count == 2:  # with no partial result to keep in the cache
+        left, right = engine.values[0], engine.values[1]
+        frame[0].pointer, frame[1].pointer, frame[2].pointer = result, left.start, right.start
+        return _apply(reduction, _index_for(reduction, left, right, whole) | last, frame, length)
+
+    block, start = FOLD_BYTES // reduction.element.wide_size, 0
+    while start < length:
+        depth = 0
+        for i in range(count):
+            value = engine.values[i]
+            stack[depth].start = value.start + start * width_of(reduction, value.ranks)
+            stack[depth].ranks = value.ranks
+            depth += 1
+            while depth > 1 and (i == count - 1 or stack[depth - 1].ranks == stack[depth - 2].ranks):
+                depth -= 1
+                left, right = stack[depth - 1], stack[depth]
+                index = _index_for(reduction, left, right, whole)
+                frame[1].pointer, frame[2].pointer = left.start, right.start
+                left.ranks += right.ranks
+                if depth == 1 and i == count - 1:
+                    index, left.start = index | last, result + start * width
+                else:
+                    index, left.start = index | RESULT_WIDE, engine.partials + (depth - 1) * FOLD_BYTES
+                frame[0].pointer = left.start
+                _apply(reduction, index, frame, min(block, length - start))
+        start += block
+    return None
+
+
+@inline
+def place_for(step: ReduceStep, start: int, spare: int) -> int:
+    """Where to compute the result's elements from `start` on: where they belong, or else at `spare`."""
+    if step.update or not step.target or not step.target.contiguous:
+        return spare
+    return step.target.data + start * step.reduction.element.size
+
+
+@compiled
+def _update(engine: Engine, step: ReduceStep, start: int, length: int, result: int) -> None:
+    frame, size = on_stack(Frame, 5), step.target.element.size
+    frame[3].pointer, frame[4].pointer = step.a.data, step.b.data
+    for done in range(0, length, FOLD_BYTES // 8):
+        count, offset = min(length - done, FOLD_BYTES // 8), (start + done) * size
+        x = copies.flatten(step.target, offset, count * size, engine.partials)
+        frame[0].pointer, frame[1].pointer, frame[2].pointer = x, x, result + done * result_width(step)
+        call_at(step.update, frame, 1, count)
+        copies.write(step.target, offset, x, count * size)
+
+
+@inline
+def deliver(engine: Engine, step: ReduceStep, start: int, length: int, result: int, ahead: int = 0) -> None:
+    """Those elements of the result go to the target, if there is one and they are not there already."""
+    if step.update:
+        _update(engine, step, start, length, result)
+    elif step.target:
+        size = step.reduction.element.size
+        copies.write(step.target, start * size, result, length * size, ahead)
+
+
+@inline
+def fold_and_deliver(engine: Engine, step: ReduceStep, start: int, length: int) -> None:
+    """With a value of every rank."""
+    result = place_for(step, start, engine.results)
+    fold(engine, step.reduction, engine.size, length, result, result_width(step))
+    if result == engine.results:
+        deliver(engine, step, start, length, result)
+
+
+@inline
+def set_value(engine: Engine, index: int, start: int, ranks: int = 1) -> None:
+    assert 0 <= index < engine.size
+    engine.values[index].start, engine.values[index].ranks = start, ranks
+
+
+@inline
+def cut(length: int, ways: int, index: int) -> int:
+    """Where that one of near-equal shares begins. The cuts are at multiples of 64 elements."""
+    return min(length, (length * index // ways + 63) & -64)

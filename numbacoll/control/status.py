@@ -1,0 +1,160 @@
+"""What `numbacoll status` shows. A tracker knows who joined; only ranks know what they do."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from numbacoll_tracker.handshake import world_key
+from numbacoll_tracker.membership import Member
+from numbacoll_tracker.protocol import Message
+
+from . import stall_diagnosis, status_socket, wire
+from .stall_diagnosis import Activity
+from .status_socket import Look
+from .wire import PEER_ERRORS
+
+Entry = dict[str, Any]
+_AT_ONCE = 256
+
+
+def _state(doing: Activity | None) -> str:
+    if doing is None:
+        return "not answering: stopped, holding the GIL, or cut off"
+    if doing.failure:
+        return f"failed: {doing.failure}"
+    if doing.call:
+        return f"waiting: {doing.wait}" if doing.needs is not None else f"waiting in {doing.wait}"
+    if doing.elsewhere:
+        return f"waiting in {doing.elsewhere}"
+    return f"running, after {max(doing.entered, 0)} collectives"
+
+
+def _rank(rank: int | None, member: Member, state: str, doing: Activity | None = None) -> Entry:
+    activity = {"collectives": doing and doing.entered, "call": doing and (doing.call or doing.elsewhere)}
+    return {"rank": rank, "host": member.hostname, "pid": member.pid, "state": state, **activity}
+
+
+def _absent(ranks: list[Entry], size: int | None) -> list[int]:
+    given = {entry["rank"] for entry in ranks}
+    return sorted(set(range(size or 0)) - given) if None not in given else []
+
+
+def _world(size: int | None, ranks: list[Entry], waiting_for: list[int], left: list[int]) -> Entry:
+    ranks = sorted(ranks, key=lambda entry: entry["rank"] or 0)
+    return {"world_size": size, "ranks": ranks, "waiting_for": waiting_for, "left": left}
+
+
+def _forming(size: int | None, workers: list[Message]) -> Entry:
+    ranks = [_rank(worker["rank"], Member.parse(worker["member"]), "waiting to join") for worker in workers]
+    return _world(size, ranks, _absent(ranks, size), [])
+
+
+def _awaited(heard: Mapping[int, Activity | None]) -> set[int]:
+    awaited: set[int] = set()
+    for rank, doing in heard.items():
+        if doing and doing.call and not doing.failure and (doing.needs is not None or not awaited):
+            awaited.update(stall_diagnosis.culprits(heard, rank))
+    return awaited
+
+
+def _job(name: str, state: str, world: Entry, communicators: list[Entry], newcomers: list[Any]) -> Entry:
+    waiting = [{"host": member.hostname, "pid": member.pid} for member in map(Member.parse, newcomers)]
+    return {"job": name, "state": state, **world, "communicators": communicators, "newcomers": waiting}
+
+
+async def _ask_all(looks: list[Look]) -> list[Message | None]:
+    """None for one that is silent, and empty for one that has gone."""
+    room = asyncio.Semaphore(_AT_ONCE)
+
+    async def ask(look: Look) -> Message | None:
+        async with room:
+            try:
+                return await asyncio.wait_for(look({}), stall_diagnosis.ANSWER_SECONDS)
+            except PEER_ERRORS as error:
+                return None if isinstance(error, TimeoutError) else {}
+
+    return await asyncio.gather(*map(ask, looks))
+
+
+async def _surveyed(sights: list[tuple[Look, Message]]) -> list[Entry]:
+    """Each communicator that these ranks are in, as one of its own finds it."""
+    known = {identity: (label, look) for look, sight in sights for identity, label in sight["communicators"]}
+
+    async def survey(identity: str, label: str, look: Look) -> Entry | None:
+        with contextlib.suppress(*PEER_ERRORS):
+            reply = await asyncio.wait_for(look({"survey": identity}), status_socket.ANSWER_SECONDS)
+            heard = {rank: doing and Activity.parse(doing) for rank, _, doing in reply["ranks"]}
+            ranks = [
+                _rank(r, Member.parse(member), _state(heard[r]), heard[r]) for r, member, _ in reply["ranks"]
+            ]
+            size = reply["world_size"]
+            return {"name": label, **_world(size, ranks, sorted(_awaited(heard)), _absent(ranks, size))}
+        return None
+
+    found = await asyncio.gather(*(survey(identity, *rest) for identity, rest in known.items()))
+    return sorted(filter(None, found), key=lambda entry: entry["name"])
+
+
+async def through_tracker(job: Message, tracker_host: str, token: str) -> Entry:
+    """`job` is as the tracker describes it. While it shrinks, its workers may be in two worlds."""
+    workers, size = job["workers"], job["world_size"]
+    if job["state"] == "forming":
+        return _job(job["job"], "forming", _forming(size, workers), [], [])
+    ranks, awaited, looks = [], set[int](), list[Look]()
+    for world in {worker["world"] for worker in workers}:
+        members, key = (
+            {w["rank"]: Member.parse(w["member"]) for w in workers if w["world"] == world},
+            world_key(token, world),
+        )
+        addresses = {rank: (m.address or tracker_host, m.port) for rank, m in members.items() if m.port}
+        heard = await stall_diagnosis.survey(addresses, key)
+        awaited |= _awaited(heard)
+        for rank, member in members.items():
+            ranks.append(
+                _rank(rank, member, _state(heard[rank]) if rank in heard else "joined", heard.get(rank))
+            )
+        looks += [functools.partial(_look_from_afar, addresses[rank], key) for rank in heard if heard[rank]]
+    sights = [(look, sight) for look, sight in zip(looks, await _ask_all(looks)) if sight]
+    others = [entry for entry in await _surveyed(sights) if entry["name"]]
+    whole = _world(size, ranks, sorted(awaited), _absent(ranks, size))
+    return _job(job["job"], job["state"], whole, others, job.get("newcomers", []))
+
+
+async def _look_from_afar(address: wire.Address, key: bytes, request: Message) -> Message:
+    return await wire.ask(address, key, {"op": "look", **request})
+
+
+async def _running_here(sights: list[tuple[Look, Message]]) -> Entry:
+    communicators = await _surveyed(sights)
+    wholes = [entry for entry in communicators if not entry["name"]]
+    whole = (
+        {key: value for key, value in wholes[0].items() if key != "name"} if wholes else _world(0, [], [], [])
+    )
+    return _job(sights[0][1]["job"], "running", whole, communicators[len(wholes) :], [])
+
+
+async def on_this_host() -> tuple[list[Entry], list[int]]:
+    """This user's jobs; and the pids of processes that do not answer, and that none of those lists."""
+    pids = status_socket.on_this_host()
+    looks: list[Look] = [functools.partial(status_socket.ask, address) for address in pids]
+    sights = await _ask_all(looks)
+    running: dict[str, list[tuple[Look, Message]]] = {}
+    outside: dict[tuple[str, str, str], list[Message]] = {}
+    for look, sight in zip(looks, sights):
+        if sight and sight.get("communicators"):
+            running.setdefault(sight["identity"], []).append((look, sight))
+        elif sight and "state" in sight:
+            outside.setdefault((sight["state"], sight["job"], sight["tracker"]), []).append(sight)
+    jobs = [
+        _job(name, state, _forming(workers[0]["world_size"], workers), [], [])
+        if state == "forming"
+        else _job(name, state, _world(0, [], [], []), [], [worker["member"] for worker in workers])
+        for (state, name, _), workers in sorted(outside.items())
+    ]
+    jobs += await asyncio.gather(*map(_running_here, running.values()))
+    listed = {
+        rank["pid"] for job in jobs for world in (job, *job["communicators"]) for rank in world["ranks"]
+    }
+    return jobs, sorted({pid for pid, sight in zip(pids.values(), sights) if sight is None} - listed)

@@ -1,0 +1,302 @@
+"""All that is particular to Linux: its calls as compiled code makes them, and then as Python does.
+
+Nothing here is looked up before its first use, so that other systems get as far as `check`.
+"""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import platform
+import socket
+import struct
+import sys
+import termios
+import time
+from pathlib import Path
+
+from ..errors import Error
+from ..jit.functions import external, inline
+from ..jit.intrinsics import atomic_claim, on_stack
+from ..jit.structs import Array, Atomic, Inline, Int32, Struct, UInt16, Words
+
+_SYS_FUTEX = {"x86_64": 202, "ppc64le": 221, "s390x": 238}.get(platform.machine(), 98)
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
+_CLOCK, _COARSE_CLOCK = time.CLOCK_MONOTONIC, 6
+_AGAIN, _INTERRUPTED = errno.EAGAIN, errno.EINTR
+_PAGEMAP_SCAN, _PAGE_IS_HUGE, _PAGE = 0xC0606610, 1 << 6, mmap.PAGESIZE
+_INTERFACE_ADDRESS = 0x8915
+SECOND = 1_000_000_000
+NO_SIGPIPE = 0x4000
+
+# A Python that was built for an old C library lacks these names, and `os.memfd_create`.
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _SEAL_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1, 2, 4
+
+
+def check() -> None:
+    if sys.platform != "linux":
+        raise Error(f"numbacoll's communicators need Linux, not {sys.platform}; use a Linux container or VM")
+
+
+# For compiled code
+
+
+class Timespec(Struct):
+    seconds: int
+    nanoseconds: int
+
+
+class IoVector(Struct):
+    start: int
+    length: int
+
+
+IoVectors = Array[Inline[IoVector]]
+
+
+class SocketMessage(Struct):
+    name: int
+    name_length: int
+    vectors: IoVectors
+    vector_count: int
+    control: int
+    control_length: int
+    flags: int
+
+
+class PollEntry(Struct):
+    descriptor: Int32
+    events: UInt16
+    happened: UInt16
+
+
+class _PageScan(Struct):
+    size: int
+    flags: int
+    start: int
+    end: int
+    walk_end: int
+    regions: Words
+    region_count: int
+    most_pages: int
+    inverted: int
+    required: int
+    any_of: int
+    reported: int
+
+
+@external("ioctl")
+def _ioctl(descriptor: Int32, request: int, argument: int) -> Int32: ...
+
+
+@external("mincore")
+def _mincore(start: int, length: int, flags: Words) -> Int32: ...
+
+
+@external("clock_gettime")
+def _clock_gettime(clock: Int32, moment: Timespec) -> Int32: ...
+
+
+@external("syscall")
+def _futex(number: int, word: Atomic, operation: int, value: int, timeout: Timespec) -> int: ...
+
+
+@external("ppoll")
+def _ppoll(entries: Array[Inline[PollEntry]], count: int, timeout: Timespec, signals: int) -> Int32: ...
+
+
+@external("__errno_location")
+def _errno() -> Array[Int32]: ...
+
+
+@external("realloc")
+def realloc(start: int, size: int) -> int: ...
+
+
+@external("free")
+def free(start: int) -> None: ...
+
+
+@external("sched_yield")
+def yield_core() -> Int32: ...
+
+
+@external("sendmsg")
+def sendmsg(descriptor: Int32, message: SocketMessage, flags: Int32) -> int: ...
+
+
+@external("recv")
+def recv(descriptor: Int32, target: int, length: int, flags: Int32) -> int: ...
+
+
+@external("process_vm_readv")
+def read_process(
+    pid: Int32, here: IoVector, count: int, there: IoVector, their_count: int, flags: int
+) -> int: ...
+
+
+@inline
+def last_error() -> int:
+    return _errno()[0]
+
+
+@inline
+def should_retry() -> bool:
+    """After a call on a non-blocking socket has failed."""
+    return last_error() == _AGAIN or last_error() == _INTERRUPTED
+
+
+@inline
+def is_in_a_huge_page(page_map: int, address: int) -> bool:
+    """False before Linux 6.7, or without a descriptor of `/proc/self/pagemap`."""
+    scan = on_stack(_PageScan)
+    scan.size, scan.start, scan.end = _PageScan.BYTES, address & -_PAGE, (address & -_PAGE) + _PAGE
+    scan.regions, scan.region_count, scan.required = on_stack(Words, 3), 1, _PAGE_IS_HUGE
+    return _ioctl(page_map, _PAGEMAP_SCAN, scan.address) > 0
+
+
+@inline
+def is_resident(address: int) -> bool:
+    flags = on_stack(Words, 1)
+    flags[0] = 0
+    return _mincore(address & -_PAGE, _PAGE, flags) == 0 and flags[0] != 0
+
+
+@inline
+def _read_clock(clock: int) -> int:
+    moment = on_stack(Timespec)
+    _clock_gettime(clock, moment)
+    return moment.seconds * SECOND + moment.nanoseconds
+
+
+@inline
+def now() -> int:
+    """In nanoseconds."""
+    return _read_clock(_CLOCK)
+
+
+@inline
+def roughly_now() -> int:
+    """To a few milliseconds, in a quarter of the time."""
+    return _read_clock(_COARSE_CLOCK)
+
+
+@inline
+def poll(entries: Array[Inline[PollEntry]], count: int, nanoseconds: int) -> None:
+    """For less than a second."""
+    timeout = on_stack(Timespec)
+    timeout.nanoseconds = nanoseconds
+    _ppoll(entries, count, timeout, 0)
+
+
+@inline
+def lock(word: Atomic) -> None:
+    """For a few instructions. `atomic_release(word, 0)` unlocks it."""
+    while not atomic_claim(word, 1):
+        yield_core()
+
+
+@inline
+def futex_wait(word: Atomic, seen: int, nanoseconds: int) -> None:
+    """Sleep, unless the word's low half is no longer that of `seen`."""
+    timeout = on_stack(Timespec)
+    timeout.seconds, timeout.nanoseconds = nanoseconds // SECOND, nanoseconds % SECOND
+    _futex(_SYS_FUTEX, word, _FUTEX_WAIT, seen & 0xFFFFFFFF, timeout)
+
+
+@inline
+def futex_wake(word: Atomic) -> None:
+    _futex(_SYS_FUTEX, word, _FUTEX_WAKE, 0x7FFFFFFF, Timespec(0))
+
+
+# For Python
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_Long = ctypes.c_int64
+
+
+def create_shared(size: int) -> int:
+    """A descriptor of nameless memory. It cannot leak, and sealed, it cannot shrink under a reader."""
+    if (descriptor := _libc.memfd_create(b"numbacoll", _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SEALS | _SEAL_SHRINK | _SEAL_GROW)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def map_memory(size: int, descriptor: int) -> int:
+    """Its address. It is private if the descriptor is negative."""
+    flags = mmap.MAP_SHARED if descriptor >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    address = _libc.mmap(None, _Long(size), mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, _Long(0))
+    if address == -1:
+        raise MemoryError(f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
+    return address
+
+
+def forbid(address: int, size: int) -> None:
+    """Make any access to those pages a segmentation fault."""
+    _libc.mprotect(_Long(address), _Long(size), 0)
+
+
+def unmap_memory(address: int, size: int) -> None:
+    _libc.munmap(_Long(address), _Long(size))
+
+
+def word_of_process(pid: int, address: int) -> int:
+    """0 if it cannot be read."""
+    found = _Long()
+    here, there = (_Long * 2)(ctypes.addressof(found), 8), (_Long * 2)(address, 8)
+    _libc.process_vm_readv(pid, here, _Long(1), there, _Long(1), _Long(0))
+    return found.value
+
+
+def open_page_map() -> int:
+    return os.open("/proc/self/pagemap", os.O_RDONLY)
+
+
+def boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def namespace(kind: str) -> int:
+    """This thread's."""
+    return os.stat(f"/proc/thread-self/ns/{kind}").st_ino
+
+
+def about_process(pid: int | str, name: str) -> str:
+    """One of its files in `/proc`. Empty if the process is gone, or hides it."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def cores_of(pid: int) -> set[int]:
+    """Those that it may run on."""
+    return os.sched_getaffinity(pid) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+
+
+def user_of_peer(sock: socket.socket) -> int:
+    return struct.unpack("3I", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+
+
+def unsent_bytes(sock: socket.socket) -> int:
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def address_of_interface(name: str) -> str:
+    with socket.socket() as probe:
+        reply = fcntl.ioctl(probe, _INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
+    return socket.inet_ntoa(reply[20:24])
+
+
+def unix_sockets() -> str:
+    """A line for each in this network namespace, which ends in its name."""
+    return Path("/proc/net/unix").read_text(errors="replace")

@@ -1,0 +1,123 @@
+"""A pair of ranks changes between the ways of sending a block as it goes, and no block suffers for it."""
+
+import ctypes
+import random
+
+import numpy as np
+import pytest
+
+import numbacoll as nc
+from numbacoll.transport.link import COLLECTIVES, MESSAGES
+from numbacoll.transport.shm import cross_memory
+from numbacoll.transport.shm.layout import KINDS_OF_BLOCK, LENT, WAYS
+
+
+def _timings(comm, costs):
+    """Of the ways that this pair may take."""
+    return [costs.cached, costs.streamed, costs.lent][: 2 + comm._dispatcher.engine.cross_memory]
+
+
+def _costs_in_use(comm, purpose):
+    link = comm._dispatcher.engine.links[purpose * comm.world_size + 1 - comm.rank]
+    return [costs for costs in link.costs.first(KINDS_OF_BLOCK) if costs.blocks]
+
+
+def _halo(comm, x, out):
+    nc.wait_all([comm.irecv(out, 1 - comm.rank), comm.isend(x, 1 - comm.rank)])
+
+
+def _sendrecv(comm, x, out):
+    comm.sendrecv(x, 1 - comm.rank, out, 1 - comm.rank)
+
+
+def _in_turn(comm, x, out):
+    for sender in range(2):
+        comm.send(x, 1 - sender) if comm.rank == sender else comm.recv(out, sender)
+
+
+def _allgatherv(comm, x, out):
+    out[...] = comm.allgatherv(x)[1 - comm.rank]
+
+
+def _broadcasts(comm, x, out):
+    for root in range(2):
+        comm.broadcast(x if comm.rank == root else out, root=root)
+
+
+@pytest.mark.parametrize("may_lend", [True, False])
+@pytest.mark.parametrize(
+    ("swap", "purpose", "size"),
+    [
+        (_halo, MESSAGES, 60_000),
+        (_halo, MESSAGES, 700_000),
+        (_sendrecv, MESSAGES, 60_000),
+        (_sendrecv, MESSAGES, 3_000_000),
+        (_in_turn, MESSAGES, 200_000),
+        (_allgatherv, COLLECTIVES, 200_000),
+        (_broadcasts, COLLECTIVES, 700_000),
+    ],
+)
+def test_every_way_is_timed_and_every_block_arrives_whole(
+    on_hosts, monkeypatch, swap, purpose, size, may_lend
+):
+    if not may_lend:
+        monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: False)
+
+    def work(comm):
+        rng, base = random.Random(0), np.random.default_rng(0).integers(0, 200, size, np.uint8)
+        x, out = np.empty_like(base), np.empty_like(base)
+        for turn in range(100):
+            length = size - rng.randrange(1000)
+            np.add(base, (turn + 7 * comm.rank) % 50, out=x)
+            swap(comm, x[:length], out[:length])
+            x.fill(255)  # a block that is still on loan would show it
+            assert np.array_equal(out[:length], base[:length] + (turn + 7 - 7 * comm.rank) % 50)
+        in_use = _costs_in_use(comm, purpose)
+        assert may_lend or not any(costs.lent.cost for costs in in_use)
+        return any(all(timing.cost for timing in _timings(comm, costs)) for costs in in_use)
+
+    assert on_hosts("aa", work) == [True, True]
+
+
+@pytest.mark.parametrize("quickest", WAYS)
+def test_a_pair_changes_to_the_way_that_has_been_quickest(on_hosts, quickest):
+    def work(comm):
+        if quickest == LENT and not comm._dispatcher.engine.cross_memory:
+            pytest.skip("ranks may not read each other's memory here")
+        x, out = np.ones(3_000_000, np.uint8), np.zeros(3_000_000, np.uint8)
+        _sendrecv(comm, x, out)
+        comm.barrier()
+        for costs in _costs_in_use(comm, MESSAGES):
+            for way, timing in enumerate(_timings(comm, costs)):
+                timing.cost, timing.last_trial = 1 if way == quickest else 10**15, 1000
+            costs.way, costs.blocks = (quickest + 1) % 2, 1000
+        comm.barrier()
+        for _ in range(3):
+            _sendrecv(comm, x, out)
+        return {costs.way for costs in _costs_in_use(comm, MESSAGES)}
+
+    assert on_hosts("aa", work) == [{quickest}] * 2
+
+
+def _exchange_after_loans_are_forbidden(comm, pattern):
+    other, x = 1 - comm.rank, np.arange(5 << 20) + comm.rank
+    if not comm._dispatcher.engine.cross_memory:
+        return None
+    for step in range(12):
+        if step == 2:
+            ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # not dumpable, which stops all but CAP_SYS_PTRACE
+            ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(*[0x3F] * 2))
+        if pattern == "messages":
+            got = comm.sendrecv(x, other, np.empty_like(x), other)
+        else:
+            got = comm.alltoall(np.stack([x, x]))[other]
+        assert (got == np.arange(5 << 20) + other).all()
+    return comm._dispatcher.engine.cross_memory
+
+
+@pytest.mark.parametrize("pattern", ["messages", "collectives"])
+def test_blocks_go_through_the_ring_once_linux_refuses_a_loan(run_ranks, pattern):
+    results = run_ranks(_exchange_after_loans_are_forbidden, 2, pattern)
+    if None in results:
+        pytest.skip("ranks cannot read each other's memory here")
+    assert results == [False, False]
