@@ -20,9 +20,9 @@ from .calls.bind.objects import ALLGATHER_OBJECT, BROADCAST_OBJECT
 from .calls.bind.reductions import ALLREDUCE, ALLREDUCE_SCALED_ADD, REDUCE, REDUCE_AGAIN, REDUCE_SCATTER, SCAN
 from .calls.bind.shared_outputs import OnlyInputsDiffer
 from .calls.bind.vector import ALLGATHERV, ALLTOALLV, GATHERV, SCATTER, SCATTERV
-from .calls.dispatcher import Dispatcher, Turn
+from .calls.dispatcher import Dispatcher, PythonCall
 from .calls.lifetime import Lifetime
-from .calls.njit.context import Doorkeeper
+from .calls.njit.context import ContextOwner
 from .calls.posting import IRECV, ISEND
 from .numerics import dtypes
 from .numerics.ops import Op
@@ -85,9 +85,9 @@ class Communicator:
         return COMMUNICATOR
 
     @functools.cached_property
-    def _entrance(self) -> int:
-        self._doorkeeper = Doorkeeper(self, self._dispatcher)
-        return self._doorkeeper.door.address
+    def _njit_handle(self) -> int:
+        self._njit_context = ContextOwner(self, self._dispatcher)
+        return self._njit_context.context.address
 
     # Reductions
 
@@ -283,14 +283,14 @@ class Communicator:
     def empty(self, shape: Any, dtype: Any) -> NDArray[Any]:
         """Collective. An array in shared memory, which calls read and write where it lies."""
 
-        def make(turn: Turn) -> NDArray[Any]:
+        def make(call: PythonCall) -> NDArray[Any]:
             lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
             kind = dtypes.named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
             check_movable(kind, "the array")
             ordinary = np.empty(
                 lengths, kind
             )  # raises for a shape that is negative, or too large for this host
-            turn.agree(f"empty {kind}{list(lengths)}")
+            call.agree(f"empty {kind}{list(lengths)}")
             connections = self._dispatcher.connections
             if ordinary.size == 0 or len(connections.topology.hosts) > 1 or self.world_size == 1:
                 return ordinary
@@ -307,7 +307,7 @@ class Communicator:
 
         def wait() -> None:
             self._channel.check()
-            self._dispatcher.mailroom.note_errors()
+            self._dispatcher.request_table.note_errors()
             self._dispatcher.background.raise_unreported()
             self._dispatcher.router.synchronize()
             self._dispatcher.router.check_functions()

@@ -11,10 +11,10 @@ from ..kernels import jobs
 from ..kernels.cuda import packing
 from ..kernels.cuda.alarms import Alarm
 from ..kernels.cuda.launch import Launch, PackingLaunch
-from ..kernels.jobs import Job
+from ..kernels.jobs import KernelJob
 from ..numerics.dtypes import BYTE
 from .interface import Backend
-from .plans import Action, Plan, Slot, library_call
+from .plans import Action, Plan, PointerSlot, library_call
 
 Transfers = Iterable[tuple[int, Array]]  # each has a peer, and what goes to it or comes from it
 
@@ -79,7 +79,7 @@ class Actions:
 
         return [bind] if len(actions) > 1 else list(actions)
 
-    def kernel(self, job: Job, numbers: Sequence[tuple[int, Slot]] = ()) -> list[Action]:
+    def kernel(self, job: KernelJob, numbers: Sequence[tuple[int, PointerSlot]] = ()) -> list[Action]:
         """`numbers` are the operands that each call has its own value for, counting the output as 0."""
         if not job.out.size:
             return []

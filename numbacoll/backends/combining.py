@@ -20,13 +20,13 @@ from ..arrays.device import CUDA, DeviceArray
 from ..arrays.intake import Array
 from ..kernels.cuda.packing import padded
 from ..kernels.cuda.plans import VECTOR_BYTES
-from ..kernels.jobs import Job, Operand
+from ..kernels.jobs import KernelJob, Operand
 from ..numerics import combining_tree, dtypes, formulas, ops
 from ..numerics.combining_tree import Subtree
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Tree
 from .actions import Actions, as_bytes, flat
-from .plans import Action, Slot
+from .plans import Action, PointerSlot
 
 # On a GPU, a chunk must take long beside three launches. On the host, a smaller one costs less memory.
 GPU_CHUNK_BYTES, HOST_CHUNK_BYTES = 64 << 20, 8 << 20
@@ -34,7 +34,7 @@ HOST_SCRATCH_BYTES = 8 * HOST_CHUNK_BYTES  # more than a chunk's buffers can tak
 SMALL_BYTES = 1 << 20  # of all ranks together; gathering that many should cost less than a third launch
 MOST_LEAVES = 8  # of one kernel
 
-Scales = Sequence[Array | Slot]  # a and b, for `target = a*target + b*result`; or none
+Scales = Sequence[Array | PointerSlot]  # a and b, for `target = a*target + b*result`; or none
 Span = tuple[int, int]  # the start and count of some elements
 
 
@@ -231,20 +231,20 @@ class Combiner:
             inputs += [ops.divisor_dtype(self._dtype).type(tree[1])] * divides
             numbers = [(1 + len(inputs) + k, slot) for k, slot in numbers]
             self.actions += self._make.kernel(
-                Job(formula, out, [*inputs, *operands, *self._captured(out)]), numbers
+                KernelJob(formula, out, [*inputs, *operands, *self._captured(out)]), numbers
             )
             return out
 
-        def nest(node: Subtree) -> Any:
+        def pytree(node: Subtree) -> Any:
             if node in leaves:
                 return leaves[node]
-            halves = list(map(nest, combining_tree.children(node)))
+            halves = list(map(pytree, combining_tree.children(node)))
             while sum(counts := [len(_leaves_of(half)) for half in halves]) > MOST_LEAVES:
                 larger = counts.index(max(counts))
                 halves[larger] = launch(halves[larger], self._buffer(result.size, self._wide))
             return tuple(halves)
 
-        launch(nest(tree), result, is_last and self._op == "avg", scales)
+        launch(pytree(tree), result, is_last and self._op == "avg", scales)
 
     def _captured(self, out: Array) -> list[np.generic]:
         """Give the last input of a reducer's kernels, if it has one."""
@@ -254,19 +254,23 @@ class Combiner:
             return self._op.captured()
 
         def copy(array: np.ndarray) -> tuple[Any, int]:
-            twin = gpu.upload(array, out.device[1])
+            temporary_like = gpu.upload(array, out.device[1])
             gpu.cuda().get_current_stream(out.device[1]).synchronize()  # later calls may be on any stream
-            return twin, twin.data.ptr
+            return temporary_like, temporary_like.data.ptr
 
         return self._op.captured(out.device, copy)
 
-    def _scale_operands(self, x: Array, scales: Scales) -> tuple[list[Operand], list[tuple[int, Slot]]]:
+    def _scale_operands(
+        self, x: Array, scales: Scales
+    ) -> tuple[list[Operand], list[tuple[int, PointerSlot]]]:
         """Give x, a and b as a kernel takes them, and the places among those of each call's own numbers."""
         if not scales:
             return [], []
         zero: np.generic = formulas.scale_dtype(x.dtype, self._wide).type(0)
-        operands = [zero if isinstance(s, Slot) else layout.window(s, 0, (), s.dtype) for s in scales]
-        return [x, *operands], [(k, scale) for k, scale in enumerate(scales, 1) if isinstance(scale, Slot)]
+        operands = [zero if isinstance(s, PointerSlot) else layout.window(s, 0, (), s.dtype) for s in scales]
+        return [x, *operands], [
+            (k, scale) for k, scale in enumerate(scales, 1) if isinstance(scale, PointerSlot)
+        ]
 
     def _update(self, x: Array, reduced: Array, scales: Scales) -> None:
         self._fold({(0, 1): reduced}, (0, 1), x, False, scales)

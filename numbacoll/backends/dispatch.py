@@ -15,10 +15,10 @@ from ..p2p.state import RECEIVES, Header, Request
 from ..pyobjects import capi as py
 from ..pyobjects.arena import Arena, adopt
 from ..pyobjects.dlpack import ON_CUDA
-from ..pyobjects.work import Work, add_check, add_python, append_step, hand_to_python
+from ..pyobjects.work import StepList, add_check, add_python, append_step, hand_to_python
 from ..transport import steps
 from ..transport.steps import Step
-from .p2p import Carrier
+from .p2p import BackendTransfer
 from .tasks import tasks_of
 
 _Doubles = Array[float]
@@ -28,7 +28,7 @@ _ALIGNMENT = 16  # the most that a kernel's choice depends on
 
 class _Survey(Struct):
     arena: Arena
-    subject: Buffer
+    first_buffer: Buffer
     key: int  # a hash of all that a plan depends on
     count: int
     values: PyObject  # `plans.Values`
@@ -57,11 +57,11 @@ def _note_array(survey: _Survey, buffer: Buffer) -> None:
             survey.made = adopt(survey.arena, py.new_list(0))
         if buffer.array:
             py.append(survey.made if buffer.is_new else survey.owners, buffer.array)
-        survey.handles = streams.note(survey.arena, survey.handles, survey.subject, buffer)
-        traits = (buffer.element.index * _ALIGNMENT + (buffer.data & (_ALIGNMENT - 1))) * 2 + bool(
+        survey.handles = streams.note(survey.arena, survey.handles, survey.first_buffer, buffer)
+        flags = (buffer.element.index * _ALIGNMENT + (buffer.data & (_ALIGNMENT - 1))) * 2 + bool(
             buffer.array
         )
-        survey.key = mix(mix(survey.key, traits), buffer.size)
+        survey.key = mix(mix(survey.key, flags), buffer.size)
         for axis in range(0 if buffer.contiguous else buffer.ndim):
             survey.key = mix(mix(survey.key, -buffer.shape[axis]), buffer.strides[axis])
     survey.key = mix(survey.key, buffer.slot)
@@ -96,7 +96,7 @@ def _note_step(survey: _Survey, step: Step, size: int) -> None:
             _note(survey, reduce.b)
     elif step.kind == steps.MESSAGE:
         survey.key = mix(mix(survey.key, MessageStep(step.address).dst), MessageStep(step.address).src)
-    elif step.kind == steps.UNEVEN:
+    elif step.kind == steps.VECTOR:
         exchange = Exchange(step.argument)
         survey.key = mix(mix(mix(survey.key, exchange.sender), exchange.receiver), exchange.same)
         for rank in range(size):
@@ -105,8 +105,8 @@ def _note_step(survey: _Survey, step: Step, size: int) -> None:
 
 
 @callback
-def _driver_for(router: Any, subject: Buffer) -> Any:
-    return router.driver_for(subject)
+def _driver_for(router: Any, first_buffer: Buffer) -> Any:
+    return router.driver_for(first_buffer)
 
 
 @callback
@@ -128,36 +128,38 @@ def _job(
 
 @callback
 def _carrier(
-    driver: Any, key: int, values: Any, owners: Any, made: Any, handles: Any, recorded: int, work: Work
+    driver: Any, key: int, values: Any, owners: Any, made: Any, handles: Any, recorded: int, work: StepList
 ) -> Any:
-    carrier = Carrier(driver, key, values, [owners, made], None if recorded else driver.route(handles), work)
+    transfer = BackendTransfer(
+        driver, key, values, [owners, made], None if recorded else driver.route(handles), work
+    )
     if work.first.kind == steps.COPY and work.first.target.device:
-        hand_to_python(work, work.first, carrier.copying())
-    return carrier
+        hand_to_python(work, work.first, transfer.copying())
+    return transfer
 
 
 @callback
 def _stage(step: MessageStep, receives: bool) -> Buffer:
-    return step.carrier.value.stage(receives)
+    return step.transfer.value.stage(receives)
 
 
 @compiled
 def _make_room(request: Request, header: Header) -> None:
     """Give a half host memory, if its payload is to go over our own link. A send's is filled too."""
-    if not request.is_carried and (not header or request.signature == header.signature):
-        request.buffer = _stage(MessageStep(request.owner), request.traits & RECEIVES != 0)
+    if not request.via_backend and (not header or request.signature == header.signature):
+        request.buffer = _stage(MessageStep(request.owner), request.flags & RECEIVES != 0)
         request.make_room = 0
 
 
 @inline
-def _add_carrier(step: MessageStep, carrier: PyObject, subject: Buffer) -> None:
-    step.carrier = carrier
-    if subject.device == ON_CUDA:
+def _add_transfer(step: MessageStep, transfer: PyObject, first_buffer: Buffer) -> None:
+    step.transfer = transfer
+    if first_buffer.device == ON_CUDA:
         step.make_room, step.owner = address_of(_make_room), step.address
 
 
 @inline
-def _keep_internal_steps(work: Work) -> None:
+def _keep_internal_steps(work: StepList) -> None:
     step, work.first = work.first, Step(0)
     while step:
         after, step.next = step.next, Step(0)
@@ -167,22 +169,28 @@ def _keep_internal_steps(work: Work) -> None:
 
 
 @compiled
-def hand_over(
-    router: PyObject, drivers: PyObject, work: Work, subject: Buffer, size: int, started: bool, recorded: bool
+def dispatch_to_backend(
+    router: PyObject,
+    drivers: PyObject,
+    work: StepList,
+    first_buffer: Buffer,
+    size: int,
+    started: bool,
+    recorded: bool,
 ) -> None:
-    """`subject` is one of the arrays; the rest are with it. `drivers` are those that the router has given.
+    """`first_buffer` is one of the arrays; the rest are with it. `drivers` are those that the router has given.
 
     Everything is compiled and allocated now, so that nothing can fail on one rank alone after the check.
     """
     arena, survey, step = work.arena, on_stack(_Survey), work.first
-    place = py.new_int(subject.device << 32 | subject.device_index)
+    place = py.new_int(first_buffer.device << 32 | first_buffer.device_index)
     driver = py.dict_item(drivers, place)
     py.decref(place)
-    driver = driver if driver else adopt(arena, _driver_for(router, subject))
+    driver = driver if driver else adopt(arena, _driver_for(router, first_buffer))
     if step.kind == steps.SIZES:
         Exchange(step.argument).carries = False
         return
-    survey.arena, survey.subject, survey.handles, survey.made = arena, subject, py.NONE, py.NONE
+    survey.arena, survey.first_buffer, survey.handles, survey.made = arena, first_buffer, py.NONE, py.NONE
     survey.values, survey.owners = adopt(arena, py.new_list(0)), adopt(arena, py.new_list(0))
     while step:
         if not step.internal:
@@ -191,9 +199,9 @@ def hand_over(
     key, values, handles = survey.key, survey.values, survey.handles
     owners, made = survey.owners, survey.made
     if work.last.kind == steps.MESSAGE or work.last.kind == steps.COPY:  # the latter to this rank itself
-        carrier = adopt(arena, _carrier(driver, key, values, owners, made, handles, recorded, work))
+        transfer = adopt(arena, _carrier(driver, key, values, owners, made, handles, recorded, work))
         if work.last.kind == steps.MESSAGE:
-            _add_carrier(MessageStep(work.last.address), carrier, subject)
+            _add_transfer(MessageStep(work.last.address), transfer, first_buffer)
         return
     job = adopt(
         arena, _job(driver, key, values, owners, made, handles, started, recorded, work.first.address)

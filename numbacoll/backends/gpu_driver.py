@@ -25,11 +25,11 @@ from .interface import Backend
 from .joining import Peers
 from .plans import Plan, Values
 from .started import Started, StartedCalls
-from .watchdog import Label, Watchdog
+from .watchdog import Watchdog, WorkLabel
 
 _CALL_SECONDS = 2.0  # for a library's call to return, before it counts as stuck
 _SCRATCH_UNIT = 1 << 20
-_GRAPH = Label("a program", None)
+_GRAPH = WorkLabel("a program", None)
 
 
 class GpuDriver(Driver):
@@ -42,7 +42,7 @@ class GpuDriver(Driver):
         exact: bool | None,
         unjoined: list[Started],
     ) -> None:
-        self._timeline, self._entered = Timeline(), cell_of(peers.channel.standing, "entered")
+        self._timeline, self._entered = Timeline(), cell_of(peers.channel.status, "entered")
         self.started = StartedCalls(device, unjoined, peers.channel.job)
         self.has_lost_work = False  # some work has failed, or was unfinished when the communicator did
         self._devices_alarm, self._tickets = alarms.of_device(device), self.started.order.newest
@@ -129,7 +129,7 @@ class GpuDriver(Driver):
             route = route or streams.route_for(self.device, None)
             if not has_run:
                 name = self._peers.describe_call().partition(" ")[0]  # the plan serves other shapes too
-                plan.label = Label(name if plan.peers is None else "a message", plan.peers)
+                plan.label = WorkLabel(name if plan.peers is None else "a message", plan.peers)
             # Ranks that share a GPU wait for each other on the host, and never on a stream.
             if joined.has_shared_gpu and joined.is_staged(plan.peers):
                 return self.enqueue(plan.run, keep, route, plan.label)
@@ -215,7 +215,7 @@ class GpuDriver(Driver):
                     if now - checked > TICK:
                         checked = now
                         self.channel.stalled(Activity(self._entered.value, "synchronize()"), now)
-                    staging.nap_after(now - since)
+                    staging.sleep_after(now - since)
                 self.channel.check()  # an abort also ends the work, with no result
         finally:
             self._watchdog.awaited_since = None

@@ -9,7 +9,7 @@ from ..numerics import dtypes
 from .actions import Actions, as_bytes, flat
 from .combining import Combiner, World, chunk_bytes
 from .plans import Action
-from .tasks import Allgather, Broadcast, Copy, Message, Move, Reduce, Run, Task
+from .tasks import Allgather, Broadcast, Copy, Move, Reduce, Run, Task, Transmission
 
 PACKED_BYTES = 4 << 20  # up to here, copying an array twice should cost less than three launches of its own
 
@@ -36,7 +36,7 @@ class Lowering:
                 self._allgather(task)
             elif isinstance(task, Broadcast):
                 self._broadcast(task)
-            elif isinstance(task, Message):
+            elif isinstance(task, Transmission):
                 self._message(task)
             elif task.source.size:
                 self._reduce(task)
@@ -52,14 +52,14 @@ class Lowering:
             return array
         if not self._make.has_kernels:
             raise ValueError(f"arrays on {self._kind.device_kind} must be contiguous")
-        twin = self._make.plan.twin(array)
-        self._before += self._make.copy(twin, array) if read else []
-        self._after += self._make.copy(array, twin) if written else []
-        return twin
+        temporary_like = self._make.plan.temporary_like(array)
+        self._before += self._make.copy(temporary_like, array) if read else []
+        self._after += self._make.copy(array, temporary_like) if written else []
+        return temporary_like
 
     # Moving data
 
-    def _message(self, task: Message) -> None:
+    def _message(self, task: Transmission) -> None:
         sends = [] if task.source is None else [(task.dst, self._contiguous(task.source, True, False))]
         receives = [] if task.target is None else [(task.src, self._contiguous(task.target, False, True))]
         self._together += self._make.exchange(sends, receives)

@@ -1,4 +1,4 @@
-"""`Carrier`: moves a message's data through another library, once the engine has matched its ends."""
+"""`BackendTransfer`: moves a message's data through another library, once the engine has matched its ends."""
 
 from collections.abc import Callable, Hashable
 
@@ -10,18 +10,24 @@ from ..buffers.buffer import Buffer
 from ..kernels.cuda import streams
 from ..kernels.cuda.streams import Route
 from ..p2p.blocking import MessageStep
-from ..pyobjects.work import Work
+from ..pyobjects.work import StepList
 from ..transport import steps
 from .driver import Driver
 from .gpu_driver import GpuDriver
-from .plans import Slot, Values
+from .plans import PointerSlot, Values
 from .staging import Staged
-from .tasks import Copy, Message, Task, array_for
+from .tasks import Copy, Task, Transmission, array_for
 
 
-class Carrier:
+class BackendTransfer:
     def __init__(
-        self, driver: Driver, key: int, values: Values, owners: list[object], route: Route | None, work: Work
+        self,
+        driver: Driver,
+        key: int,
+        values: Values,
+        owners: list[object],
+        route: Route | None,
+        work: StepList,
     ) -> None:
         self._driver, self._key, self._route = driver, key, route
         self._values, self._owners = values, owners
@@ -53,7 +59,7 @@ class Carrier:
             return np.empty(target.shape, target.dtype)
         assert isinstance(self._driver, GpuDriver)
         room = self._driver.temporary(target.nbytes)
-        slot = Slot(len(self._values), room.data.ptr)
+        slot = PointerSlot(len(self._values), room.data.ptr)
         self._values, self._owners = [*self._values, slot.pointer], [*self._owners, room]
         return DeviceArray(slot, slot.pointer, target.shape, None, target.dtype, target.device)
 
@@ -65,9 +71,9 @@ class Carrier:
 
         src = step.sender if receives else step.src
 
-        def message() -> Message:
+        def message() -> Transmission:
             target = self._aside if holds else array_for(step.target) if receives else None
-            return Message(array_for(step.source) if sends else None, step.dst, target, src)
+            return Transmission(array_for(step.source) if sends else None, step.dst, target, src)
 
         peers = {*[step.dst] * sends, *[src] * receives}
         self._job((sends, receives, holds, src), tuple(sorted(peers)), message)()

@@ -15,7 +15,7 @@ Action = Callable[[Any], Callable[[int], object]]  # given the connected back en
 Values = list[Any]  # for each of a call's buffers, its pointer; or if it is a number, that
 
 
-class Slot(NamedTuple):
+class PointerSlot(NamedTuple):
     """The `owner` of a device's array while it is planned for: its place in `Values`, and its pointer now."""
 
     place: int
@@ -45,7 +45,7 @@ class Plan:
 
     def follow(self, array: T) -> T:
         """Keep the pointer of an array that an action holds up to date."""
-        if isinstance(array, DeviceArray) and isinstance(array.owner, Slot):
+        if isinstance(array, DeviceArray) and isinstance(array.owner, PointerSlot):
             self._moving.append((array, array.owner.place, array.pointer - array.owner.pointer))
         return array
 
@@ -54,13 +54,13 @@ class Plan:
         self.scratch_bytes = max(self.scratch_bytes, offset + count * dtype.itemsize)
         if isinstance(self._scratch, np.ndarray):
             return self._scratch[offset : offset + count * dtype.itemsize].view(dtype).reshape(count)
-        return DeviceArray(Slot(self._value_count, 0), offset, (count,), None, dtype, self._scratch)
+        return DeviceArray(PointerSlot(self._value_count, 0), offset, (count,), None, dtype, self._scratch)
 
-    def twin(self, array: Array) -> Array:
+    def temporary_like(self, array: Array) -> Array:
         """Contiguous memory of the same shape."""
         if isinstance(array, np.ndarray):
             return np.empty(array.shape, array.dtype)
-        slot = Slot(self._value_count + 1 + len(self.temporaries), 0)
+        slot = PointerSlot(self._value_count + 1 + len(self.temporaries), 0)
         self.temporaries.append(array.nbytes)
         return DeviceArray(slot, 0, array.shape, None, array.dtype, array.device)
 

@@ -19,7 +19,7 @@ from ..numerics.dtypes import BYTE
 _TO_DEVICE, _TO_HOST = 1, 2  # cudaMemcpyKind
 
 
-def nap_after(seconds: float) -> None:
+def sleep_after(seconds: float) -> None:
     """Sleep between two looks at a GPU, for longer as the wait grows."""
     time.sleep(min(seconds / 8, 0.005))
 
@@ -32,7 +32,7 @@ def await_stream(channel: Channel, stream: int) -> None:
             channel.check()
             if channel.is_overdue(since):
                 raise channel.time_out_for_own_gpu()
-            nap_after(time.monotonic() - since)
+            sleep_after(time.monotonic() - since)
     finally:
         gpu.cuda().runtime.eventDestroy(event)
     channel.check()  # an abort also ends the work, with no result

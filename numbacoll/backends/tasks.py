@@ -14,7 +14,7 @@ from ..numerics.ops import BoundOp
 from ..pyobjects.work import listed
 from ..transport import steps
 from ..transport.steps import EVERY_RANK, Step
-from .plans import Slot
+from .plans import PointerSlot
 
 
 class Reduce(NamedTuple):
@@ -23,7 +23,9 @@ class Reduce(NamedTuple):
     op: BoundOp
     root: int | None  # None for every rank
     parts: Sequence[int] | None  # for reduce_scatter: each rank's count of elements
-    scales: tuple[Array | Slot, Array | Slot] | None  # a and b, for `target = a*target + b*result`
+    scales: (
+        tuple[Array | PointerSlot, Array | PointerSlot] | None
+    )  # a and b, for `target = a*target + b*result`
     scanned: int | None  # for scan: how many ranks this one's result is of
 
 
@@ -60,21 +62,21 @@ class Allgather(NamedTuple):
     target: Array
 
 
-class Message(NamedTuple):
+class Transmission(NamedTuple):
     source: Array | None
     dst: int
     target: Array | None
     src: int
 
 
-Task = Reduce | Move | Broadcast | Allgather | Copy | Message
+Task = Reduce | Move | Broadcast | Allgather | Copy | Transmission
 
 
 def array_for(buffer: Buffer) -> Array:
     if not buffer.device:
         return views.numpy_of(buffer)
     array = views.layout_of(buffer)
-    array.owner = Slot(buffer.slot - 1, array.pointer)
+    array.owner = PointerSlot(buffer.slot - 1, array.pointer)
     return array
 
 
@@ -82,9 +84,9 @@ def _ranks(which: int, size: int) -> Sequence[int]:
     return range(size) if which == EVERY_RANK else [which]
 
 
-def _scale(buffer: Buffer, step: Step) -> Array | Slot:
+def _scale(buffer: Buffer, step: Step) -> Array | PointerSlot:
     """For a device, a number is only a place in the call's values."""
-    return Slot(buffer.slot - 1, 0) if step.source.device and not buffer.device else array_for(buffer)
+    return PointerSlot(buffer.slot - 1, 0) if step.source.device and not buffer.device else array_for(buffer)
 
 
 def _reductions(step: ReduceStep, size: int) -> Iterator[Reduce]:
@@ -140,7 +142,7 @@ def tasks_of(first: Step, size: int) -> Iterator[Task]:
         elif step.kind == steps.BROADCAST:
             for part in views.parts_of(step.source or step.target):
                 yield Broadcast(array_for(part), step.root)
-        elif step.kind == steps.UNEVEN:
+        elif step.kind == steps.VECTOR:
             yield _uneven(Exchange(step.argument), size)
         else:
             yield _gather(step, size)

@@ -16,7 +16,7 @@ _LOOK_SECONDS = 0.1
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
-class Label(NamedTuple):
+class WorkLabel(NamedTuple):
     """What an entry of the timeline is."""
 
     text: str

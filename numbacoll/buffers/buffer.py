@@ -14,7 +14,7 @@ MAX_DIMENSIONS = 64
 OPAQUE = len(dtypes.NAMES)
 
 
-class Element(Struct):
+class ElementType(Struct):
     """A dtype."""
 
     index: int  # its row in the table of dtypes, or OPAQUE
@@ -28,13 +28,13 @@ class Element(Struct):
     text_bytes: int
 
 
-_elements: dict[DType, Element] = {}
+_elements: dict[DType, ElementType] = {}
 
 
-def element_of(dtype: DType) -> Element:
+def element_of(dtype: DType) -> ElementType:
     """There is one for each dtype, so they compare by address."""
     if (dtype := dtype_text.private(dtype)) not in _elements:
-        element = Element.new()
+        element = ElementType.new()
         linker.keep_for_ever(element)
         element.dtype, element.size = PyObject(linker.keep_for_ever(dtype)), dtype.itemsize
         element.signature = dtype_text.signature_of(dtype)
@@ -51,7 +51,7 @@ def element_of(dtype: DType) -> Element:
     return _elements[dtype]
 
 
-def element_named(name: str) -> Element:
+def element_named(name: str) -> ElementType:
     return element_of(dtypes.named(name))
 
 
@@ -61,7 +61,7 @@ class Buffer(Struct):
     data: int
     size: int
     contiguous: bool
-    element: Element
+    element: ElementType
     ndim: int
     shape: Words
     strides: Words
@@ -91,8 +91,8 @@ class Buffer(Struct):
     is_scalar: bool
     given: PyObject  # the argument
     array: PyObject  # the object that owns the memory; null if an arena does
-    label: PyObject  # the name of the argument, or of the `nest` that it is in
-    nest: PyObject
+    label: PyObject  # the name of the argument, or of the `pytree` that it is in
+    pytree: PyObject
 
 
 Buffers = Array[Buffer]
@@ -100,7 +100,7 @@ NO_BUFFER = Buffer(0)
 
 
 @inline
-def takes(buffer: Buffer, element: Element) -> bool:
+def takes(buffer: Buffer, element: ElementType) -> bool:
     return element.index != OPAQUE or buffer.only_moves
 
 

@@ -9,7 +9,7 @@ from ..jit.intrinsics import (
     copy_line,
     on_stack,
     prefetch,
-    stream_whole_line,
+    store_line_non_temporal,
 )
 from ..jit.structs import Array, UInt8, Words
 from .buffer import MAX_DIMENSIONS, Buffer
@@ -68,7 +68,7 @@ def copy_memory(target: int, source: int, count: int, ahead: int = 0) -> None:
 
 
 @compiled
-def stream_memory(target: int, source: int, count: int, ahead: int) -> None:
+def copy_non_temporal(target: int, source: int, count: int, ahead: int) -> None:
     """Past the cache. The stores are weakly ordered until the next atomic update, as in any sync or lock."""
     assert count >= 0
     head = min(count, -target & (CACHE_LINE - 1))
@@ -77,7 +77,7 @@ def stream_memory(target: int, source: int, count: int, ahead: int) -> None:
     for offset in range(head, end, CACHE_LINE):
         if ahead:
             prefetch(ahead + offset)
-        stream_whole_line(target + offset, source + offset)
+        store_line_non_temporal(target + offset, source + offset)
     copy_bytes(target + end, source + end, count - end)
 
 
@@ -192,22 +192,24 @@ def write(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -
 
 
 @inline
-def should_stream(target: Buffer) -> bool:
+def wants_non_temporal(target: Buffer) -> bool:
     """Not into new pages, which the kernel brings into the cache as it clears them."""
     return bool(target) and target.size >= STREAM_BYTES and not target.is_untouched
 
 
 @inline
-def deposit(buffer: Buffer, offset: int, flat: int, length: int, streams: bool, ahead: int = 0) -> None:
-    """`write`. If it `streams`, it goes past the cache, and meanwhile fetches from any `ahead`."""
-    if streams and address_in(buffer, offset):
-        stream_memory(address_in(buffer, offset), flat, length, ahead)
+def write_result(
+    buffer: Buffer, offset: int, flat: int, length: int, non_temporal: bool, ahead: int = 0
+) -> None:
+    """`write`. If it `non_temporal`, it goes past the cache, and meanwhile fetches from any `ahead`."""
+    if non_temporal and address_in(buffer, offset):
+        copy_non_temporal(address_in(buffer, offset), flat, length, ahead)
     else:
         write(buffer, offset, flat, length)
 
 
 @compiled
-def _consume_lines(target: int, source: int, count: int, streams: bool) -> None:
+def _consume_lines(target: int, source: int, count: int, non_temporal: bool) -> None:
     """Writing to each line takes it out of the producer's cache, which makes it quick to fill again.
 
     On Zen 4, 1 MiB went through a ring in 45 us and not 115; between distant cores, in 65 and not 540.
@@ -215,20 +217,20 @@ def _consume_lines(target: int, source: int, count: int, streams: bool) -> None:
     copy_line(target, source)
     copy_line(target + count - CACHE_LINE, source + count - CACHE_LINE)
     for offset in range(-target & (CACHE_LINE - 1), count - CACHE_LINE, CACHE_LINE):
-        if streams:
-            stream_whole_line(target + offset, source + offset)
+        if non_temporal:
+            store_line_non_temporal(target + offset, source + offset)
         else:
             copy_line(target + offset, source + offset)
         _Bytes(source)[offset] = 0
 
 
 @inline
-def consume(buffer: Buffer, offset: int, flat: int, length: int, streams: bool, ahead: int = 0) -> None:
-    """`deposit`, for the only reader of bytes that another rank wrote. It may overwrite them."""
+def consume(buffer: Buffer, offset: int, flat: int, length: int, non_temporal: bool, ahead: int = 0) -> None:
+    """`write_result`, for the only reader of bytes that another rank wrote. It may overwrite them."""
     if _MARKS_LINES and length >= _BULK_BYTES and address_in(buffer, offset):
-        _consume_lines(address_in(buffer, offset), flat, length, streams)
+        _consume_lines(address_in(buffer, offset), flat, length, non_temporal)
     else:
-        deposit(buffer, offset, flat, length, streams, ahead)
+        write_result(buffer, offset, flat, length, non_temporal, ahead)
 
 
 @compiled
@@ -250,9 +252,11 @@ def flatten(buffer: Buffer, offset: int, length: int, spare: int) -> int:
 
 
 @compiled
-def copy(target: Buffer, at: int, source: Buffer, offset: int, length: int, streams: bool = False) -> None:
+def copy(
+    target: Buffer, at: int, source: Buffer, offset: int, length: int, non_temporal: bool = False
+) -> None:
     if address_in(source, offset):
-        deposit(target, at, address_in(source, offset), length, streams)
+        write_result(target, at, address_in(source, offset), length, non_temporal)
     elif address_in(target, at):
         read(source, offset, address_in(target, at), length)
     else:

@@ -17,9 +17,9 @@ class Label:
 
     def __str__(self) -> str:
         buffer = self._buffer
-        if not buffer.nest:
+        if not buffer.pytree:
             return buffer.label.value
-        return trees.path_of(buffer.given.value, buffer.nest.value, buffer.label.value)
+        return trees.path_of(buffer.given.value, buffer.pytree.value, buffer.label.value)
 
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import enum
 import operator
 from typing import Any, NoReturn
 
-from ..buffers.buffer import OPAQUE, Buffer, Element, element_of
+from ..buffers.buffer import OPAQUE, Buffer, ElementType, element_of
 from ..jit.functions import callback, compiled, constant, inline, text
 from ..jit.intrinsics import address_of, on_stack
 from ..jit.structs import PyObject
@@ -71,7 +71,7 @@ def src_of(call: Call, value: PyObject) -> int:
 
 
 @callback
-def _opaque_element(header: Header) -> Element:
+def _opaque_element(header: Header) -> ElementType:
     return element_of(dtype_in(header))
 
 
@@ -93,7 +93,7 @@ def _make_bytes(request: Request, header: Header) -> None:
 @compiled
 def _make(request: Request, header: Header) -> None:
     """With none, the two ends do not match."""
-    if request.traits & OBJECT:
+    if request.flags & OBJECT:
         if request.signature == header.signature:
             _make_bytes(request, header)
     elif header.element != NO_ELEMENT and not header.device:

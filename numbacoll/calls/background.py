@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ..control.channel import Channel
 from ..jit.structs import PyObject
 from . import queue
-from .call import Call, Shared
+from .call import Call, CommState
 
 T = TypeVar("T", covariant=True)
 
@@ -21,30 +21,30 @@ def call_in(held: list[Any]) -> Call:
 class Handle(Generic[T]):
     """A call that is running in the background, or a message that has been posted."""
 
-    __slots__ = ("__weakref__", "_call", "_communicator", "_keeper")
+    __slots__ = ("__weakref__", "_call", "_communicator", "_owner")
     _call: list[Any]
     _communicator: object  # which stays open while this is held
-    _keeper: Any  # its `Background`, or for a message its `Mailroom`
+    _owner: Any  # its `Background`, or for a message its `RequestTable`
 
     def _timeout(self) -> float | None:
-        return self._keeper.channel.timeout
+        return self._owner.channel.timeout
 
     def done(self) -> bool:
         """Tell whether the call has finished, on the GPU too if it has work there."""
-        return self._can_return() and self._keeper.is_off_the_gpu(self._call)
+        return self._can_return() and self._owner.is_off_the_gpu(self._call)
 
     def _can_return(self) -> bool:
         """Tell whether `wait` would return at once."""
         if not (finished := queue.is_finished(PyObject(id(self._call)))):
-            self._keeper.hurry()
+            self._owner.hurry()
         return finished
 
     def wait(self) -> T:
         """Give what the blocking call would have returned, or raise what it would have raised."""
         try:
-            return self._keeper.result_of(self._call)
+            return self._owner.result_of(self._call)
         except BaseException as error:
-            self._keeper.raised(error, queue.is_finished(PyObject(id(self._call))))
+            self._owner.raised(error, queue.is_finished(PyObject(id(self._call))))
             raise
 
 
@@ -54,38 +54,40 @@ class _Unreported(NamedTuple):
 
 
 class Background:
-    def __init__(self, shared: Shared, channel: Channel, give_up: Callable[[BaseException], None]) -> None:
-        self._shared, self.channel, self._give_up = shared, channel, give_up
+    def __init__(
+        self, comm_state: CommState, channel: Channel, give_up: Callable[[BaseException], None]
+    ) -> None:
+        self._comm_state, self.channel, self._give_up = comm_state, channel, give_up
         self._owners: list[object] = []
         self._unreported: list[_Unreported] = []
         self._thread: threading.Thread | None = None
         self.failure_is_known = False  # the caller has seen that the communicator failed, or caused it
-        shared.queue.owners = PyObject(id(self._owners))
+        comm_state.queue.owners = PyObject(id(self._owners))
 
     def start_thread(self) -> None:
-        self.result_of = queue.result_of.builtin(self._shared.address)
+        self.result_of = queue.result_of.builtin(self._comm_state.address)
         thread = threading.Thread(
-            target=queue.serve, args=(self._shared.queue,), name="numbacoll-calls", daemon=True
+            target=queue.serve, args=(self._comm_state.queue,), name="numbacoll-calls", daemon=True
         )
         self._thread = self._thread or thread
         if not self._thread.ident:
             self._thread.start()
-        self._shared.queue.has_thread = True
+        self._comm_state.queue.has_thread = True
 
     def is_its_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
     def hurry(self) -> None:
         """Have the started calls run now. It raises if nothing ever will, as in a forked child."""
-        if self._shared.unusable:
-            raise self._shared.owner.value.failure()
+        if self._comm_state.unusable:
+            raise self._comm_state.owner.value.failure()
         self._wake()
 
     def _wake(self) -> None:
-        queue.wake(self._shared.queue)
+        queue.wake(self._comm_state.queue)
 
     def is_off_the_gpu(self, held: list[Any]) -> bool:
-        router = self._shared.router.value
+        router = self._comm_state.router.value
         return not router.unjoined or router.gpu.started.is_finished(call_in(held).number)
 
     def failed(self, call: Call, error: BaseException) -> None:
@@ -93,18 +95,18 @@ class Background:
         call.arena.held.value.append(error)
         call.error = PyObject(id(error))
         self._unreported.append(_Unreported(error, call.handle.value if call.handle else None))
-        self._shared.has_unreported = True
+        self._comm_state.has_unreported = True
 
     def forget(self, error: BaseException) -> None:
         self._unreported = [entry for entry in self._unreported if entry.error is not error]
-        self._shared.has_unreported = bool(self._unreported)
+        self._comm_state.has_unreported = bool(self._unreported)
 
     def raised(self, error: BaseException, finished: bool) -> None:
         """A handle's `wait` has raised. Leaving an unfinished call fails it, as with a blocking one."""
         self.forget(error)
         if not finished:
             self._give_up(error)
-        self.failure_is_known |= bool(self._shared.engine.standing.failed.value)
+        self.failure_is_known |= bool(self._comm_state.engine.status.failed.value)
 
     def _raise_first(self, entries: list[_Unreported]) -> None:
         if entries and not self.failure_is_known:
@@ -124,6 +126,6 @@ class Background:
 
     def close(self) -> None:
         if self._thread and self._thread.ident:
-            self._shared.queue.closing.value = 1
+            self._comm_state.queue.closing.value = 1
             self._wake()
             self._thread.join()

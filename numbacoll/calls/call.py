@@ -14,13 +14,13 @@ from ..kernels.cpu.reductions import Op
 from ..numerics import ops
 from ..pyobjects import capi as py
 from ..pyobjects.kinds import op_of
-from ..pyobjects.pytrees import Nest, Ranking
-from ..pyobjects.work import Work
+from ..pyobjects.pytrees import PyTree, Ranking
+from ..pyobjects.work import StepList
 from ..tracing.events import Lane
-from ..transport.shm.layout import Bell
+from ..transport.shm.layout import EventCount
 
 # What a method is to the other ranks. None of them is waiting for a call that only looks after the MAIL.
-COLLECTIVE, MESSAGE, MAIL, LOCAL = range(4)
+COLLECTIVE, MESSAGE, REQUEST, LOCAL = range(4)
 
 # How far a call has come, which decides what an exception does.
 IN_STEP = 0  # nothing: the call has not begun, or the other ranks have seen all of it
@@ -43,7 +43,7 @@ class Method(Struct):
     not_recordable: PyObject  # the rest of the error's sentence, or None
 
 
-class Queue(Struct):
+class StartedCalls(Struct):
     """Started calls. Whichever thread claims `runner` runs the first."""
 
     lock: Inline[Atomic]  # for `first` and `last`
@@ -53,15 +53,15 @@ class Queue(Struct):
     finished: Inline[Atomic]
     awaited: int  # a thread is waiting until that many have finished
     runner: Inline[Atomic]
-    work: Inline[Bell]  # the background thread sleeps here
-    done: Inline[Bell]  # and threads that wait for it, here
+    work: Inline[EventCount]  # the background thread sleeps here
+    done: Inline[EventCount]  # and threads that wait for it, here
     closing: Inline[Atomic]
     has_thread: bool
     owners: PyObject  # a list that keeps the calls alive
     dropped: int  # how many have been taken off its front
 
 
-class Shared(Struct):
+class CommState(Struct):
     """What the calls of one communicator share."""
 
     owner: PyObject  # its `Dispatcher`
@@ -69,11 +69,11 @@ class Shared(Struct):
     drivers: PyObject  # the router's
     unjoined: PyObject  # and its list of that name
     engine: Engine
-    holder: Inline[Atomic]  # a thread is inside a call
+    lock: Inline[Atomic]  # a thread is inside a call
     unusable: bool
     has_backend: bool  # another library takes the host's arrays too
     has_unreported: bool  # a started call failed, and nobody has been told
-    queue: Inline[Queue]
+    queue: Inline[StartedCalls]
 
     # While there is a trace: the addresses of what `tracing` has for each door
     trace_python: int
@@ -83,7 +83,7 @@ class Shared(Struct):
     background_lane: Lane  # for the queue's runner
 
     # Messages that have been posted, and not waited for
-    mailroom: PyObject
+    request_table: PyObject
     handle_type: PyObject
     sent: PyObject  # the one handle of all sends that have finished at once; it has no call
     posted: "Call"  # the newest; each holds a reference to its own arena
@@ -92,12 +92,12 @@ class Shared(Struct):
     review_at: int  # past that many, look for those whose handles are gone
 
 
-class Call(Work):
-    shared: Shared
+class Call(StepList):
+    comm_state: CommState
     engine: Engine
     method: Method
     mode: int
-    lasts: bool  # beyond its door's return
+    is_on_heap: bool  # beyond its door's return
     stage: int
     args: py.Objects
     uncounted: bool  # it is a collective that `entered` does not include yet
@@ -114,8 +114,8 @@ class Call(Work):
     root: int
     scans: bool
     ranks: int  # its result is of that many, from the first
-    subject: Buffer  # its first array
-    nest: Nest
+    first_buffer: Buffer  # its first array
+    pytree: PyTree
     has_scalars: bool  # or anything else whose result is a new object
     pickles: bool
     is_for_pytorch: bool  # as with PyTorch's own back ends, it leaves the graph as it is

@@ -26,8 +26,20 @@ from ..transport.shm import abort_flag
 from . import from_python, handles, mismatch, posting, queue, tracing
 from .background import Background, Handle
 from .bind import composite, messages, moves, objects, reductions, shared_outputs
-from .call import BINDING, COLLECTIVE, IN_STEP, MESSAGE, OPEN, OUTSIDE, POSTED, STARTED, Call, Method, Shared
-from .requests import Mailroom
+from .call import (
+    BINDING,
+    COLLECTIVE,
+    IN_STEP,
+    MESSAGE,
+    OPEN,
+    OUTSIDE,
+    POSTED,
+    STARTED,
+    Call,
+    CommState,
+    Method,
+)
+from .requests import RequestTable
 
 T = TypeVar("T")
 
@@ -41,7 +53,7 @@ _ON_HOST = {
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
-class _Account(NamedTuple):
+class _Description(NamedTuple):
     """What a rank says of its call after a check has failed."""
 
     text: str
@@ -50,7 +62,7 @@ class _Account(NamedTuple):
     pairs: Sequence[Sequence[int]] = ()  # of the leaves that share memory
 
 
-class Turn:
+class PythonCall:
     """A call that Python puts together. Until its first exchange, an exception refuses the call."""
 
     def __init__(self, dispatcher: "Dispatcher", call: Call) -> None:
@@ -59,7 +71,7 @@ class Turn:
     def _open(self, text: str) -> None:
         call = self._call
         keep(call.arena, PyObject(id(text)))
-        call.engine.standing.entered += call.uncounted
+        call.engine.status.entered += call.uncounted
         call.text, call.uncounted, call.stage = PyObject(id(text)), False, OPEN
 
     def agree(self, text: str) -> None:
@@ -84,20 +96,20 @@ class Dispatcher:
         self, engine: Engine, connections: Connections, options: Options, first_local_rank: int
     ) -> None:
         self.engine, self.connections, self.channel = engine, connections, connections.channel
-        self.shared = shared = Shared.new()
-        shared.owner, shared.engine = PyObject(id(self)), engine
+        self.comm_state = comm_state = CommState.new()
+        comm_state.owner, comm_state.engine = PyObject(id(self)), engine
         self.router = Router(self, options, first_local_rank)
-        shared.router, shared.drivers = PyObject(id(self.router)), PyObject(id(self.router.drivers))
-        shared.has_backend, shared.unjoined = (
+        comm_state.router, comm_state.drivers = PyObject(id(self.router)), PyObject(id(self.router.drivers))
+        comm_state.has_backend, comm_state.unjoined = (
             self.router.takes_host_arrays,
             PyObject(id(self.router.unjoined)),
         )
-        self.background = Background(shared, self.channel, self.give_up)
-        self.mailroom = Mailroom(shared, connections, self.background)
-        self.call = from_python.blocking.builtin(shared.address)
-        self.inner = from_python.inner.builtin(shared.address)
-        self.post: Callable[..., Handle[Any]] = handles.post.lazy_builtin(shared.address, self, "post")
-        self.send: Callable[..., Handle[None]] = handles.send.lazy_builtin(shared.address, self, "send")
+        self.background = Background(comm_state, self.channel, self.give_up)
+        self.request_table = RequestTable(comm_state, connections, self.background)
+        self.call = from_python.blocking.builtin(comm_state.address)
+        self.inner = from_python.inner.builtin(comm_state.address)
+        self.post: Callable[..., Handle[Any]] = handles.post.lazy_builtin(comm_state.address, self, "post")
+        self.send: Callable[..., Handle[None]] = handles.send.lazy_builtin(comm_state.address, self, "send")
         self.unusable: str | None = None
         self.communicator: Callable[[], object] = lambda: None  # a weak reference; see `lifetime`
         connections.describe_call, connections.caller_is_waiting = self.describe_call, self._caller_is_waiting
@@ -105,30 +117,30 @@ class Dispatcher:
 
     def trace_into(self, lanes: list[OwnedLane]) -> None:
         self._lanes = lanes  # the call that closes them still writes there
-        tracing.switch_on(self.shared, *(owned.lane for owned in lanes))
+        tracing.switch_on(self.comm_state, *(owned.lane for owned in lanes))
 
     # Making calls
 
     @functools.cached_property
     def _started(self) -> Callable[..., list[Any]]:
-        return from_python.started.builtin(self.shared.address)
+        return from_python.started.builtin(self.comm_state.address)
 
     def start(self, method: int, *args: Any) -> Handle[Any]:
         handle: Handle[Any] = Handle()
-        handle._keeper, handle._communicator = self.background, self.communicator()
+        handle._owner, handle._communicator = self.background, self.communicator()
         handle._call = self._started(method, *args, weakref.ref(handle))
         return handle
 
-    def collectively(self, name: str, function: Callable[[Turn], T]) -> T:
+    def collectively(self, name: str, function: Callable[[PythonCall], T]) -> T:
         """A collective that Python makes: one transaction, after the started calls."""
         return self.call(composite.IN_PYTHON, name, function)
 
     def locally(self, name: str, function: Callable[[], T]) -> T:
         """Hold the communicator, after the started calls, even if it has failed."""
-        return self.call(composite.LOCALLY, name, lambda turn: function())
+        return self.call(composite.LOCALLY, name, lambda python_call: function())
 
-    def turn(self, call: Call) -> Turn:
-        return Turn(self, call)
+    def python_call(self, call: Call) -> PythonCall:
+        return PythonCall(self, call)
 
     # Parts of a call that is under way. They raise `Disagreement`.
 
@@ -153,7 +165,7 @@ class Dispatcher:
         return self.connections.machines.host_of
 
     def started_count(self) -> int:
-        return self.shared.queue.started.value
+        return self.comm_state.queue.started.value
 
     # What compiled code asks for
 
@@ -169,7 +181,8 @@ class Dispatcher:
     def _caller_is_waiting(self) -> bool:
         """Otherwise it may yet post the message that another rank is waiting for."""
         return (
-            not self.background.is_its_thread() or Call(self.engine.caller).number < self.shared.queue.awaited
+            not self.background.is_its_thread()
+            or Call(self.engine.caller).number < self.comm_state.queue.awaited
         )
 
     def check_recordable(self, call: Call) -> None:
@@ -209,7 +222,9 @@ class Dispatcher:
             abort_flag.declare(self.engine)
             self.channel.give_up(error)
 
-    def settle(self, error: BaseException, address: int, is_queued: bool, interrupted: bool) -> BaseException:
+    def handle_error(
+        self, error: BaseException, address: int, is_queued: bool, interrupted: bool
+    ) -> BaseException:
         """Every exception of every call comes here. It gives the one to raise.
 
         A call `is_queued` if it was being run from the queue. If settling is `interrupted` by another
@@ -227,13 +242,15 @@ class Dispatcher:
             if is_shortage(error):  # as when the call's code could not be read from the cache
                 error = self.failure()
         if call.mode not in (STARTED, POSTED) or is_queued:  # otherwise another thread may be running a call
-            self.channel.standing.stalled = False
+            self.channel.status.stalled = False
         if is_queued:
             own = isinstance(error, errors.Error) or self.background.is_its_thread()
             self.background.failed(call, error if own else self.failure())
         elif self.channel.liveness.failure:
             self.background.failure_is_known = True
-            if not self.unusable and self.connections.post.is_lending():  # the caller may now reuse the array
+            if (
+                not self.unusable and self.connections.diagnostics.has_single_copy_pending()
+            ):  # the caller may now reuse the array
                 abort_flag.declare(self.engine)
         return error
 
@@ -252,18 +269,20 @@ class Dispatcher:
             return error, True
         return error, call.stage == IN_STEP or isinstance(error, errors.UnanimousError)
 
-    def _accounts(self, mine: _Account) -> list[_Account]:
-        return [_Account(*account) for account in self.share("accounts", tuple(mine))]
+    def _descriptions(self, mine: _Description) -> list[_Description]:
+        return [_Description(*description) for description in self.share("accounts", tuple(mine))]
 
     def _explain(self, call: Call) -> Exception:
         sharing = shared_outputs.text_of(call), shared_outputs.pairs_of(call)
-        accounts = self._accounts(_Account(mismatch.without_sharing(call), False, *sharing))
-        is_one_call = len({account.text for account in accounts}) == 1
-        if is_one_call and shared_outputs.is_harmless(call, [account.pairs for account in accounts]):
+        descriptions = self._descriptions(_Description(mismatch.without_sharing(call), False, *sharing))
+        is_one_call = len({description.text for description in descriptions}) == 1
+        if is_one_call and shared_outputs.is_harmless(
+            call, [description.pairs for description in descriptions]
+        ):
             return shared_outputs.OnlyInputsDiffer()
-        refused = [rank for rank, account in enumerate(accounts) if account.refuses]
-        texts = [account.text + account.sharing for account in accounts]
-        return mismatch.explain(self.channel.standing.entered, texts, refused, self.channel.node.name)
+        refused = [rank for rank, description in enumerate(descriptions) if description.refuses]
+        texts = [description.text + description.sharing for description in descriptions]
+        return mismatch.explain(self.channel.status.entered, texts, refused, self.channel.node.name)
 
     def _refuse(self, call: Call, error: Exception) -> None:
         """Tell the ranks that are waiting for this call why it will not come."""
@@ -275,19 +294,19 @@ class Dispatcher:
             return
         text = f"{composite.name_of(call)}: {reason}"
 
-        def dissent() -> None:
+        def fail_check() -> None:
             with contextlib.suppress(Disagreement):
-                self.inner(composite.DISSENT)
-            self._accounts(_Account(text, refuses=True))
+                self.inner(composite.FAIL_CHECK)
+            self._descriptions(_Description(text, refuses=True))
 
         call.first, call.has_check, call.finish, call.text = steps.Step(0), False, 0, PyObject(id(text))
         keep(call.arena, call.text)
         if call.mode == STARTED:
-            add_python(call, PyObject(id(dissent)))
+            add_python(call, PyObject(id(fail_check)))
             queue.add(call)
         else:
-            self.channel.standing.entered += call.uncounted
-            dissent()
+            self.channel.status.entered += call.uncounted
+            fail_check()
 
     # The end
 
@@ -296,18 +315,18 @@ class Dispatcher:
         self._read_last_messages()
         self._disown("is closed")
         self.background.close()
-        self.mailroom.close()
+        self.request_table.close()
         self.router.close()
         self.channel.close()
 
     def _read_last_messages(self) -> None:
         """So that the close can tell of those that were never received."""
-        if self.connections.post.has_correspondents() and not self.channel.standing.failed.value:
+        if self.connections.diagnostics.has_active_peers() and not self.channel.status.failed.value:
             with contextlib.suppress(errors.Error, OSError):
                 self.inner(posting.POLL)
 
     def _disown(self, reason: str) -> None:
-        self.unusable, self.shared.unusable = reason, True
+        self.unusable, self.comm_state.unusable = reason, True
 
 
 def _disown_after_fork() -> None:

@@ -1,4 +1,4 @@
-"""The builtins through which Python calls come in: `door(method, *arguments)`, bound to a `Shared`."""
+"""The builtins through which Python calls come in: `context(method, *arguments)`, bound to a `CommState`."""
 
 from typing import NoReturn
 
@@ -18,13 +18,13 @@ from ..jit.structs import PyObject, Words
 from ..pyobjects import capi as py
 from ..pyobjects.arena import STACK_WORDS, Arena, allocate, begin_with, keep, release
 from . import queue
-from .call import BLOCKING, IN_STEP, INNER, OPEN, RECORDED, STARTED, Call, Shared
-from .transaction import begin, bind, conduct, lower_if_needed, recover
+from .call import BLOCKING, IN_STEP, INNER, OPEN, RECORDED, STARTED, Call, CommState
+from .transaction import begin, bind, lower_if_needed, recover, run_call
 
 
 @callback
-def unavailable(shared: Shared) -> NoReturn:
-    raise shared.owner.value.unavailable()
+def unavailable(comm_state: CommState) -> NoReturn:
+    raise comm_state.owner.value.unavailable()
 
 
 @inline
@@ -33,14 +33,14 @@ def transact(call: Call, body: int) -> PyObject:
 
     It gives the result; or for a call that lasts, the list that keeps it alive.
     """
-    shared = call.shared
-    if shared.unusable or not atomic_claim(shared.holder, 1):
+    comm_state = call.comm_state
+    if comm_state.unusable or not atomic_claim(comm_state.lock, 1):
         release(call.arena)
-        unavailable(shared)
-    raised = fails(shared.trace_python, call, body) if shared.trace_python else fails(body, call)
+        unavailable(comm_state)
+    raised = fails(comm_state.trace_python, call, body) if comm_state.trace_python else fails(body, call)
     error = recover(call) if raised else py.NULL
-    atomic_release(shared.holder, 0)  # the next holder's claim acquires all that this one wrote
-    result = py.NULL if error else py.new_reference(call.arena.held if call.lasts else call.result)
+    atomic_release(comm_state.lock, 0)  # the next holder's claim acquires all that this one wrote
+    result = py.NULL if error else py.new_reference(call.arena.held if call.is_on_heap else call.result)
     release(call.arena)
     if error:
         py.throw(error)
@@ -59,13 +59,13 @@ def _without_transaction(call: Call, body: int) -> PyObject:
 @early
 @compiled
 def _after_started_calls(call: Call) -> None:
-    started = call.shared.queue
-    if queue.has_unjoined(call.shared):
+    started = call.comm_state.queue
+    if queue.has_unjoined(call.comm_state):
         call.stage = OPEN  # they cannot be taken back
-        queue.await_finished(call.shared, atomic_load(started.started))
+        queue.await_finished(call.comm_state, atomic_load(started.started))
         call.stage = IN_STEP
     call.engine.caller = call.address
-    conduct(call)
+    run_call(call)
 
 
 @early
@@ -75,7 +75,7 @@ def blocking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
         return recorded(owner, args, count)
     call = on_stack(Call)
     begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-    begin(call, Shared(py.as_word(owner)), BLOCKING, args)
+    begin(call, CommState(py.as_word(owner)), BLOCKING, args)
     return transact(call, address_of(_after_started_calls))
 
 
@@ -85,25 +85,25 @@ def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """For a part of a call that is under way. Its exceptions are that call's."""
     call = on_stack(Call)
     begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-    begin(call, Shared(py.as_word(owner)), INNER, args)
+    begin(call, CommState(py.as_word(owner)), INNER, args)
     engine = call.engine
     signature, checked = engine.signature, engine.checked
-    result = _without_transaction(call, address_of(conduct))
+    result = _without_transaction(call, address_of(run_call))
     engine.signature, engine.checked = signature, checked
     return result
 
 
 @compiled
-def rehearsed(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+def validate(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """It only checks the arguments, which any thread may do at any time."""
     call = on_stack(Call)
     begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-    begin(call, Shared(py.as_word(owner)), INNER, args)
+    begin(call, CommState(py.as_word(owner)), INNER, args)
     return _without_transaction(call, address_of(bind))
 
 
 @compiled
-def lasting_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Call:
+def heap_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Call:
     """One that lives as long as its arena's list, at the start of the first item there."""
     arena = on_stack(Arena)
     call = Call(allocate(arena, Call.BYTES))
@@ -111,19 +111,19 @@ def lasting_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Ca
     for i in range(count):
         copies[i] = keep(arena, args[i])
     copy_bytes(call.arena.address, arena.address, Arena.BYTES)
-    begin(call, Shared(py.as_word(owner)), mode, copies)
-    call.lasts = True
+    begin(call, CommState(py.as_word(owner)), mode, copies)
+    call.is_on_heap = True
     return call
 
 
 @callback
 def _check_recordable(call: Call) -> None:
-    call.shared.owner.value.check_recordable(call)
+    call.comm_state.owner.value.check_recordable(call)
 
 
 @callback
 def _record(call: Call) -> None:
-    call.shared.owner.value.record(call)
+    call.comm_state.owner.value.record(call)
 
 
 @compiled
@@ -137,7 +137,7 @@ def _bind_and_record(call: Call) -> None:
 @compiled
 def recorded(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     body = address_of(_bind_and_record)
-    return _without_transaction(lasting_call(owner, RECORDED, args, count), body)
+    return _without_transaction(heap_call(owner, RECORDED, args, count), body)
 
 
 @compiled
@@ -151,6 +151,6 @@ def started(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """Its last argument is a weak reference to the handle."""
     is_recording = recording.is_recording()
     body = address_of(_bind_and_record) if is_recording else address_of(_bind_and_start)
-    call = lasting_call(owner, STARTED, args, count)
+    call = heap_call(owner, STARTED, args, count)
     call.handle = args[count - 1]
     return _without_transaction(call, body) if is_recording else transact(call, body)

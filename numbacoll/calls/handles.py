@@ -12,24 +12,24 @@ from ..system import gil
 from ..transport.callbacks import keeping_gil
 from . import from_python, posting, queue
 from .background import Handle
-from .call import IN_STEP, POSTED, Call, Shared
+from .call import IN_STEP, POSTED, Call, CommState
 from .transaction import begin, bind
 
 
-class _Handle(py.Header):
+class _Handle(py.ObjectHeader):
     """The slots of one, which Python sorts by name."""
 
     call: PyObject
     communicator: PyObject
-    keeper: PyObject
+    owner: PyObject
 
 
 def _check_slots() -> None:
     sample: Handle[None] = Handle()
-    sample._call, sample._communicator, sample._keeper = [], object(), object()
-    given = sample._call, sample._communicator, sample._keeper
+    sample._call, sample._communicator, sample._owner = [], object(), object()
+    given = sample._call, sample._communicator, sample._owner
     seen = _Handle(id(sample))
-    if [seen.call.address, seen.communicator.address, seen.keeper.address] != list(map(id, given)):
+    if [seen.call.address, seen.communicator.address, seen.owner.address] != list(map(id, given)):
         raise ImportError("numbacoll does not know how this build of Python lays out its objects")
 
 
@@ -41,19 +41,19 @@ def post(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """It takes the method, its three arguments, and the communicator, which the handle keeps open."""
     if recording.is_recording():
         return from_python.recorded(owner, args, count)  # which refuses
-    body, shared = address_of(posting.bind_and_post), Shared(py.as_word(owner))
-    call = from_python.lasting_call(owner, POSTED, args, 2)
+    body, comm_state = address_of(posting.bind_and_post), CommState(py.as_word(owner))
+    call = from_python.heap_call(owner, POSTED, args, 2)
     call.args = py.Objects(args.address + 8)  # only the array is needed once it is bound
     held, handle = (
         from_python.transact(call, body),
-        _Handle(py.allocate_object(shared.handle_type, 0).address),
+        _Handle(py.allocate_object(comm_state.handle_type, 0).address),
     )
     if not handle:
         py.decref(held)
         unwind()
     handle.call, handle.communicator = held, py.new_reference(args[4])
-    handle.keeper = py.new_reference(shared.mailroom)
-    if call.is_listed and not Request(call.argument).traits & RECEIVES:
+    handle.owner = py.new_reference(comm_state.request_table)
+    if call.is_listed and not Request(call.argument).flags & RECEIVES:
         call.handle = adopt(call.arena, py.weak_reference(PyObject(handle.address), py.NULL))
     return PyObject(handle.address)
 
@@ -64,10 +64,10 @@ def send(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     if not recording.is_recording():
         call, body = on_stack(Call), address_of(bind)
         begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-        begin(call, Shared(py.as_word(owner)), POSTED, args)
+        begin(call, CommState(py.as_word(owner)), POSTED, args)
         py.decref(from_python.transact(call, body))
         if call.result == py.TRUE:
-            return py.new_reference(call.shared.sent)
+            return py.new_reference(call.comm_state.sent)
     return post(owner, args, count)
 
 
@@ -92,7 +92,7 @@ def _bind_and_attend(call: Call) -> None:
     step.requests = Requests(allocate(call.arena, 8 * step.count))
     for i in range(step.count):
         step.requests[i] = _request_of(py.tuple_item(handles, i))
-    if queue.is_idle(call.shared.queue):
+    if queue.is_idle(call.comm_state.queue):
         keeping_gil(call.engine, address_of(posting.attend), call.address)
     else:
         gil.without_gil(address_of(posting.attend), call.address)
@@ -109,7 +109,7 @@ def attend(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """It takes one of the methods that wait, and a tuple of handles."""
     call, body = on_stack(Call), address_of(_bind_and_attend)
     begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-    begin(call, Shared(py.as_word(owner)), POSTED, args)
+    begin(call, CommState(py.as_word(owner)), POSTED, args)
     return from_python.transact(call, body)
 
 
@@ -119,10 +119,13 @@ def results_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 
     It gives None instead unless all are handles of this communicator's messages, and those succeed.
     """
-    shared, handles, all_over = Shared(py.as_word(owner)), args[1], True
+    comm_state, handles, all_over = CommState(py.as_word(owner)), args[1], True
     for i in range(py.tuple_size(handles)):
         handle = py.tuple_item(handles, i)
-        if py.type_of(handle) != shared.handle_type or _Handle(handle.address).keeper != shared.mailroom:
+        if (
+            py.type_of(handle) != comm_state.handle_type
+            or _Handle(handle.address).owner != comm_state.request_table
+        ):
             return py.new_reference(py.NONE)
         call = _call_of(handle)
         all_over = all_over and (not call or (is_over(Request(call.argument)) and not call.finish))

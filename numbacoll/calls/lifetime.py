@@ -43,7 +43,7 @@ class Lifetime:
         self._finalizer.detach()
         at_exit.endings.discard(self._end_at_exit)
         if was_open:
-            self._dispatcher.mailroom.warn_of_losses()
+            self._dispatcher.request_table.warn_of_losses()
             self._raise_unreported(is_quiet=is_failing)
 
     def _has_lost_work(self) -> bool:

@@ -7,7 +7,7 @@ from numbacoll_tracker.protocol import name_ranks, plain
 from ..buffers import views
 from ..errors import MismatchError
 from ..pyobjects import pytrees
-from ..pyobjects.pytrees import Leaf, Nest
+from ..pyobjects.pytrees import Leaf, PyTree
 from ..transport.steps import EVERY_RANK
 from .bind import shared_outputs
 from .call import Call
@@ -76,10 +76,10 @@ def _leaf_text(leaf: Leaf) -> str:
     )
 
 
-def _nest_text(nest: Nest) -> str:
-    if not nest.tree:
-        return _leaf_text(nest.first)
-    named = sorted((path, _leaf_text(leaf)) for path, leaf in pytrees.named_leaves(nest))
+def _pytree_text(pytree: PyTree) -> str:
+    if not pytree.tree:
+        return _leaf_text(pytree.first)
+    named = sorted((path, _leaf_text(leaf)) for path, leaf in pytrees.named_leaves(pytree))
     return f"{{{', '.join(f'{path}: {part}' for path, part in named)}}}"
 
 
@@ -95,14 +95,14 @@ def without_sharing(call: Call) -> str:
     settings += [] if call.root == EVERY_RANK else [f"root={call.root}"]
     settings += ["exclusive=True"] * (call.scans and call.ranks == call.engine.rank)
     settings += ["pickle=True"] * call.pickles
-    if call.nest:
-        subject = _nest_text(call.nest)
-    elif call.subject and call.subject.part_count:
-        subject = f"[{', '.join(map(views.text_of, views.parts_of(call.subject)))}]"
-    elif call.subject and not name.startswith("scatter"):  # only the root of a scatter has an array
-        subject = (views.pattern_of if call.resume else views.text_of)(call.subject)
+    if call.pytree:
+        first_buffer = _pytree_text(call.pytree)
+    elif call.first_buffer and call.first_buffer.part_count:
+        first_buffer = f"[{', '.join(map(views.text_of, views.parts_of(call.first_buffer)))}]"
+    elif call.first_buffer and not name.startswith("scatter"):  # only the root of a scatter has an array
+        first_buffer = (views.pattern_of if call.resume else views.text_of)(call.first_buffer)
     elif call.has_scalars:
-        subject = "number"
+        first_buffer = "number"
     else:
         return f"{name}({', '.join(settings)})"
-    return f"{name}({', '.join(settings)}) {subject}" if settings else f"{name} {subject}"
+    return f"{name}({', '.join(settings)}) {first_buffer}" if settings else f"{name} {first_buffer}"

@@ -11,7 +11,7 @@ from ..jit.structs import PyObject
 from ..p2p import blocking, polling
 from ..p2p.blocking import NO_PEER
 from ..p2p.requests import WaitStep, await_some, is_satisfied, poll_requests, post_request
-from ..p2p.state import MISMATCHED, RECEIVES, REFUSED, Request, Requests, office_of
+from ..p2p.state import MISMATCHED, RECEIVES, REFUSED, Request, Requests, matcher_of
 from ..pyobjects import capi as py
 from ..pyobjects.arena import adopt, allocate
 from ..pyobjects.describe import OUT, X, describe, writeable
@@ -19,11 +19,11 @@ from ..pyobjects.work import add_step
 from ..system import gil
 from ..system.linux import futex_wait, now
 from ..transport import progress, steps
-from ..transport.shm.event_count import get_drowsy, get_up
+from ..transport.shm.event_count import finish_wait, prepare_wait
 from ..transport.shm.rings import SHORT_STEP
 from . import addressing, queue
 from .addressing import dst_of, src_of, tag_of
-from .call import IN_STEP, MAIL, OPEN, OUTSIDE, Call, Shared, method
+from .call import IN_STEP, OPEN, OUTSIDE, REQUEST, Call, CommState, method
 from .transaction import bind, execute, is_foreign, raise_failure
 
 MAX_RECEIVES = 1 << 16
@@ -33,7 +33,7 @@ _CALL_BYTES = 4096  # about what a posted call holds besides its array
 
 @callback
 def _staged(call: Call, buffer: Buffer, receives: bool) -> Any:
-    return call.shared.router.value.stage(buffer, receives)
+    return call.comm_state.router.value.stage(buffer, receives)
 
 
 @callback
@@ -70,12 +70,12 @@ def _on_own_links(call: Call, buffer: Buffer, receives: bool) -> Buffer:
 
 
 @inline
-def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, traits: int) -> Request:
+def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, flags: int) -> Request:
     if is_foreign(call, buffer):
-        buffer = _on_own_links(call, buffer, traits & RECEIVES != 0)
+        buffer = _on_own_links(call, buffer, flags & RECEIVES != 0)
     request = Request(allocate(call.arena, Request.BYTES))
-    blocking.fill(request, buffer, peer, tag, traits)
-    call.argument, call.subject = request.address, buffer
+    blocking.fill(request, buffer, peer, tag, flags)
+    call.argument, call.first_buffer = request.address, buffer
     return request
 
 
@@ -84,11 +84,13 @@ def _isend(call: Call) -> None:
     """In a call that does not last, it gives True if that was enough."""
     dst, tag = dst_of(call, call.args[1]), tag_of(call.args[2], True)
     source = NO_BUFFER if dst == NO_PEER else describe(call.arena, call.args[0], X, only_moves=True)
-    if source and call.lasts:
+    if source and call.is_on_heap:
         _add_request(call, source, dst, tag, 0)
-    elif not call.lasts:
-        call.stage, call.subject = OPEN, source
-        is_over = not source or (not is_foreign(call, source) and send_at_once(call.shared, source, dst, tag))
+    elif not call.is_on_heap:
+        call.stage, call.first_buffer = OPEN, source
+        is_over = not source or (
+            not is_foreign(call, source) and send_at_once(call.comm_state, source, dst, tag)
+        )
         call.result = py.TRUE if is_over else py.FALSE
 
 
@@ -108,42 +110,42 @@ def _refused(call: Call) -> None:
     """It takes a bad message's place. For the array, it takes the reason as bytes."""
     receives, reason = call.method.name == _REFUSED_RECEIVE, call.args[0]
     peer = src_of(call, call.args[1]) if receives else dst_of(call, call.args[1])
-    traits = REFUSED | (RECEIVES if receives else 0)
-    request = _add_request(call, NO_BUFFER, peer, tag_of(call.args[2], not receives), traits)
+    flags = REFUSED | (RECEIVES if receives else 0)
+    request = _add_request(call, NO_BUFFER, peer, tag_of(call.args[2], not receives), flags)
     request.text, request.text_bytes = py.bytes_start(reason), py.bytes_size(reason)
 
 
 @inline
-def _has_engine(shared: Shared) -> bool:
+def _has_engine(comm_state: CommState) -> bool:
     """A started call that has failed may have left it in any state."""
-    is_idle = queue.is_idle(shared.queue)
-    if atomic_load(shared.engine.standing.failed):
-        raise_failure(shared)
+    is_idle = queue.is_idle(comm_state.queue)
+    if atomic_load(comm_state.engine.status.failed):
+        raise_failure(comm_state)
     return is_idle
 
 
 @inline
-def post(shared: Shared, request: Request) -> None:
+def post(comm_state: CommState, request: Request) -> None:
     """For the communicator's holder."""
-    if _has_engine(shared):
-        post_request(shared.engine, request)
+    if _has_engine(comm_state):
+        post_request(comm_state.engine, request)
     else:
-        polling.defer(office_of(shared.engine), request)
-        progress.wake(shared.engine)
+        polling.defer(matcher_of(comm_state.engine), request)
+        progress.wake(comm_state.engine)
 
 
 @inline
-def send_at_once(shared: Shared, buffer: Buffer, dst: int, tag: int) -> bool:
+def send_at_once(comm_state: CommState, buffer: Buffer, dst: int, tag: int) -> bool:
     """False if it must be posted instead."""
-    if not _has_engine(shared) or not polling.goes_at_once(office_of(shared.engine), dst, buffer):
+    if not _has_engine(comm_state) or not polling.goes_at_once(matcher_of(comm_state.engine), dst, buffer):
         return False
     request = on_stack(Request)
     blocking.fill(request, buffer, dst, tag, 0)
     if buffer.size <= SHORT_STEP:
-        polling.send_in_place(office_of(shared.engine), request)
+        polling.send_in_place(matcher_of(comm_state.engine), request)
     else:
-        request.is_fleeting = True
-        post_request(shared.engine, request)
+        request.is_on_stack = True
+        post_request(comm_state.engine, request)
     return True
 
 
@@ -154,23 +156,23 @@ def _weight_of(request: Request) -> int:
 
 @inline
 def has_succeeded(request: Request) -> bool:
-    return not request or (atomic_load(request.done) != 0 and request.verdict != MISMATCHED)
+    return not request or (atomic_load(request.done) != 0 and request.match != MISMATCHED)
 
 
 @callback
-def _review(shared: Shared) -> Request:
-    return shared.mailroom.value.review()
+def _review(comm_state: CommState) -> Request:
+    return comm_state.request_table.value.review()
 
 
 @compiled
 def _hold_back(call: Call) -> None:
     requests = on_stack(Requests, 1)
-    forget_succeeded(call.shared)
-    requests[0] = _review(call.shared)
+    forget_succeeded(call.comm_state)
+    requests[0] = _review(call.comm_state)
     add_wait(call, address_of(await_some), requests, 1, True)
     while requests[0]:
         gil.without_gil(address_of(attend), call.address)
-        requests[0] = _review(call.shared)
+        requests[0] = _review(call.comm_state)
 
 
 @callback
@@ -180,28 +182,28 @@ def _too_many() -> NoReturn:
 
 @compiled
 def bind_and_post(call: Call) -> None:
-    shared = call.shared
+    comm_state = call.comm_state
     bind(call)
-    if shared.posted_bytes > shared.review_at:
+    if comm_state.posted_bytes > comm_state.review_at:
         _hold_back(call)
     request = Request(call.argument)
-    if request and request.traits & RECEIVES and shared.posted_receives == MAX_RECEIVES:
-        forget_succeeded(shared)
-        if shared.posted_receives == MAX_RECEIVES:
+    if request and request.flags & RECEIVES and comm_state.posted_receives == MAX_RECEIVES:
+        forget_succeeded(comm_state)
+        if comm_state.posted_receives == MAX_RECEIVES:
             _too_many()
     if request:
         call.stage = OPEN
-        post(shared, request)
+        post(comm_state, request)
     if not has_succeeded(request):
         address_of(forget)  # `close` must work with no descriptor to spare
-        call.next, call.is_listed = shared.posted, True
-        if shared.posted:
-            shared.posted.previous = call
-        shared.posted = call
+        call.next, call.is_listed = comm_state.posted, True
+        if comm_state.posted:
+            comm_state.posted.previous = call
+        comm_state.posted = call
         py.incref(call.arena.held)
         call.weight = _weight_of(request)
-        shared.posted_bytes += call.weight
-        shared.posted_receives += request.traits & RECEIVES != 0
+        comm_state.posted_bytes += call.weight
+        comm_state.posted_receives += request.flags & RECEIVES != 0
     else:
         deliver(call)
     call.stage = IN_STEP
@@ -212,12 +214,12 @@ def forget(call: Call) -> None:
     """Once its request has finished, the handle alone keeps it."""
     if call.is_listed:
         call.is_listed = False
-        call.shared.posted_bytes -= call.weight
-        call.shared.posted_receives -= Request(call.argument).traits & RECEIVES != 0
+        call.comm_state.posted_bytes -= call.weight
+        call.comm_state.posted_receives -= Request(call.argument).flags & RECEIVES != 0
         if call.previous:
             call.previous.next = call.next
         else:
-            call.shared.posted = call.next
+            call.comm_state.posted = call.next
         if call.next:
             call.next.previous = call.previous
         py.decref(call.arena.held)
@@ -230,8 +232,8 @@ def deliver_arrived(call: Call) -> None:
 
 
 @compiled
-def forget_succeeded(shared: Shared) -> None:
-    call = shared.posted
+def forget_succeeded(comm_state: CommState) -> None:
+    call = comm_state.posted
     while call:
         after = call.next
         if has_succeeded(Request(call.argument)):
@@ -276,25 +278,25 @@ def _poll(call: Call) -> None:
 @compiled
 def attend(call: Call) -> None:
     """Without the GIL. While there are started calls, the thread that runs them advances the messages."""
-    started, step, began = call.shared.queue, WaitStep(call.first.address), 0
+    started, step, began = call.comm_state.queue, WaitStep(call.first.address), 0
     call.stage = OPEN
-    while not is_satisfied(step) and not _has_engine(call.shared):
+    while not is_satisfied(step) and not _has_engine(call.comm_state):
         queue.wake(started)
         if step.run == address_of(poll_requests):
             return
-        began, rung = began if began else now(), get_drowsy(started.done)
-        futex_wait(started.done.rung, rung, min((now() - began) // 4, TICK_NANOSECONDS))
-        get_up(started.done)
+        began, epoch = began if began else now(), prepare_wait(started.done)
+        futex_wait(started.done.epoch, epoch, min((now() - began) // 4, TICK_NANOSECONDS))
+        finish_wait(started.done)
         queue.hear_signals()
     if not is_satisfied(step):
         call.engine.caller = call.address
         execute(call)
 
 
-ISEND = method("isend", _isend, MAIL, OUTSIDE)  # takes `x, dst, tag`
-IRECV = method("irecv", _irecv, MAIL, OUTSIDE)
-REFUSED_SEND = method("a refused isend", _refused, MAIL, OUTSIDE)
-REFUSED_RECEIVE = method(_REFUSED_RECEIVE.value, _refused, MAIL, OUTSIDE)
-WAIT_ANY = method("wait_any", _wait_any, MAIL)
-WAIT_ALL = method("wait", _wait_all, MAIL)
-POLL = method("done", _poll, MAIL)
+ISEND = method("isend", _isend, REQUEST, OUTSIDE)  # takes `x, dst, tag`
+IRECV = method("irecv", _irecv, REQUEST, OUTSIDE)
+REFUSED_SEND = method("a refused isend", _refused, REQUEST, OUTSIDE)
+REFUSED_RECEIVE = method(_REFUSED_RECEIVE.value, _refused, REQUEST, OUTSIDE)
+WAIT_ANY = method("wait_any", _wait_any, REQUEST)
+WAIT_ALL = method("wait", _wait_all, REQUEST)
+POLL = method("done", _poll, REQUEST)

@@ -30,7 +30,7 @@ from ..p2p.blocking import MessageStep
 from ..pyobjects import pointer_guard
 from ..pyobjects.arena import lasting
 from ..pyobjects.describe import stream_of
-from ..pyobjects.work import Work, function_of, listed, relink
+from ..pyobjects.work import StepList, function_of, listed, relink
 from ..system import gil
 from ..transport import steps
 from ..transport.steps import Step
@@ -38,7 +38,7 @@ from . import pairing, scheduling
 from .background import Handle
 from .bind import composite
 from .call import Call
-from .dispatcher import Dispatcher, Turn
+from .dispatcher import Dispatcher, PythonCall
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ class Program:
         self._dispatcher = dispatcher
         self._communicator = dispatcher and dispatcher.communicator()  # which stays open while this is held
         self._calls: list[Recorded] = []
-        self._work = Work.new()
+        self._work = StepList.new()
         self._held = lasting(self._work.arena)
         self._arguments: tuple[Any, ...] | None = (
             None  # of `composite.PROGRAM`, once it has been put together
@@ -112,7 +112,7 @@ class Program:
         self._functions: set[UserFunction[Any]] = set()
         self._checks: list[Callable[[], None]] = []  # that what it was recorded with still holds
 
-    def _assemble(self, turn: Turn | None) -> None:
+    def _assemble(self, python_call: PythonCall | None) -> None:
         buffers = [
             buffer for call in self._calls for buffer in (*call.reads, *call.writes) if not buffer.is_scalar
         ]
@@ -129,34 +129,34 @@ class Program:
         self._checks = [*watchers, for_tensors] if for_tensors else watchers
         devices = set(map(views.device_of, buffers))
         self._is_graph, text = len(devices) == len(self._on_gpus) == 1, "program"
-        if turn is None:
+        if python_call is None:
             relink(self._work, [step for call in self._calls for step in listed(call.work.first)])
         else:
-            text = self._agree_on_steps(turn)
+            text = self._agree_on_steps(python_call)
         self._arguments = self._work.first.address, signature(text), text, (self._held, self._calls)
 
-    def _agree_on_steps(self, turn: Turn) -> str:
+    def _agree_on_steps(self, python_call: PythonCall) -> str:
         assert self._dispatcher
         schedule = scheduling.Schedule(self._calls)
         listing = "record " + "; ".join(f"[{i}] {text}" for i, text in enumerate(schedule.texts))
-        turn.agree(listing)
+        python_call.agree(listing)
         mine = pairing.messages_of(self._calls), schedule.groups, self._is_graph, schedule.sharing
-        messages, groups, graphs, sharing = zip(*turn.share("record", mine))
+        messages, groups, graphs, sharing = zip(*python_call.share("record", mine))
         if text := schedule.first_unlike_sharing(sharing):
-            turn.agree(text)  # which raises, since it differs
+            python_call.agree(text)  # which raises, since it differs
         # Arrays may overlap differently on each rank, so ranks raise their levels until they have the same.
-        while not schedule.settle(turn.share("record", schedule.collective_levels)):
+        while not schedule.agree_on_levels(python_call.share("record", schedule.collective_levels)):
             pass
         if error := pairing.mismatch_in(messages, self._dispatcher.channel.node.name):
-            turn.end()
+            python_call.end()
             raise error
         self._is_graph = all(graphs) and pairing.all_meet(
             messages
         )  # a graph's messages are not matched again
-        turn.prepare_again()
+        python_call.prepare_again()
         schedule.link(self._work, list(zip(*groups)))
         digest = hashlib.sha256(f"{listing} {schedule.collective_levels}".encode()).hexdigest()[:12]
-        turn.agree(text := f"program {digest} of {len(schedule.texts)} collectives")
+        python_call.agree(text := f"program {digest} of {len(schedule.texts)} collectives")
         return text
 
     def _launches(self) -> Iterator[Callable[[], object]]:
@@ -166,8 +166,8 @@ class Program:
                 yield function_of(step)
             elif step.kind == steps.COMPUTE:
                 yield on_gpu.function_of(step)
-            elif step.kind == steps.MESSAGE and (carrier := MessageStep(step.address).carrier):
-                yield carrier.value.carry_both
+            elif step.kind == steps.MESSAGE and (transfer := MessageStep(step.address).transfer):
+                yield transfer.value.carry_both
 
     def _routes(self) -> list[Route]:
         routes = []
@@ -268,7 +268,7 @@ class Program:
 def _refuse(dispatcher: Dispatcher, name: str, error: Exception) -> None:
     """Tell the other ranks why this one will not come."""
 
-    def raise_again(turn: Turn) -> None:
+    def raise_again(python_call: PythonCall) -> None:
         raise error
 
     with contextlib.suppress(type(error), errors.Error):

@@ -24,16 +24,16 @@ from ..pyobjects.arena import keep
 from ..system import gil
 from ..system.linux import SECOND, futex_wait, futex_wake, lock, now, yield_core
 from ..transport.progress import YIELD_NANOSECONDS
-from ..transport.shm.event_count import get_drowsy, get_up, ring
-from .call import IN_STEP, Call, Queue, Shared
+from ..transport.shm.event_count import finish_wait, notify, prepare_wait
+from .call import IN_STEP, Call, CommState, StartedCalls
 from .transaction import execute, raise_failure, recover
 
-_NAP_NANOSECONDS = 500_000
-_NAPS = 20  # with no new call, before it sleeps until it is woken
+_SLEEP_NANOSECONDS = 500_000
+_SHORT_SLEEPS = 20  # with no new call, before it sleeps until it is woken
 
 
 @inline
-def _drop_finished(queue: Queue) -> None:
+def _drop_finished(queue: StartedCalls) -> None:
     """With the GIL. The count goes first, since freeing a call's arrays may run any code."""
     if atomic_load(queue.finished) != queue.dropped:
         lock(queue.lock)  # a free-threaded Python has no GIL
@@ -44,28 +44,28 @@ def _drop_finished(queue: Queue) -> None:
 
 
 @inline
-def is_idle(queue: Queue) -> bool:
+def is_idle(queue: StartedCalls) -> bool:
     """For the holder, which then has the engine."""
     return atomic_load(queue.finished) == atomic_load(queue.started)
 
 
 @compiled
-def wake(queue: Queue) -> None:
-    atomic_add(queue.work.rung, 1)
-    futex_wake(queue.work.rung)
+def wake(queue: StartedCalls) -> None:
+    atomic_add(queue.work.epoch, 1)
+    futex_wake(queue.work.epoch)
 
 
 @callback
-def _start_thread(shared: Shared) -> None:
-    shared.owner.value.background.start_thread()
+def _start_thread(comm_state: CommState) -> None:
+    comm_state.owner.value.background.start_thread()
 
 
 @compiled
 def add(call: Call) -> None:
     """For the communicator's holder. Once it returns, the call belongs to whoever runs it."""
-    queue = call.shared.queue
+    queue = call.comm_state.queue
     if not queue.has_thread:
-        _start_thread(call.shared)
+        _start_thread(call.comm_state)
     waker, is_brief = address_of(wake), are_brief(call.engine, call.first)
     _drop_finished(queue)
     py.append(queue.owners, call.arena.held)
@@ -78,21 +78,21 @@ def add(call: Call) -> None:
     queue.last = call
     atomic_release(queue.lock, 0)
     atomic_add(queue.started, 1)  # and only then look for a sleeper; see `bells`
-    if not is_brief or atomic_load(queue.work.sleepers):
+    if not is_brief or atomic_load(queue.work.waiters):
         call_at(waker, queue)
 
 
 @compiled
 def _run(call: Call) -> None:
     call.engine.caller = call.address
-    if atomic_load(call.engine.standing.failed):
-        raise_failure(call.shared)
+    if atomic_load(call.engine.status.failed):
+        raise_failure(call.comm_state)
     execute(call)
     call.stage = IN_STEP
 
 
 @compiled
-def _run_next(queue: Queue) -> bool:
+def _run_next(queue: StartedCalls) -> bool:
     """Without the GIL. False if there is no call, or another thread is running one.
 
     A call's exception is kept for its handle. One that is not the call's own, such as Ctrl-C, is raised too.
@@ -106,7 +106,11 @@ def _run_next(queue: Queue) -> bool:
         call = queue.first
         queue.first = call.next
         atomic_release(queue.lock, 0)
-        if fails(call.shared.trace_queue, call, body) if call.shared.trace_queue else fails(body, call):
+        if (
+            fails(call.comm_state.trace_queue, call, body)
+            if call.comm_state.trace_queue
+            else fails(body, call)
+        ):
             gil_state = gil.ensure_gil()
             error = recover(call, is_queued=True)
             call.error = call.error if call.error else keep(call.arena, error)
@@ -117,7 +121,7 @@ def _run_next(queue: Queue) -> bool:
             gil.restore_gil(gil_state)
         atomic_add(queue.finished, 1)  # releases the call's results; it may be freed from now on
     atomic_store(queue.runner, 0)
-    ring(queue.done)
+    notify(queue.done)
     if interruption:
         gil_state = gil.ensure_gil()
         py.set_exception(interruption)
@@ -127,12 +131,12 @@ def _run_next(queue: Queue) -> bool:
 
 
 @inline
-def _await_runner(queue: Queue, count: int) -> None:
+def _await_runner(queue: StartedCalls, count: int) -> None:
     """Until it lets go, unless that many calls have finished."""
-    rung = get_drowsy(queue.done)
+    epoch = prepare_wait(queue.done)
     if atomic_load(queue.runner) and atomic_load(queue.finished) < count:
-        futex_wait(queue.done.rung, rung, TICK_NANOSECONDS)
-    get_up(queue.done)
+        futex_wait(queue.done.epoch, epoch, TICK_NANOSECONDS)
+    finish_wait(queue.done)
 
 
 @callback
@@ -141,7 +145,7 @@ def hear_signals() -> None:
 
 
 @compiled
-def _help_until(queue: Queue, count: int) -> None:
+def _help_until(queue: StartedCalls, count: int) -> None:
     began = 0
     while atomic_load(queue.finished) < count:
         if not _run_next(queue):
@@ -154,50 +158,53 @@ def _help_until(queue: Queue, count: int) -> None:
 
 
 @callback
-def _join(shared: Shared, count: int) -> None:
-    shared.router.value.gpu.started.join(count)
+def _join(comm_state: CommState, count: int) -> None:
+    comm_state.router.value.gpu.started.join(count)
 
 
 @inline
-def has_unjoined(shared: Shared) -> bool:
+def has_unjoined(comm_state: CommState) -> bool:
     """Tell whether a blocking call must first wait for started ones, or let a GPU's streams do so."""
-    return shared.queue.dropped != atomic_load(shared.queue.started) or py.list_size(shared.unjoined) != 0
+    return (
+        comm_state.queue.dropped != atomic_load(comm_state.queue.started)
+        or py.list_size(comm_state.unjoined) != 0
+    )
 
 
 @compiled
-def await_finished(shared: Shared, count: int) -> None:
+def await_finished(comm_state: CommState, count: int) -> None:
     """Wait with the GIL until that many calls have finished, and order their callers' streams behind them."""
-    queue = shared.queue
+    queue = comm_state.queue
     if atomic_load(queue.finished) < count:
         queue.awaited = count
         gil.without_gil(address_of(_help_until), queue.address, count)
-    if py.list_size(shared.unjoined):
-        _join(shared, count)
+    if py.list_size(comm_state.unjoined):
+        _join(comm_state, count)
     _drop_finished(queue)
 
 
 @compiled
-def _serve(queue: Queue) -> None:
-    naps = seen = 0
+def _serve(queue: StartedCalls) -> None:
+    sleeps = seen = 0
     while True:
-        rung, started = atomic_load(queue.work.rung), atomic_load(queue.started)
-        naps, seen = naps + 1 if started == seen else 0, started
+        epoch, started = atomic_load(queue.work.epoch), atomic_load(queue.started)
+        sleeps, seen = sleeps + 1 if started == seen else 0, started
         if atomic_load(queue.closing):
             return
         if atomic_load(queue.finished) < started:
             if not _run_next(queue):
                 _await_runner(queue, started)
-        elif naps < _NAPS:
-            futex_wait(queue.work.rung, rung, _NAP_NANOSECONDS)
+        elif sleeps < _SHORT_SLEEPS:
+            futex_wait(queue.work.epoch, epoch, _SLEEP_NANOSECONDS)
         else:
-            get_drowsy(queue.work)
+            prepare_wait(queue.work)
             if atomic_load(queue.started) == started:
-                futex_wait(queue.work.rung, rung, 3600 * SECOND)
-            get_up(queue.work)
+                futex_wait(queue.work.epoch, epoch, 3600 * SECOND)
+            finish_wait(queue.work)
 
 
 @compiled
-def serve(queue: Queue) -> None:
+def serve(queue: StartedCalls) -> None:
     """The background thread, until the queue is closing."""
     gil.without_gil(address_of(_serve), queue.address)
 
@@ -208,22 +215,22 @@ def call_in(held: PyObject) -> Call:
 
 
 @callback
-def _raise_if_lost(shared: Shared) -> None:
-    if shared.router.value.has_lost_work():
-        raise shared.owner.value.failure()
+def _raise_if_lost(comm_state: CommState) -> None:
+    if comm_state.router.value.has_lost_work():
+        raise comm_state.owner.value.failure()
 
 
 @compiled
 def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """A builtin that takes what the door gave. It waits, and gives the call's result or raises its error."""
-    shared, call = Shared(py.as_word(owner)), call_in(args[0])
-    if shared.unusable and atomic_load(shared.queue.finished) <= call.number:
-        raise_failure(shared)
-    await_finished(shared, call.number + 1)
+    comm_state, call = CommState(py.as_word(owner)), call_in(args[0])
+    if comm_state.unusable and atomic_load(comm_state.queue.finished) <= call.number:
+        raise_failure(comm_state)
+    await_finished(comm_state, call.number + 1)
     if call.error:
         py.throw(py.new_reference(call.error))
-    if atomic_load(shared.engine.standing.failed):
-        _raise_if_lost(shared)
+    if atomic_load(comm_state.engine.status.failed):
+        _raise_if_lost(comm_state)
     if call.finish:
         call_at(call.finish, call)
         call.finish = 0
@@ -233,4 +240,4 @@ def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 @compiled
 def is_finished(held: PyObject) -> bool:
     call = call_in(held)
-    return atomic_load(call.shared.queue.finished) > call.number
+    return atomic_load(call.comm_state.queue.finished) > call.number

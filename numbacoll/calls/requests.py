@@ -16,7 +16,7 @@ from ..transport.connections import Connections
 from ..transport.shm import abort_flag
 from . import handles, mismatch, posting
 from .background import Background, Handle, call_in
-from .call import Call, Shared
+from .call import Call, CommState
 
 T = TypeVar("T")
 
@@ -24,23 +24,23 @@ _REVIEW_BYTES = 8 << 20
 DROPPED_BYTES = 32 << 20  # that unfinished sends without a handle may keep alive
 
 
-class Mailroom:
-    def __init__(self, shared: Shared, connections: Connections, background: Background) -> None:
-        self._shared, self._post, self._background = shared, connections.post, background
+class RequestTable:
+    def __init__(self, comm_state: CommState, connections: Connections, background: Background) -> None:
+        self._comm_state, self._post, self._background = comm_state, connections.diagnostics, background
         self.channel = connections.channel
         self._losses: list[str] = []
-        shared.mailroom, shared.handle_type = PyObject(id(self)), PyObject(id(MessageHandle))
+        comm_state.request_table, comm_state.handle_type = PyObject(id(self)), PyObject(id(MessageHandle))
         self._sent: MessageHandle[None] = MessageHandle()
-        self._sent._call, self._sent._keeper = [], self
-        shared.sent = PyObject(id(self._sent))
-        shared.review_at = _REVIEW_BYTES
-        self.attend: Callable[..., int] = handles.attend.lazy_builtin(shared.address, self, "attend")
+        self._sent._call, self._sent._owner = [], self
+        comm_state.sent = PyObject(id(self._sent))
+        comm_state.review_at = _REVIEW_BYTES
+        self.attend: Callable[..., int] = handles.attend.lazy_builtin(comm_state.address, self, "attend")
         self.results_of: Callable[..., list[Any] | None] = handles.results_of.lazy_builtin(
-            shared.address, self, "results_of"
+            comm_state.address, self, "results_of"
         )
 
     def _note_error(self, call: Call) -> None:
-        if (request := Request(call.argument)).verdict == MISMATCHED and not call.error:
+        if (request := Request(call.argument)).match == MISMATCHED and not call.error:
             error = mismatch.of_message(self._post.notes_on(request), self.channel.node.name)
             self._background.failed(call, error)
 
@@ -57,7 +57,7 @@ class Mailroom:
 
     def peer_of(self, held: list[Any]) -> int:
         """Of a message that has finished."""
-        return Request(call_in(held).argument).box.peer
+        return Request(call_in(held).argument).peer_state.peer
 
     def cannot_come(self, held: list[Any]) -> bool:
         """Whether every rank that could finish it has left."""
@@ -70,7 +70,7 @@ class Mailroom:
 
     def _posted(self) -> list[Call]:
         """The newest first."""
-        calls = [self._shared.posted]
+        calls = [self._comm_state.posted]
         while calls[-1]:
             calls.append(calls[-1].next)
         return calls[:-1]
@@ -94,15 +94,15 @@ class Mailroom:
                 total += call.weight
                 if not middle and total > DROPPED_BYTES // 2:
                     middle = Request(call.argument)
-        held_bytes = self._shared.posted_bytes
-        self._shared.review_at = held_bytes + max(_REVIEW_BYTES, held_bytes // 2)
+        held_bytes = self._comm_state.posted_bytes
+        self._comm_state.review_at = held_bytes + max(_REVIEW_BYTES, held_bytes // 2)
         return middle if total > DROPPED_BYTES else Request(0)
 
     def close(self) -> None:
         """Once nothing runs the engine any more."""
         self.note_errors()
-        if self._post.is_lending():
-            abort_flag.declare(self._shared.engine)
+        if self._post.has_single_copy_pending():
+            abort_flag.declare(self._comm_state.engine)
         if unfinished := self._posted()[::-1]:
             texts = "; ".join(text_of(Request(call.argument)) for call in unfinished[:3])
             self.note_loss(f"posted messages unfinished: {len(unfinished)} ({texts})")
@@ -123,17 +123,17 @@ class Mailroom:
 
 class MessageHandle(Handle[T]):
     __slots__ = ()
-    _keeper: Mailroom
+    _owner: RequestTable
 
     def done(self) -> bool:
         if not self._call:
             return True
-        mailroom = self._keeper
+        request_table = self._owner
         try:
-            method = posting.WAIT_ANY if mailroom.cannot_come(self._call) else posting.POLL
-            return mailroom.attend(method, (self,)) == 0
+            method = posting.WAIT_ANY if request_table.cannot_come(self._call) else posting.POLL
+            return request_table.attend(method, (self,)) == 0
         except errors.Busy:
-            return mailroom.is_over(self._call) and not call_in(self._call).finish
+            return request_table.is_over(self._call) and not call_in(self._call).finish
         except errors.Error:  # `wait` raises it too
             return True
 
@@ -141,13 +141,13 @@ class MessageHandle(Handle[T]):
         return self.done()
 
     def wait(self) -> T:
-        results_of = self._keeper.results_of
+        results_of = self._owner.results_of
         if results := results_of(posting.WAIT_ALL, (self,)):
             return results[0]
-        raise self._keeper.error_of(self._call)
+        raise self._owner.error_of(self._call)
 
 
-_LONGEST_NAP = 0.002
+_LONGEST_SLEEP = 0.002
 
 
 def _poll(handles: Sequence[Handle[Any]], wants_all: bool) -> list[bool]:
@@ -165,7 +165,7 @@ def _poll(handles: Sequence[Handle[Any]], wants_all: bool) -> list[bool]:
         waited = time.monotonic() - began
         if waited > timeout:
             handles[done.index(False)].wait()
-        time.sleep(min(waited / 8, _LONGEST_NAP))
+        time.sleep(min(waited / 8, _LONGEST_SLEEP))
     return done
 
 
@@ -176,7 +176,7 @@ def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
         return []
     first = given[0]
     if type(first) is MessageHandle:
-        results_of = first._keeper.results_of
+        results_of = first._owner.results_of
         if results := results_of(posting.WAIT_ALL, given):
             return results
     _poll(given, wants_all=True)
@@ -187,7 +187,7 @@ def wait_any(handles: Iterable[Handle[Any]]) -> int:
     """The index of the first that has finished, whose `wait()` then returns at once."""
     if not (given := tuple(handles)):
         raise ValueError("wait_any needs at least one handle")
-    mailrooms = {handle._keeper if type(handle) is MessageHandle else None for handle in given}
-    if (mailroom := mailrooms.pop()) and not mailrooms:
-        return mailroom.attend(posting.WAIT_ANY, given)
+    tables = {handle._owner if type(handle) is MessageHandle else None for handle in given}
+    if (request_table := tables.pop()) and not tables:
+        return request_table.attend(posting.WAIT_ANY, given)
     return _poll(given, wants_all=False).index(True)

@@ -9,7 +9,7 @@ from ..buffers.buffer import Buffer, Buffers
 from ..collectives.tree_reduce import ReduceStep
 from ..fused.recording import Recorded
 from ..pyobjects.arena import join
-from ..pyobjects.work import Work, add_check, listed, relink
+from ..pyobjects.work import StepList, add_check, listed, relink
 from ..transport import steps
 from ..transport.steps import Step
 from . import mismatch
@@ -58,7 +58,7 @@ def _joining_key(step: Step, op: Hashable) -> Hashable:
     return step.address
 
 
-def _joined(work: Work, buffers: list[Buffer]) -> Buffer:
+def _joined(work: StepList, buffers: list[Buffer]) -> Buffer:
     parts = [part for buffer in buffers for part in views.parts_of(buffer)]
     if not parts:
         return Buffer(0)
@@ -68,7 +68,7 @@ def _joined(work: Work, buffers: list[Buffer]) -> Buffer:
     return join(work.arena, array, len(parts))
 
 
-def _as_one(work: Work, group: list[Step]) -> Step:
+def _as_one(work: StepList, group: list[Step]) -> Step:
     step = group[0]
     if len(group) > 1:
         if step.kind == steps.REDUCE:
@@ -108,13 +108,13 @@ class Schedule:
             self._levels.append(max([floors.get(i, 0), *lowest]))
         self.collective_levels = [self._levels[i] for i in self._collectives]
 
-    def settle(self, everyone: Sequence[list[int]]) -> bool:
+    def agree_on_levels(self, everyone: Sequence[list[int]]) -> bool:
         """Given every rank's `collective_levels`: whether they are the same. If not, raise this rank's."""
         floors = [max(column) for column in zip(*everyone)]
         self._place(dict(zip(self._collectives, floors)))
         return all(theirs == floors for theirs in everyone)
 
-    def link(self, work: Work, groups: Sequence[Hashable]) -> None:
+    def link(self, work: StepList, groups: Sequence[Hashable]) -> None:
         """Make the calls' steps those of `work`. `groups` has every rank's group of each collective."""
         ops = dict(zip(self._collectives, groups))
         by_level: dict[int, list[int]] = {0: []}

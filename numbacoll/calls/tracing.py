@@ -8,7 +8,7 @@ from ..pyobjects import capi as py
 from ..system.linux import now
 from ..tracing.events import EVENTS, NO_PEER, Lane
 from ..transport import steps
-from .call import COLLECTIVE, IN_STEP, MAIL, MESSAGE, OPEN, POSTED, STARTED, Call, Shared
+from .call import COLLECTIVE, IN_STEP, MESSAGE, OPEN, POSTED, REQUEST, STARTED, Call, CommState
 
 _POLL, _NAMED_BY_ARGUMENT = text("done"), text("a call")
 
@@ -30,12 +30,12 @@ def _begin(lane: Lane, call: Call) -> int:
 @inline
 def _size_of(call: Call) -> int:
     size, step = 0, call.first
-    if call.nest:
-        leaf = call.nest.first
+    if call.pytree:
+        leaf = call.pytree.first
         while leaf:
             size, leaf = size + (leaf.source.size if leaf.source else 0), leaf.next
-    elif call.subject:
-        size = call.subject.size
+    elif call.first_buffer:
+        size = call.first_buffer.size
     else:
         while step:
             buffer = step.source if step.source else step.target
@@ -50,8 +50,8 @@ def _record(lane: Lane, call: Call, began: int, waited_before: int, failed: bool
     event.began, event.ended, event.failed = began, now(), failed
     event.name = call.args[0] if call.method.name == _NAMED_BY_ARGUMENT else call.method.name
     event.size = _size_of(call)
-    event.number = engine.standing.entered if scope == COLLECTIVE and not failed else 0
-    event.waited = engine.waited - waited_before if scope == MESSAGE or scope == MAIL else 0
+    event.number = engine.status.entered if scope == COLLECTIVE and not failed else 0
+    event.waited = engine.waited - waited_before if scope == MESSAGE or scope == REQUEST else 0
     event.peer = NO_PEER if engine.waited_for == engine.rank else engine.waited_for
     engine.lead = 0
     atomic_release(lane.written, written + 1)
@@ -63,7 +63,7 @@ def _of_python(call: Call, body: int) -> None:
     if call.mode == STARTED or call.method.name == _POLL:
         call_at(body, call)
         return
-    lane, waited = call.shared.lane, call.engine.waited
+    lane, waited = call.comm_state.lane, call.engine.waited
     began = _begin(lane, call)
     failed = fails(body, call)
     if call.mode != POSTED or call.result != py.FALSE:
@@ -74,7 +74,7 @@ def _of_python(call: Call, body: int) -> None:
 
 @compiled
 def _of_queue(call: Call, body: int) -> None:
-    lane, waited = call.shared.background_lane, call.engine.waited
+    lane, waited = call.comm_state.background_lane, call.engine.waited
     began = _begin(lane, call)
     failed = fails(body, call)
     _record(lane, call, began, waited, failed)
@@ -83,18 +83,18 @@ def _of_queue(call: Call, body: int) -> None:
 
 
 @compiled
-def _of_njit(call: Call, body: int, door: int, given: int) -> None:
+def _of_njit(call: Call, body: int, context: int, given: int) -> None:
     """One that is handed to Python is timed there."""
-    lane, waited = call.shared.lane, call.engine.waited
+    lane, waited = call.comm_state.lane, call.engine.waited
     began = _begin(lane, call)
-    failed = fails(body, door, call, given)
+    failed = fails(body, context, call, given)
     if failed or call.stage == IN_STEP:
         _record(lane, call, began, waited, failed)
     if failed:
         unwind()
 
 
-def switch_on(shared: Shared, lane: Lane, background_lane: Lane) -> None:
-    shared.lane, shared.background_lane, shared.engine.is_traced = lane, background_lane, True
-    shared.trace_python, shared.trace_queue = _of_python.load(), _of_queue.load()
-    shared.trace_njit = _of_njit.load()
+def switch_on(comm_state: CommState, lane: Lane, background_lane: Lane) -> None:
+    comm_state.lane, comm_state.background_lane, comm_state.engine.is_traced = lane, background_lane, True
+    comm_state.trace_python, comm_state.trace_queue = _of_python.load(), _of_queue.load()
+    comm_state.trace_njit = _of_njit.load()

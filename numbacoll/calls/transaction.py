@@ -6,7 +6,7 @@ An exception therefore either finds the ranks in step, or passes through `recove
 
 from typing import NoReturn
 
-from ..backends.dispatch import hand_over
+from ..backends.dispatch import dispatch_to_backend
 from ..buffers.buffer import Buffer
 from ..collectives import check
 from ..jit.functions import callback, compiled, early, inline, text
@@ -25,70 +25,70 @@ from .call import (
     IN_STEP,
     INNER,
     LOCAL,
-    MAIL,
     MESSAGE,
     OPEN,
     POSTED,
     RECORDED,
+    REQUEST,
     STARTED,
     Call,
+    CommState,
     Method,
-    Shared,
 )
 
-_SETTLE = text("settle")
+_HANDLE_ERROR = text("handle_error")
 _ATTEMPTS = 100  # at settling, each of which a further signal's exception may cut short
 
 
 @callback
-def _load_binder(shared: Shared, method: Method) -> int:
+def _load_binder(comm_state: CommState, method: Method) -> int:
     if method.scope == MESSAGE:
-        shared.owner.value.prepare_for_messages()
+        comm_state.owner.value.prepare_for_messages()
     method.bind = method.binder.value.load()
     return method.bind
 
 
 @callback
-def _raise_unreported(shared: Shared) -> None:
-    shared.owner.value.background.raise_dropped()
+def _raise_unreported(comm_state: CommState) -> None:
+    comm_state.owner.value.background.raise_dropped()
 
 
 @callback
-def raise_failure(shared: Shared) -> NoReturn:
-    raise shared.owner.value.failure()
+def raise_failure(comm_state: CommState) -> NoReturn:
+    raise comm_state.owner.value.failure()
 
 
 @inline
-def open_call(call: Call, shared: Shared, mode: int, method: Method) -> None:
-    call.shared, call.engine, call.mode, call.method = shared, shared.engine, mode, method
+def open_call(call: Call, comm_state: CommState, mode: int, method: Method) -> None:
+    call.comm_state, call.engine, call.mode, call.method = comm_state, comm_state.engine, mode, method
     call.signature, call.root, call.result = call.method.signature, EVERY_RANK, py.NONE
     call.has_check, call.ranks = call.method.scope == COLLECTIVE, call.engine.size
     call.uncounted = call.has_check and mode != INNER
 
 
 @inline
-def begin(call: Call, shared: Shared, mode: int, args: py.Objects) -> None:
+def begin(call: Call, comm_state: CommState, mode: int, args: py.Objects) -> None:
     """The first of a door's arguments is the method."""
-    open_call(call, shared, mode, Method(py.as_word(args[0])))
+    open_call(call, comm_state, mode, Method(py.as_word(args[0])))
     call.args = py.Objects(args.address + 8)
 
 
 @inline
 def is_foreign(call: Call, buffer: Buffer) -> bool:
     """Tell whether that array is one that another library takes."""
-    return bool(buffer) and (call.shared.has_backend or buffer.device != 0)
+    return bool(buffer) and (call.comm_state.has_backend or buffer.device != 0)
 
 
 @inline
 def lower_if_needed(call: Call) -> None:
     """Arrays that another library takes."""
-    if is_foreign(call, call.subject) and call.mode != INNER and call.mode != POSTED:
-        shared, size = call.shared, call.engine.size
-        hand_over(
-            shared.router,
-            shared.drivers,
+    if is_foreign(call, call.first_buffer) and call.mode != INNER and call.mode != POSTED:
+        comm_state, size = call.comm_state, call.engine.size
+        dispatch_to_backend(
+            comm_state.router,
+            comm_state.drivers,
             call,
-            call.subject,
+            call.first_buffer,
             size,
             call.mode == STARTED,
             call.mode == RECORDED,
@@ -105,14 +105,14 @@ def _tell_autograd(call: Call) -> None:
 @compiled
 def bind(call: Call) -> None:
     """Check the arguments, and turn them into steps. Nothing that the caller can see changes yet."""
-    method, shared = call.method, call.shared
+    method, comm_state = call.method, call.comm_state
     if method.scope != LOCAL and call.mode != RECORDED and call.mode != INNER:
-        if atomic_load(call.engine.standing.failed):
-            raise_failure(shared)
+        if atomic_load(call.engine.status.failed):
+            raise_failure(comm_state)
         call.stage = BINDING
-        if shared.has_unreported and method.scope != MAIL:
-            _raise_unreported(shared)
-    call_at(method.bind if method.bind else _load_binder(shared, method), call)
+        if comm_state.has_unreported and method.scope != REQUEST:
+            _raise_unreported(comm_state)
+    call_at(method.bind if method.bind else _load_binder(comm_state, method), call)
     if call.mode != RECORDED:
         lower_if_needed(call)
         _tell_autograd(call)
@@ -123,14 +123,14 @@ def bind(call: Call) -> None:
 def execute(call: Call) -> None:
     """Run the steps. It needs no GIL."""
     engine = call.engine
-    engine.last_look, engine.progress = 0, engine.progress + 1
-    engine.standing.entered += call.uncounted
+    engine.last_poll, engine.progress = 0, engine.progress + 1
+    engine.status.entered += call.uncounted
     call.uncounted, call.stage = False, OPEN
     if call.has_check:
         check.run_checked(engine, call.first, call.signature)
     else:
         steps.run(engine, call.first)
-    engine.standing.stalled = False
+    engine.status.stalled = False
 
 
 @inline
@@ -143,7 +143,7 @@ def _execute_from_python(call: Call) -> None:
 
 @early
 @compiled
-def conduct(call: Call) -> None:
+def run_call(call: Call) -> None:
     """A blocking call, once the engine is this thread's."""
     bind(call)
     if call.first or call.has_check:
@@ -164,22 +164,22 @@ def conduct(call: Call) -> None:
 def recover(call: Call, is_queued: bool = False) -> PyObject:
     """Take the exception that is set, and give the one for the caller. It never raises.
 
-    `Dispatcher.settle` brings the ranks back in step, or tells them that this one has given up.
+    `Dispatcher.handle_error` brings the ranks back in step, or tells them that this one has given up.
     """
     args = on_stack(py.Objects, 5)
-    args[0], args[1], args[2] = call.shared.owner, py.take_exception(), py.new_int(call.address)
-    settled = py.NULL
+    args[0], args[1], args[2] = call.comm_state.owner, py.take_exception(), py.new_int(call.address)
+    handled = py.NULL
     for attempt in range(_ATTEMPTS):
         args[3], args[4] = py.TRUE if is_queued else py.FALSE, py.TRUE if attempt else py.FALSE
-        settled = py.try_method(_SETTLE, args, 5)
-        replacement = settled if settled else py.take_exception()
+        handled = py.try_method(_HANDLE_ERROR, args, 5)
+        replacement = handled if handled else py.take_exception()
         py.decref(args[1])
         args[1] = replacement
-        if settled:
+        if handled:
             break
     py.decref(args[2])
-    if not settled and call.stage != IN_STEP and not call.shared.unusable:
+    if not handled and call.stage != IN_STEP and not call.comm_state.unusable:
         # Python cannot run at all, as at the limit of recursion. The next call or the close tells the others.
-        atomic_store(call.engine.standing.failed, 1)
+        atomic_store(call.engine.status.failed, 1)
         abort_flag.declare(call.engine)
     return args[1]

@@ -15,7 +15,7 @@ from numbacoll_tracker.protocol import plain
 
 from .. import errors
 from ..launch import script, torch_variables
-from ..launch.group import MAX_LOCAL_RANKS, Group, describe_exit
+from ..launch.group import MAX_LOCAL_RANKS, RankProcesses, describe_exit
 from ..launch.replacements import Replacements
 from ..tracing import file
 
@@ -53,7 +53,7 @@ def _note_in(file: IO[bytes]) -> list[str]:
     return note.split(" ", 3) if note else []
 
 
-def _failures(group: Group, notes: Mapping[int, IO[bytes]]) -> Iterator[_Failure]:
+def _failures(group: RankProcesses, notes: Mapping[int, IO[bytes]]) -> Iterator[_Failure]:
     for rank, seen in group.failed_at.items():
         who = f"rank {rank} (pid {group.processes[rank].pid})"
         if note := _note_in(notes[rank]):
@@ -74,7 +74,7 @@ def _tell(failure: _Failure, is_first: bool) -> None:
 
 
 @contextlib.contextmanager
-def _signals_reaching(group: Group, grace: float) -> Iterator[None]:
+def _signals_reaching(group: RankProcesses, grace: float) -> Iterator[None]:
     def stop(number: int, frame: Any) -> NoReturn:
         for again in _STOPPING:
             signal.signal(again, signal.SIG_IGN)
@@ -119,7 +119,7 @@ def _attempt(
 
     with contextlib.ExitStack() as files:
         notes = {rank: files.enter_context(tempfile.TemporaryFile()) for rank in ranks}
-        group = Group(_write, lambda rank: os.fstat(notes[rank].fileno()).st_size > 0)
+        group = RankProcesses(_write, lambda rank: os.fstat(notes[rank].fileno()).st_size > 0)
         if replaced:
             departures = files.enter_context(tempfile.TemporaryDirectory(prefix="numbacoll-"))
             env = {**env, "NUMBACOLL_DEPARTURES": departures}

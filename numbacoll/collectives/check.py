@@ -13,7 +13,7 @@ from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import on_stack
 from ..jit.structs import Struct
 from ..transport import callbacks, transfers
-from ..transport.link import Batch, Frame
+from ..transport.link import Batch, Preamble
 from ..transport.progress import wait
 from ..transport.shm.layout import SLOT_BYTES
 from ..transport.shm.slots import announced_length, inbox, local_rank, outbox, sync
@@ -40,9 +40,9 @@ def _disagree() -> NoReturn:
 
 
 @inline
-def rides(engine: Engine, posters: int, length: int) -> bool:
+def can_piggyback(engine: Engine, posters: int, length: int) -> bool:
     """Whether that many ranks may each publish that many bytes."""
-    return length == 0 or posters * (length + _OVERHEAD) <= engine.ride_bytes
+    return length == 0 or posters * (length + _OVERHEAD) <= engine.piggyback_bytes
 
 
 @inline
@@ -66,7 +66,7 @@ def _collect(engine: Engine, agreed: bool) -> int:
             copy_memory(end + _Record.BYTES, inbox(engine, index, length), length)
             end = _after(record)
 
-    mine, theirs, heard, rest = on_stack(Frame), on_stack(Frame), on_stack(Batch), on_stack(Batch)
+    mine, theirs, heard, rest = on_stack(Preamble), on_stack(Preamble), on_stack(Batch), on_stack(Batch)
     distance = 1
     while distance < engine.host_count:
         hosts, stop = min(distance, engine.host_count - distance), start
@@ -129,7 +129,7 @@ def check(engine: Engine) -> None:
 
 
 @inline
-def meet(engine: Engine) -> None:
+def host_barrier(engine: Engine) -> None:
     """Sync this host. If that is the only one, the first sync is the check; otherwise `check` first."""
     if not sync(engine, engine.signature):
         _disagree()
@@ -140,10 +140,10 @@ def meet(engine: Engine) -> None:
 def are_brief(engine: Engine, step: Step) -> bool:
     """From this one on, as far as their buffers tell, and but for waiting."""
     size = 0
-    while step and size < engine.ride_bytes and step.kind != PYTHON and step.kind != MESSAGE:
+    while step and size < engine.piggyback_bytes and step.kind != PYTHON and step.kind != MESSAGE:
         size += step.source.size if step.source else step.target.size if step.target else 0
         step = step.next
-    return not step and size < engine.ride_bytes and engine.host_count == 1
+    return not step and size < engine.piggyback_bytes and engine.host_count == 1
 
 
 @inline

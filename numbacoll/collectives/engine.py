@@ -9,10 +9,10 @@ from ..transport.shm.layout import SLOT_BYTES
 from ..transport.state import Transport
 
 # The bytes that all ranks together may post with the check. Past these, working in slices was faster.
-RIDE_IN_A_HOST = 33 << 10
-RIDE_BETWEEN_HOSTS = 128 << 10
+PIGGYBACK_IN_A_HOST = 33 << 10
+PIGGYBACK_BETWEEN_HOSTS = 128 << 10
 
-FOLD_BYTES = 16 << 10  # partial results stay in the L1 cache
+PARTIAL_BYTES = 16 << 10  # partial results stay in the L1 cache
 MAX_DEPTH = 18  # of the combining tree
 SCAN_BYTES = 128 << 10  # of a chunk of wide elements
 STAGES = 3  # chunks in flight between hosts: being sent, being combined, and being delivered
@@ -21,7 +21,7 @@ _SOCKET_CHUNK = 1 << 20  # half of it took up to a tenth more time
 _STAGE_BYTES = 3 << 20
 
 
-class Value(Struct):
+class Partial(Struct):
     """Elements of one rank, or the partial result of several. Halves are wide once they are combined."""
 
     start: int
@@ -34,7 +34,7 @@ class Subtree(Struct):
     host: int
 
 
-Values = Array[Inline[Value]]
+Partials = Array[Inline[Partial]]
 
 
 class Engine(Transport):
@@ -42,9 +42,9 @@ class Engine(Transport):
     signature: int  # 0 agrees with none
     caller: int  # for whoever runs calls; the engine never reads it
 
-    ride_bytes: int
+    piggyback_bytes: int
     posts: Words  # between hosts: where the last check left each rank's payload
-    values: Values  # room for one of each rank
+    values: Partials  # room for one of each rank
     shared: Words  # where each rank's source and target lie, if all are in `empty()` memory
 
     # Reductions between hosts
@@ -66,10 +66,12 @@ def prepare(engine: Engine, connections: Connections) -> None:
     """Once `connections`, whose transport is this engine, has connected."""
     topology, reserve = connections.topology, connections.reserve
     size, hosts = topology.size, len(topology.hosts)
-    engine.ride_bytes = RIDE_IN_A_HOST if hosts == 1 else SLOT_BYTES if size == 2 else RIDE_BETWEEN_HOSTS
+    engine.piggyback_bytes = (
+        PIGGYBACK_IN_A_HOST if hosts == 1 else SLOT_BYTES if size == 2 else PIGGYBACK_BETWEEN_HOSTS
+    )
     engine.posts, engine.shared = Words(reserve(8 * size)), Words(reserve(16 * size))
-    engine.values = Values(reserve(size * Value.BYTES))
-    engine.partials, engine.gathered = reserve(MAX_DEPTH * FOLD_BYTES), reserve(SLOT_BYTES)
+    engine.values = Partials(reserve(size * Partial.BYTES))
+    engine.partials, engine.gathered = reserve(MAX_DEPTH * PARTIAL_BYTES), reserve(SLOT_BYTES)
     engine.results, engine.prefixes = reserve(2 * SLOT_BYTES), reserve(MAX_DEPTH * SCAN_BYTES)
     if hosts > 1:
         _plan_stages(engine, connections)

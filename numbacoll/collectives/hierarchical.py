@@ -15,9 +15,9 @@ from ..transport.link import Batch
 from ..transport.progress import wait
 from ..transport.shm.slots import inbox, outbox
 from ..transport.steps import EVERY_RANK
-from .check import check, meet
+from .check import check, host_barrier
 from .engine import STAGES, Engine, Subtree
-from .tree_reduce import ReduceStep, cut, deliver, fold, place_for, result_width, set_value, width_of
+from .tree_reduce import ReduceStep, cut, deliver, place_for, result_width, set_value, tree_reduce, width_of
 
 
 class _Chunk(Struct):
@@ -92,7 +92,7 @@ def _scatter(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
         offset = (step.first + chunk.start) * size
         read(step.source, offset, outbox(engine), chunk.lane * size)
         read(step.source, offset + end * size, outbox(engine) + end * size, (chunk.length - end) * size)
-        meet(engine)
+        host_barrier(engine)
     if not chunk.lane_length:
         return
     memory = chunk.memory
@@ -107,7 +107,7 @@ def _scatter(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
                     start = flatten(step.source, _own_lane(step, chunk), chunk.lane_length * size, spare)
                 set_value(engine, k, start)
             partial = _partial(engine, step, chunk, tree, memory)
-            _fold_subtree(engine, step, tree.ranks, chunk.lane_length, partial)
+            _reduce_subtree(engine, step, tree.ranks, chunk.lane_length, partial)
             _send_shares(engine, chunk, partial, width)
         else:
             length = _share(engine, chunk, engine.host + 1) - _share(engine, chunk, engine.host)
@@ -120,8 +120,8 @@ def _scatter(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
 
 
 @inline
-def _fold_subtree(engine: Engine, step: ReduceStep, ranks: int, length: int, result: int) -> None:
-    fold(engine, step.reduction, ranks, length, result, width_of(step.reduction, ranks))
+def _reduce_subtree(engine: Engine, step: ReduceStep, ranks: int, length: int, result: int) -> None:
+    tree_reduce(engine, step.reduction, ranks, length, result, width_of(step.reduction, ranks))
 
 
 @inline
@@ -152,7 +152,7 @@ def _combine(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
         memory += _room(engine, step, chunk, tree.host == engine.host)
     width, length = result_width(step), _share(engine, chunk, engine.host + 1) - start
     mine = chunk.result + start * width
-    fold(engine, step.reduction, engine.subtree_count, length, mine, width)
+    tree_reduce(engine, step.reduction, engine.subtree_count, length, mine, width)
     for host in range(engine.host_count):
         start, stop = _share(engine, chunk, host) * width, _share(engine, chunk, host + 1) * width
         if host != engine.host and _wants(engine, step, host):
@@ -176,7 +176,7 @@ def _deliver(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
     if engine.local_size > 1:
         if chunk.lane_length:
             copy_memory(outbox(engine), chunk.result, chunk.lane_length * width)
-        meet(engine)
+        host_barrier(engine)
         for index in range(engine.lanes):
             start, stop = cut(chunk.length, engine.lanes, index), cut(chunk.length, engine.lanes, index + 1)
             if index != engine.index:

@@ -5,12 +5,12 @@ from ..buffers.copies import flatten, read
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import copy_bytes, on_stack
 from ..transport.shm.slots import inbox, outbox
-from .allreduce import BOARD_CHUNK, _from_shared, _with_the_check
-from .check import meet, rides
+from .allreduce import SLOT_CHUNK, _from_shared, _with_the_check
+from .check import can_piggyback, host_barrier
 from .engine import Engine
 from .hierarchical import reduce_between_hosts
 from .shared_arrays import all_are_shared
-from .tree_reduce import ReduceStep, fold_and_deliver, set_value
+from .tree_reduce import ReduceStep, reduce_and_deliver, set_value
 
 
 @inline
@@ -24,7 +24,7 @@ def _part_start(engine: Engine, step: ReduceStep, rank: int) -> int:
 def reduce_scatter(engine: Engine, step: ReduceStep) -> None:
     first = _part_start(engine, step, engine.rank)
     count = _part_start(engine, step, engine.rank + 1) - first
-    if rides(engine, engine.size, step.source.size):
+    if can_piggyback(engine, engine.size, step.source.size):
         _with_the_check(engine, step, first, count)
     elif engine.host_count > 1:
         part = on_stack(ReduceStep)
@@ -43,14 +43,14 @@ def reduce_scatter(engine: Engine, step: ReduceStep) -> None:
 @compiled
 def _scatter_on_the_board(engine: Engine, step: ReduceStep, first: int, count: int) -> None:
     size, me = step.reduction.element.size, engine.rank
-    room = max(64, BOARD_CHUNK // engine.size & -64)
+    room = max(64, SLOT_CHUNK // engine.size & -64)
     for start in range(0, _part_start(engine, step, 1), room // size):  # the first part is the longest
         for rank in range(engine.size):
             begin = _part_start(engine, step, rank) + start
             length = min(_part_start(engine, step, rank + 1) - begin, room // size)
             if rank != me and length > 0:
                 read(step.source, begin * size, outbox(engine) + rank * room, length * size)
-        meet(engine)
+        host_barrier(engine)
         length = min(count - start, room // size)
         if length > 0:
             for rank in range(engine.size):
@@ -58,4 +58,4 @@ def _scatter_on_the_board(engine: Engine, step: ReduceStep, first: int, count: i
             set_value(
                 engine, me, flatten(step.source, (first + start) * size, length * size, engine.gathered)
             )
-            fold_and_deliver(engine, step, start, length)
+            reduce_and_deliver(engine, step, start, length)

@@ -5,26 +5,26 @@ from ..buffers.copies import flatten, read
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import copy_bytes, on_stack
 from ..transport import transfers
-from ..transport.callbacks import look_around
+from ..transport.callbacks import poll_events
 from ..transport.link import Batch
 from ..transport.progress import wait
 from ..transport.shm.slots import outbox
-from .check import check, posted, publish, rides
-from .engine import FOLD_BYTES, MAX_DEPTH, SCAN_BYTES, Engine, Values
-from .tree_reduce import ReduceStep, deliver, fold, place_for, set_value, width_of
+from .check import can_piggyback, check, posted, publish
+from .engine import MAX_DEPTH, PARTIAL_BYTES, SCAN_BYTES, Engine, Partials
+from .tree_reduce import ReduceStep, deliver, place_for, set_value, tree_reduce, width_of
 
 
 @compiled
 def scan(engine: Engine, step: ReduceStep) -> None:
     """`step.ranks` are those that this rank's result is of."""
     source = step.source
-    if rides(engine, engine.size, source.size):
+    if can_piggyback(engine, engine.size, source.size):
         read(source, 0, outbox(engine, source.size), source.size)
         publish(engine, source.size)
         for rank in range(step.ranks):
             set_value(engine, rank, posted(engine, rank))
         if step.ranks:
-            _fold_result(engine, step, step.ranks, 0, step.count)
+            _reduce_result(engine, step, step.ranks, 0, step.count)
         else:
             _deliver_identity(engine, step, 0, step.count)
         return
@@ -33,21 +33,21 @@ def scan(engine: Engine, step: ReduceStep) -> None:
     for start in range(0, step.count, each):
         _scan_chunk(engine, step, start, min(step.count - start, each))
         engine.progress += 1
-        look_around(engine, engine.rank)
+        poll_events(engine, engine.rank)
 
 
 @inline
-def _fold_result(engine: Engine, step: ReduceStep, values: int, start: int, length: int) -> None:
+def _reduce_result(engine: Engine, step: ReduceStep, values: int, start: int, length: int) -> None:
     """Those elements of it, from that many of `engine.values`."""
     result = place_for(step, start, engine.results)
-    fold(engine, step.reduction, values, length, result, step.reduction.element.size, 0, step.ranks)
+    tree_reduce(engine, step.reduction, values, length, result, step.reduction.element.size, 0, step.ranks)
     deliver(engine, step, start, length, result)
 
 
 @compiled
 def _deliver_identity(engine: Engine, step: ReduceStep, start: int, length: int) -> None:
     size = step.reduction.element.size
-    most = FOLD_BYTES // size
+    most = PARTIAL_BYTES // size
     for i in range(min(length, most)):
         copy_bytes(engine.partials + i * size, step.reduction.identity, size)
     for done in range(0, length, most):
@@ -55,7 +55,7 @@ def _deliver_identity(engine: Engine, step: ReduceStep, start: int, length: int)
 
 
 @inline
-def _use(engine: Engine, values: Values, first: int, end: int) -> None:
+def _use(engine: Engine, values: Partials, first: int, end: int) -> None:
     for i in range(first, end):
         set_value(engine, i - first, values[i].start, values[i].ranks)
 
@@ -66,7 +66,7 @@ def _scan_chunk(engine: Engine, step: ReduceStep, start: int, length: int) -> No
 
     The smallest of them and this rank make the subtree that ends here, which as many ranks after it need.
     """
-    me, reduction, values = engine.rank, step.reduction, on_stack(Values, MAX_DEPTH)
+    me, reduction, values = engine.rank, step.reduction, on_stack(Partials, MAX_DEPTH)
     larger, smaller, sent = on_stack(Batch), on_stack(Batch), on_stack(Batch)
     own_ranks, count, larger_count, first = (me + 1) & ~me, 0, 0, 0
     for bit in range(MAX_DEPTH - 2, -1, -1):
@@ -85,7 +85,7 @@ def _scan_chunk(engine: Engine, step: ReduceStep, start: int, length: int) -> No
     if own_ranks > 1 and me + 1 < end:
         _use(engine, values, larger_count, count + 1)
         subtree = engine.prefixes
-        fold(engine, reduction, count + 1 - larger_count, length, subtree, width)
+        tree_reduce(engine, reduction, count + 1 - larger_count, length, subtree, width)
     for rank in range(me + 1, end):
         transfers.send(engine, sent, rank, NO_BUFFER, subtree, length * width)
     wait(engine, larger)
@@ -93,7 +93,7 @@ def _scan_chunk(engine: Engine, step: ReduceStep, start: int, length: int) -> No
 
     _use(engine, values, 0, count + 1)
     if step.ranks > me:
-        _fold_result(engine, step, count + 1, start, length)
+        _reduce_result(engine, step, count + 1, start, length)
     else:
         _pass_result_on(engine, step, count + 1, start, length)
 
@@ -103,7 +103,7 @@ def _pass_result_on(engine: Engine, step: ReduceStep, values: int, start: int, l
     """In an exclusive scan, a rank gets what the one before it would have got."""
     me, size, batch = engine.rank, step.reduction.element.size, on_stack(Batch)
     if me + 1 < engine.size:
-        fold(engine, step.reduction, values, length, engine.results, size)
+        tree_reduce(engine, step.reduction, values, length, engine.results, size)
         transfers.send(engine, batch, me + 1, NO_BUFFER, engine.results, length * size)
     if me:
         transfers.receive(engine, batch, me - 1, step.target, start * size, length * size)

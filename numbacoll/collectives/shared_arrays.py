@@ -6,7 +6,7 @@ from ..jit.structs import Array, Inline, Struct
 from ..transport import callbacks
 from ..transport.shm import abort_flag
 from ..transport.shm.slots import outbox
-from .check import meet, posted, publish
+from .check import host_barrier, posted, publish
 from .engine import Engine
 
 
@@ -47,7 +47,7 @@ def _locate(engine: Engine, source: Buffer, target: Buffer) -> bool:
 
 @inline
 def all_are_shared(engine: Engine, source: Buffer, target: Buffer) -> bool:
-    """Collective. If all ranks' sources are in one region, and their targets too, `let_go` must follow."""
+    """Collective. If all ranks' sources are in one region, and their targets too, `release_barrier` must follow."""
     return engine.region_count > 0 and _locate(engine, source, target)
 
 
@@ -62,8 +62,8 @@ def target_of(engine: Engine, rank: int) -> int:
 
 
 @compiled
-def let_go(engine: Engine) -> None:
+def release_barrier(engine: Engine) -> None:
     """No rank may reuse its arrays while another still works on them. One that gave up may have."""
-    meet(engine)
+    host_barrier(engine)
     if abort_flag.is_declared(engine):
         callbacks.abandoned(engine)

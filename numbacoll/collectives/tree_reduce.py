@@ -20,7 +20,7 @@ from ..kernels.cpu.reductions import (
     kernel_of,
 )
 from ..transport.steps import Step
-from .engine import FOLD_BYTES, MAX_DEPTH, Engine, Value, Values
+from .engine import MAX_DEPTH, PARTIAL_BYTES, Engine, Partial, Partials
 
 _Singles, _Doubles = Array[Float32], Array[float]
 
@@ -61,14 +61,14 @@ def _apply(reduction: Reduction, index: int, frame: Frame, length: int) -> None:
 
 
 @inline
-def _index_for(reduction: Reduction, left: Value, right: Value, whole: int) -> int:
+def _index_for(reduction: Reduction, left: Partial, right: Partial, whole: int) -> int:
     divides = DIVIDES if reduction.op.averages and left.ranks + right.ranks == whole else 0
     return (LEFT_WIDE if left.ranks > 1 else 0) | (RIGHT_WIDE if right.ranks > 1 else 0) | divides
 
 
 @early
 @compiled
-def fold(
+def tree_reduce(
     engine: Engine,
     reduction: Reduction,
     count: int,
@@ -84,7 +84,7 @@ def fold(
     The result of several values is also stored at `echo`, unless that is 0. An average is divided
     once it is of the `whole` number of ranks, by default all.
     """
-    frame, stack, divisor = on_stack(Frame, 4), on_stack(Values, MAX_DEPTH), on_stack(_Doubles, 1)
+    frame, stack, divisor = on_stack(Frame, 4), on_stack(Partials, MAX_DEPTH), on_stack(_Doubles, 1)
     assert 0 < count <= engine.size and length >= 0
     wide = RESULT_WIDE if width != reduction.element.size else 0
     if count == 1:
@@ -104,7 +104,7 @@ def fold(
         frame[0].pointer, frame[1].pointer, frame[2].pointer = result, left.start, right.start
         return _apply(reduction, _index_for(reduction, left, right, whole) | last, frame, length)
 
-    block, start = FOLD_BYTES // reduction.element.wide_size, 0
+    block, start = PARTIAL_BYTES // reduction.element.wide_size, 0
     while start < length:
         depth = 0
         for i in range(count):
@@ -121,7 +121,7 @@ def fold(
                 if depth == 1 and i == count - 1:
                     index, left.start = index | last, result + start * width
                 else:
-                    index, left.start = index | RESULT_WIDE, engine.partials + (depth - 1) * FOLD_BYTES
+                    index, left.start = index | RESULT_WIDE, engine.partials + (depth - 1) * PARTIAL_BYTES
                 frame[0].pointer = left.start
                 _apply(reduction, index, frame, min(block, length - start))
         start += block
@@ -140,8 +140,8 @@ def place_for(step: ReduceStep, start: int, spare: int) -> int:
 def _update(engine: Engine, step: ReduceStep, start: int, length: int, result: int) -> None:
     frame, size = on_stack(Frame, 5), step.target.element.size
     frame[3].pointer, frame[4].pointer = step.a.data, step.b.data
-    for done in range(0, length, FOLD_BYTES // 8):
-        count, offset = min(length - done, FOLD_BYTES // 8), (start + done) * size
+    for done in range(0, length, PARTIAL_BYTES // 8):
+        count, offset = min(length - done, PARTIAL_BYTES // 8), (start + done) * size
         x = copies.flatten(step.target, offset, count * size, engine.partials)
         frame[0].pointer, frame[1].pointer, frame[2].pointer = x, x, result + done * result_width(step)
         call_at(step.update, frame, 1, count)
@@ -159,10 +159,10 @@ def deliver(engine: Engine, step: ReduceStep, start: int, length: int, result: i
 
 
 @inline
-def fold_and_deliver(engine: Engine, step: ReduceStep, start: int, length: int) -> None:
+def reduce_and_deliver(engine: Engine, step: ReduceStep, start: int, length: int) -> None:
     """With a value of every rank."""
     result = place_for(step, start, engine.results)
-    fold(engine, step.reduction, engine.size, length, result, result_width(step))
+    tree_reduce(engine, step.reduction, engine.size, length, result, result_width(step))
     if result == engine.results:
         deliver(engine, step, start, length, result)
 

@@ -4,7 +4,7 @@ Between the two, the caller makes room. Data that is small enough goes with the 
 """
 
 from ..buffers.buffer import NO_BUFFER, Buffer
-from ..buffers.copies import read, should_stream, write
+from ..buffers.copies import read, wants_non_temporal, write
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import copy_bytes, on_stack
 from ..jit.structs import Array, Inline, Struct, Words
@@ -14,7 +14,7 @@ from ..transport.progress import wait
 from ..transport.shm.slots import outbox
 from ..transport.steps import EVERY_RANK, Step, long_copy
 from .broadcast import spread
-from .check import posted, publish, rides
+from .check import can_piggyback, posted, publish
 from .engine import Engine
 
 NOTE_WORDS = 72  # at most
@@ -43,7 +43,7 @@ class Exchange(Struct):
     carries: bool  # False if another library will move the data
     note: Words  # what the only sender tells all ranks, and after the first step, what they were told
     note_words: int
-    rode: bool
+    is_piggybacked: bool
 
 
 class _Head(Struct):
@@ -69,17 +69,17 @@ def _post(engine: Engine, exchange: Exchange, posters: int, listed: int) -> int:
     for i in range(listed):
         rows += exchange.sends[i].rows
     length = head_bytes + rows * exchange.row_bytes
-    exchange.rode = listed > 0 and exchange.carries and rides(engine, posters, length)
-    length = length if exchange.rode else head_bytes
+    exchange.is_piggybacked = listed > 0 and exchange.carries and can_piggyback(engine, posters, length)
+    length = length if exchange.is_piggybacked else head_bytes
     head = _Head(outbox(engine, length))
-    head.note_words, head.has_data = exchange.note_words, exchange.rode
+    head.note_words, head.has_data = exchange.note_words, exchange.is_piggybacked
     copy_bytes(head.address + _Head.BYTES, exchange.note.address, 8 * exchange.note_words)
     data = head.address + head_bytes
     table = Words(data - 8 * listed)
     for i in range(listed):
         block = exchange.sends[i]
         table[i] = block.rows
-        if exchange.rode:
+        if exchange.is_piggybacked:
             read(block.buffer, block.offset, data, block.rows * exchange.row_bytes)
             data += block.rows * exchange.row_bytes
     return length
@@ -90,7 +90,7 @@ def announce(engine: Engine, step: Step) -> None:
     """The first step. It fills in the `rows` of each block that this rank will receive."""
     exchange, me = Exchange(step.argument), engine.rank
     posters, listed = engine.size if exchange.sender == EVERY_RANK else 1, 1 if exchange.same else engine.size
-    if not rides(engine, posters, _Head.BYTES + 8 * (listed + (NOTE_WORDS if posters == 1 else 0))):
+    if not can_piggyback(engine, posters, _Head.BYTES + 8 * (listed + (NOTE_WORDS if posters == 1 else 0))):
         listed = 0  # the world is so large that each rank is told only what concerns it
     posts = includes(exchange.sender, me) and (listed or posters == 1)
     publish(engine, _post(engine, exchange, posters, listed) if posts else 0)
@@ -138,7 +138,7 @@ def move(engine: Engine, step: Step) -> None:
     sends, receives = includes(root, me), includes(exchange.receiver, me)
     for distance in range(1, engine.size):
         after, before = (me + distance) % engine.size, (me - distance) % engine.size
-        if sends and not exchange.rode and includes(exchange.receiver, after):
+        if sends and not exchange.is_piggybacked and includes(exchange.receiver, after):
             block = block_for(exchange, after)
             transfers.send(
                 engine, batch, after, block.buffer, block.offset, block.rows * row, is_busy=receives
@@ -147,11 +147,13 @@ def move(engine: Engine, step: Step) -> None:
         if receives and block.buffer and block.posted:
             write(block.buffer, block.offset, block.posted + block.rows_before * row, block.rows * row)
         elif receives and block.buffer:
-            streams = should_stream(block.buffer)
-            transfers.receive(engine, batch, before, block.buffer, block.offset, block.rows * row, streams)
+            non_temporal = wants_non_temporal(block.buffer)
+            transfers.receive(
+                engine, batch, before, block.buffer, block.offset, block.rows * row, non_temporal
+            )
     kept = exchange.receives[me]
     if sends and kept.buffer:
         own = block_for(exchange, me)
-        streams = should_stream(kept.buffer)
-        long_copy(engine, kept.buffer, kept.offset, own.buffer, own.offset, own.rows * row, streams)
+        non_temporal = wants_non_temporal(kept.buffer)
+        long_copy(engine, kept.buffer, kept.offset, own.buffer, own.offset, own.rows * row, non_temporal)
     wait(engine, batch)

@@ -78,10 +78,10 @@ class Agreement:
         await peer.send((await asyncio.shield(self._decision)).message())
 
     async def _call(self, rank: int, member: Member | None) -> None:
-        patience = _RECHECK_SECONDS if rank in self._liveness.lost else 0
+        timeout = _RECHECK_SECONDS if rank in self._liveness.lost else 0
         try:
             grows = self.node.rank in self._growing
-            reply = await self.node.ask(rank, "shrink", patience=patience, member=member, grows=grows)
+            reply = await self.node.ask(rank, "shrink", timeout=timeout, member=member, grows=grows)
             self._decide(Decision.parse(reply))
         except PEER_ERRORS:
             self._gone.add(rank)
@@ -99,10 +99,10 @@ class Agreement:
     def _undecided(self) -> list[int]:
         return [rank for rank in range(self.node.size) if rank not in self._offers and rank not in self._gone]
 
-    async def agree(self, member: Member, guests: Sequence[Member] | None = None) -> Decision:
-        """In `grow` there is a list of `guests`. The coordinator's come in, if every survivor is growing."""
+    async def agree(self, member: Member, joiners: Sequence[Member] | None = None) -> Decision:
+        """In `grow` there is a list of `joiners`. The coordinator's come in, if every survivor is growing."""
         me = self.node.rank
-        self._take_offer(me, member, guests is not None)
+        self._take_offer(me, member, joiners is not None)
         for candidate in range(me):
             if candidate in self._gone or self._decision.done():
                 continue
@@ -123,7 +123,7 @@ class Agreement:
             survivors = {
                 rank: offer for rank, offer in sorted(self._offers.items()) if rank not in self._gone
             }
-            if guests and self._growing >= survivors.keys():
-                survivors |= dict(enumerate(guests, self.node.size))
+            if joiners and self._growing >= survivors.keys():
+                survivors |= dict(enumerate(joiners, self.node.size))
             self._decide(Decision(os.urandom(16), survivors))
         return self._decision.result()

@@ -37,7 +37,7 @@ _LOST_HOST_SECONDS = SILENCE_SECONDS + 5  # for an agreement to find one silent,
 _CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
 
 
-class Standing(Struct):
+class SharedStatus(Struct):
     """What the engine and the control thread both need to know."""
 
     failed: Inline[Atomic]  # set by any thread; no further call starts
@@ -63,12 +63,12 @@ class Channel:
         self.node, self.timeout, self.job, self.label = node, timeout, job, label
         self.identity = hashlib.sha256(node.world).hexdigest()[:16]
         self.rank, self.size = node.rank, node.size
-        self.standing = Standing.new()
-        self.standing.tick.value = TICK_NANOSECONDS
+        self.status = SharedStatus.new()
+        self.status.tick.value = TICK_NANOSECONDS
         self.failure_hooks: list[Callable[[], None]] = []
         self.wake: Callable[[], None] = lambda: None  # a call that is asleep
         self.is_replaced = False  # every survivor is in the next world, so none needs a goodbye
-        self.is_succeeded = False  # this rank has its place in that world
+        self.is_superseded = False  # this rank has its place in that world
         self.is_tentative = False  # it is to succeed another, and may yet fail through nobody's fault
         self._is_closing = False
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
@@ -84,7 +84,7 @@ class Channel:
         self._asked_at = -float("inf")
         self._failed, self._trouble = Future[None](), Future[BaseException]()
         node.handlers["status"], node.on_trouble = self._on_status, self._on_trouble
-        node.handlers["look"], node.look = self._on_look, job.look
+        node.handlers["query"], node.query = self._on_query, job.query
         job.adopt(self)
 
     def connect(self, complete: bool) -> None:
@@ -100,16 +100,16 @@ class Channel:
             trouble.set_result(error)
 
     def _on_failure(self, failure: Failure) -> None:
-        self.standing.failed.value = 1
+        self.status.failed.value = 1
         if failure.kind == errors.RankFailedError.__name__:
-            self.standing.tick.value = _TICK_AFTER_A_DEATH
+            self.status.tick.value = _TICK_AFTER_A_DEATH
             self.wake()
         self._failed.set_result(None)
         for hook in self.failure_hooks:
             hook()
 
     def _tell_of(self, failure: Failure) -> None:
-        if not self.is_succeeded and not self.is_tentative:  # the former's other ranks only close it
+        if not self.is_superseded and not self.is_tentative:  # the former's other ranks only close it
             where = f" in {self.label}" * bool(self.label)
             self.job.tell("failure", f"{failure.kind}{where}: {failure.text}", logging.WARNING)
 
@@ -156,12 +156,12 @@ class Channel:
 
     def activity(self) -> Activity:
         failure, doing = self.liveness.failure, self._waiting
-        if not self.standing.stalled and doing.call not in _AGREEING:
-            doing = Activity(self.standing.entered)
+        if not self.status.stalled and doing.call not in _AGREEING:
+            doing = Activity(self.status.entered)
         return doing._replace(failure=failure.text if failure else None)
 
     def is_held_up(self) -> bool:
-        return self.standing.stalled or self._is_closing
+        return self.status.stalled or self._is_closing
 
     async def _on_status(self, peer: Wire, request: Message) -> None:
         if request.get("on_gpu"):
@@ -177,9 +177,9 @@ class Channel:
                 activity = activity._replace(call="another communicator")
         return await peer.send(activity._asdict())
 
-    async def _on_look(self, peer: Wire, request: Message) -> None:
+    async def _on_query(self, peer: Wire, request: Message) -> None:
         with contextlib.suppress(Shortage):  # being looked at fails no job
-            await peer.send(await self.job.look(request))
+            await peer.send(await self.job.query(request))
 
     def _survey(self, on_gpu: bool = False) -> dict[int, Activity | None]:
         others = {rank: self.node.address(rank) for rank in list(self.node.members) if rank != self.rank}
@@ -215,8 +215,8 @@ class Channel:
 
     def hurry_if_dead(self, awaited: int) -> None:
         """Then nothing more will come, so the last look need not wait."""
-        if self.standing.tick.value == _TICK_AFTER_A_DEATH and awaited in self.liveness.lost:
-            self.standing.tick.value = 0
+        if self.status.tick.value == _TICK_AFTER_A_DEATH and awaited in self.liveness.lost:
+            self.status.tick.value = 0
 
     def note_news(self) -> None:
         self._news = self.liveness.failure, dict(self.liveness.departed)
@@ -246,7 +246,7 @@ class Channel:
             doing = self._without(departed, doing)
             for rank in set(suspects()).union(*doing.needs or ()) - {self.rank}:
                 self.liveness.watch(rank)
-        self._waiting, self.standing.stalled, now = doing, True, time.monotonic()
+        self._waiting, self.status.stalled, now = doing, True, time.monotonic()
         is_searching = self._search and not self._search.done()
         if doing.needs and not is_searching and now - max(since, self._searched_at) > _SEARCH_SECONDS:
             self._searched_at, self._search = now, self.node.post(self._search_for_cycle(doing))
@@ -305,7 +305,7 @@ class Channel:
             self.give_up(error)
             raise
         finally:
-            self.standing.stalled = False
+            self.status.stalled = False
 
     def give_up(self, error: BaseException) -> None:
         self.abort(reason_for(error))
@@ -315,12 +315,12 @@ class Channel:
         with self.waiting():
             while True:
                 if self._failed.done():
-                    concurrent.futures.wait([future], self.standing.tick.value / SECOND)
+                    concurrent.futures.wait([future], self.status.tick.value / SECOND)
                 else:
                     _await_either(future, self._failed, _LONG_TICK)
                 if future.done():
                     break
-                self.stalled(Activity(self.standing.entered, call), since, suspects)
+                self.stalled(Activity(self.status.entered, call), since, suspects)
         return future.result()
 
     def _may_have_lost_a_host(self) -> bool:
@@ -330,14 +330,14 @@ class Channel:
         answers = self._survey() if remote and not self._trouble.done() else {}
         return any(rank in answers and answers[rank] is None for rank in remote)
 
-    def await_survivors(self, member: Member, guests: Sequence[Member] | None = None) -> Decision:
-        """Agree on who is left, and on any `guests`. `member` is this rank's address in the next world."""
-        if guests is None:  # the first cause stands; without one, this gets the others here
+    def await_survivors(self, member: Member, joiners: Sequence[Member] | None = None) -> Decision:
+        """Agree on who is left, and on any `joiners`. `member` is this rank's address in the next world."""
+        if joiners is None:  # the first cause stands; without one, this gets the others here
             self.abort("it called shrink()")
         # From now on, since a rank that times out calls it again.
-        self._waiting = Activity(self.standing.entered, _SHRINK if guests is None else _GROW)
+        self._waiting = Activity(self.status.entered, _SHRINK if joiners is None else _GROW)
         self._trouble = Future()
-        agreeing = self.node.post(self.agreement.agree(member, guests))
+        agreeing = self.node.post(self.agreement.agree(member, joiners))
         try:
             waited = self.timeout
             _await_either(agreeing, self._trouble, waited)
@@ -365,6 +365,6 @@ class Channel:
         self._is_closing = True
         self.before_goodbye.close()
         if not self.is_replaced:
-            self.node.finish(self.liveness.leave(self.standing.entered))
+            self.node.finish(self.liveness.leave(self.status.entered))
         self.node.close()
         self.after_goodbye.close()

@@ -17,7 +17,7 @@ class _Channel(Protocol):
     node: Node
     identity: str
     label: str
-    is_succeeded: bool
+    is_superseded: bool
     after_goodbye: contextlib.ExitStack
 
     def abort(self, reason: str) -> object: ...
@@ -55,11 +55,11 @@ class Job:
             self.tell(event, text, logging.WARNING)
 
     def others(self, channel: _Channel) -> list[_Channel]:
-        return [other for other in list(self.channels) if other is not channel and not other.is_succeeded]
+        return [other for other in list(self.channels) if other is not channel and not other.is_superseded]
 
-    async def look(self, request: Message) -> Message:
+    async def query(self, request: Message) -> Message:
         """For `status`: this rank's communicators, or what all ranks of the one to `survey` are doing."""
-        channels = {channel.identity: channel for channel in list(self.channels) if not channel.is_succeeded}
+        channels = {channel.identity: channel for channel in list(self.channels) if not channel.is_superseded}
         if "survey" not in request:
             listed = [[identity, channel.label] for identity, channel in channels.items()]
             return {"job": self.name, "identity": self.identity, "communicators": listed}

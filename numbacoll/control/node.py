@@ -24,7 +24,7 @@ from .wire import PEER_ERRORS, Wire
 
 T = TypeVar("T")
 
-MAX_STRANGERS = 512  # connections that have not proved the world's key yet
+MAX_UNAUTHENTICATED = 512  # connections that have not proved the world's key yet
 GREETING_SECONDS = 30.0
 _CLOSING_SECONDS = 3.0
 _SHORT_SECONDS = 0.5  # for which a caller may wait for a descriptor to be freed
@@ -52,13 +52,13 @@ class _Loop(asyncio.SelectorEventLoop):
             raise
 
 
-def show(sight: Message) -> status_socket.Look:
+def show(answer: Message) -> status_socket.StatusQuery:
     """For the window of a node that is in no world yet."""
 
-    async def look(request: Message) -> Message:
-        return sight
+    async def query(request: Message) -> Message:
+        return answer
 
-    return look
+    return query
 
 
 class Node:
@@ -69,10 +69,10 @@ class Node:
         self.members: dict[int, Member] = {}
         self.rank, self.size, self.world, self.key = 0, 1, b"", b""
         self._listeners: list[socket.socket] = []
-        self._window: socket.socket | None = None
-        self.look: Callable[[Message], Awaitable[Message]] = show({})
+        self._status_socket: socket.socket | None = None
+        self.query: Callable[[Message], Awaitable[Message]] = show({})
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._strangers, self._is_stopped = 0, False
+        self._unauthenticated, self._is_stopped = 0, False
         # Given what has ended one of its tasks, such as a shortage. No peer is at fault for that.
         self.on_trouble: Callable[[BaseException], None] = lambda error: None
         address, port = "", 0
@@ -88,17 +88,17 @@ class Node:
                 local.bind(local_address(self.member))
                 local.listen(4096)
                 local.setblocking(False)
-                self._window = undo.enter_context(status_socket.open_one())
+                self._status_socket = undo.enter_context(status_socket.open_one())
             self.loop = undo.enter_context(contextlib.closing(_Loop()))
             self._thread = threading.Thread(target=self._run, name="numbacoll-control", daemon=True)
             undo.callback(self._stop)
             self._thread.start()
-            if self._window:
-                self.loop.call_soon_threadsafe(self._open_window, self._window)
+            if self._status_socket:
+                self.loop.call_soon_threadsafe(self._serve_status, self._status_socket)
             undo.pop_all()
 
-    def _open_window(self, window: socket.socket) -> None:
-        self.spawn(status_socket.serve(window, lambda request: self.look(request)))
+    def _serve_status(self, status_listener: socket.socket) -> None:
+        self.spawn(status_socket.serve(status_listener, lambda request: self.query(request)))
 
     def place(self, rank: int, size: int, world: bytes, members: dict[int, Member]) -> None:
         self.rank, self.size, self.world = rank, size, world
@@ -129,9 +129,9 @@ class Node:
     async def dial(self, rank: int, op: str, **fields: Any) -> Wire:
         return await wire.dial(self.nearest_address(rank), self.key, {"op": op, "rank": self.rank, **fields})
 
-    async def ask(self, rank: int, op: str, *, patience: float = 0, **fields: Any) -> Message:
+    async def ask(self, rank: int, op: str, *, timeout: float = 0, **fields: Any) -> Message:
         request = {"op": op, "rank": self.rank, **fields}
-        return await wire.ask(self.nearest_address(rank), self.key, request, patience)
+        return await wire.ask(self.nearest_address(rank), self.key, request, timeout)
 
     def caller(self, request: Message) -> int:
         rank = protocol.field(request, "rank", int)
@@ -187,7 +187,7 @@ class Node:
         self.finish(cancel_all())
         self._stop()
         self.loop.close()
-        for listener in filter(None, (*self._listeners, self._window)):
+        for listener in filter(None, (*self._listeners, self._status_socket)):
             listener.close()
 
     # Serving
@@ -204,17 +204,17 @@ class Node:
                 continue
             except resources.Shortage as error:
                 # Strangers give their descriptors back in time, so a flood of them fails no job.
-                short_since = math.inf if self._strangers else min(short_since, self.loop.time())
+                short_since = math.inf if self._unauthenticated else min(short_since, self.loop.time())
                 if self.loop.time() - short_since > _SHORT_SECONDS:
                     self.on_trouble(error)
                 await asyncio.sleep(0.01)
                 continue
             if listener.family == socket.AF_UNIX:  # only this user gets any further
                 self.spawn(self._serve(peer))
-            elif self._strangers >= MAX_STRANGERS:
+            elif self._unauthenticated >= MAX_UNAUTHENTICATED:
                 peer.close()
             else:
-                self._strangers += 1
+                self._unauthenticated += 1
                 self.spawn(self._serve(peer))
 
     async def _challenge(self, peer: Wire) -> None:
@@ -229,7 +229,7 @@ class Node:
                     raise
             await peer.send(proof)
         finally:
-            self._strangers -= 1
+            self._unauthenticated -= 1
 
     async def _serve(self, peer: Wire) -> None:
         keep = None

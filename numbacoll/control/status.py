@@ -12,7 +12,7 @@ from numbacoll_tracker.protocol import Message
 
 from . import stall_diagnosis, status_socket, wire
 from .stall_diagnosis import Activity
-from .status_socket import Look
+from .status_socket import StatusQuery
 from .wire import PEER_ERRORS
 
 Entry = dict[str, Any]
@@ -64,27 +64,29 @@ def _job(name: str, state: str, world: Entry, communicators: list[Entry], newcom
     return {"job": name, "state": state, **world, "communicators": communicators, "newcomers": waiting}
 
 
-async def _ask_all(looks: list[Look]) -> list[Message | None]:
+async def _ask_all(queries: list[StatusQuery]) -> list[Message | None]:
     """None for one that is silent, and empty for one that has gone."""
     room = asyncio.Semaphore(_AT_ONCE)
 
-    async def ask(look: Look) -> Message | None:
+    async def ask(query: StatusQuery) -> Message | None:
         async with room:
             try:
-                return await asyncio.wait_for(look({}), stall_diagnosis.ANSWER_SECONDS)
+                return await asyncio.wait_for(query({}), stall_diagnosis.ANSWER_SECONDS)
             except PEER_ERRORS as error:
                 return None if isinstance(error, TimeoutError) else {}
 
-    return await asyncio.gather(*map(ask, looks))
+    return await asyncio.gather(*map(ask, queries))
 
 
-async def _surveyed(sights: list[tuple[Look, Message]]) -> list[Entry]:
+async def _surveyed(replies: list[tuple[StatusQuery, Message]]) -> list[Entry]:
     """Each communicator that these ranks are in, as one of its own finds it."""
-    known = {identity: (label, look) for look, sight in sights for identity, label in sight["communicators"]}
+    known = {
+        identity: (label, query) for query, answer in replies for identity, label in answer["communicators"]
+    }
 
-    async def survey(identity: str, label: str, look: Look) -> Entry | None:
+    async def survey(identity: str, label: str, query: StatusQuery) -> Entry | None:
         with contextlib.suppress(*PEER_ERRORS):
-            reply = await asyncio.wait_for(look({"survey": identity}), status_socket.ANSWER_SECONDS)
+            reply = await asyncio.wait_for(query({"survey": identity}), status_socket.ANSWER_SECONDS)
             heard = {rank: doing and Activity.parse(doing) for rank, _, doing in reply["ranks"]}
             ranks = [
                 _rank(r, Member.parse(member), _state(heard[r]), heard[r]) for r, member, _ in reply["ranks"]
@@ -102,7 +104,7 @@ async def through_tracker(job: Message, tracker_host: str, token: str) -> Entry:
     workers, size = job["workers"], job["world_size"]
     if job["state"] == "forming":
         return _job(job["job"], "forming", _forming(size, workers), [], [])
-    ranks, awaited, looks = [], set[int](), list[Look]()
+    ranks, awaited, queries = [], set[int](), list[StatusQuery]()
     for world in {worker["world"] for worker in workers}:
         members, key = (
             {w["rank"]: Member.parse(w["member"]) for w in workers if w["world"] == world},
@@ -115,38 +117,38 @@ async def through_tracker(job: Message, tracker_host: str, token: str) -> Entry:
             ranks.append(
                 _rank(rank, member, _state(heard[rank]) if rank in heard else "joined", heard.get(rank))
             )
-        looks += [functools.partial(_look_from_afar, addresses[rank], key) for rank in heard if heard[rank]]
-    sights = [(look, sight) for look, sight in zip(looks, await _ask_all(looks)) if sight]
-    others = [entry for entry in await _surveyed(sights) if entry["name"]]
+        queries += [functools.partial(_query_remotely, addresses[rank], key) for rank in heard if heard[rank]]
+    replies = [(query, answer) for query, answer in zip(queries, await _ask_all(queries)) if answer]
+    others = [entry for entry in await _surveyed(replies) if entry["name"]]
     whole = _world(size, ranks, sorted(awaited), _absent(ranks, size))
     return _job(job["job"], job["state"], whole, others, job.get("newcomers", []))
 
 
-async def _look_from_afar(address: wire.Address, key: bytes, request: Message) -> Message:
-    return await wire.ask(address, key, {"op": "look", **request})
+async def _query_remotely(address: wire.Address, key: bytes, request: Message) -> Message:
+    return await wire.ask(address, key, {"op": "query", **request})
 
 
-async def _running_here(sights: list[tuple[Look, Message]]) -> Entry:
-    communicators = await _surveyed(sights)
+async def _running_here(replies: list[tuple[StatusQuery, Message]]) -> Entry:
+    communicators = await _surveyed(replies)
     wholes = [entry for entry in communicators if not entry["name"]]
     whole = (
         {key: value for key, value in wholes[0].items() if key != "name"} if wholes else _world(0, [], [], [])
     )
-    return _job(sights[0][1]["job"], "running", whole, communicators[len(wholes) :], [])
+    return _job(replies[0][1]["job"], "running", whole, communicators[len(wholes) :], [])
 
 
 async def on_this_host() -> tuple[list[Entry], list[int]]:
     """This user's jobs; and the pids of processes that do not answer, and that none of those lists."""
     pids = status_socket.on_this_host()
-    looks: list[Look] = [functools.partial(status_socket.ask, address) for address in pids]
-    sights = await _ask_all(looks)
-    running: dict[str, list[tuple[Look, Message]]] = {}
+    queries: list[StatusQuery] = [functools.partial(status_socket.ask, address) for address in pids]
+    replies = await _ask_all(queries)
+    running: dict[str, list[tuple[StatusQuery, Message]]] = {}
     outside: dict[tuple[str, str, str], list[Message]] = {}
-    for look, sight in zip(looks, sights):
-        if sight and sight.get("communicators"):
-            running.setdefault(sight["identity"], []).append((look, sight))
-        elif sight and "state" in sight:
-            outside.setdefault((sight["state"], sight["job"], sight["tracker"]), []).append(sight)
+    for query, answer in zip(queries, replies):
+        if answer and answer.get("communicators"):
+            running.setdefault(answer["identity"], []).append((query, answer))
+        elif answer and "state" in answer:
+            outside.setdefault((answer["state"], answer["job"], answer["tracker"]), []).append(answer)
     jobs = [
         _job(name, state, _forming(workers[0]["world_size"], workers), [], [])
         if state == "forming"
@@ -157,4 +159,4 @@ async def on_this_host() -> tuple[list[Entry], list[int]]:
     listed = {
         rank["pid"] for job in jobs for world in (job, *job["communicators"]) for rank in world["ranks"]
     }
-    return jobs, sorted({pid for pid, sight in zip(pids.values(), sights) if sight is None} - listed)
+    return jobs, sorted({pid for pid, answer in zip(pids.values(), replies) if answer is None} - listed)

@@ -14,7 +14,7 @@ from ..system import linux
 from . import wire
 from .wire import Wire
 
-Look = Callable[[Message], Awaitable[Message]]
+StatusQuery = Callable[[Message], Awaitable[Message]]
 ANSWER_SECONDS = 3.0  # a survey waits one for each rank
 
 
@@ -23,31 +23,31 @@ def _prefix() -> str:
 
 
 def open_one() -> socket.socket:
-    window = sockets.own(socket.socket(socket.AF_UNIX))
+    status_listener = sockets.own(socket.socket(socket.AF_UNIX))
     try:
-        window.bind(f"\0{_prefix()}{os.getpid()}-{os.urandom(8).hex()}")
-        window.listen()
-        window.setblocking(False)
+        status_listener.bind(f"\0{_prefix()}{os.getpid()}-{os.urandom(8).hex()}")
+        status_listener.listen()
+        status_listener.setblocking(False)
     except OSError:
-        window.close()
+        status_listener.close()
         raise
-    return window
+    return status_listener
 
 
-async def serve(window: socket.socket, look: Look) -> None:
+async def serve(status_listener: socket.socket, query: StatusQuery) -> None:
     """Nothing that goes wrong here may fail the job."""
 
     async def answer(peer: Wire) -> None:
         with contextlib.closing(peer), contextlib.suppress(Exception):
             wire.check_same_user(peer.sock)
             async with asyncio.timeout(ANSWER_SECONDS):
-                await peer.send(await look(await peer.receive(protocol.MAX_GREETING)))
+                await peer.send(await query(await peer.receive(protocol.MAX_GREETING)))
 
     answering: set[asyncio.Task[None]] = set()
     while True:
         try:
-            await wire.readable(window)
-            answering.add(task := asyncio.create_task(answer(Wire(window.accept()[0]))))
+            await wire.readable(status_listener)
+            answering.add(task := asyncio.create_task(answer(Wire(status_listener.accept()[0]))))
             task.add_done_callback(answering.discard)
             await asyncio.sleep(0)  # so that a stranger's descriptor is back before the next is taken
         except (OSError, MemoryError):

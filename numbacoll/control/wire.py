@@ -120,7 +120,7 @@ async def _dial_local(address: str, key: bytes, request: Message) -> Wire:
 
 
 async def dial(
-    address: Address, key: bytes, request: Message, *, watched: bool = True, patience: float = 0
+    address: Address, key: bytes, request: Message, *, watched: bool = True, timeout: float = 0
 ) -> Wire:
     """Connect, prove the key both ways, and send the request. One of `PEER_ERRORS` means gone.
 
@@ -136,7 +136,7 @@ async def dial(
         try:
             if watched:
                 wire.watch()
-            async with asyncio.timeout(patience or sockets.SILENCE_SECONDS):
+            async with asyncio.timeout(timeout or sockets.SILENCE_SECONDS):
                 with resources.told_apart():
                     await asyncio.get_running_loop().sock_connect(wire.sock, address)
             if wire.sock.getsockname() == wire.sock.getpeername():
@@ -156,8 +156,8 @@ async def dial(
     raise AssertionError("unreachable")
 
 
-async def ask(address: Address, key: bytes, request: Message, patience: float = 0) -> Message:
-    wire = await dial(address, key, request, patience=patience)
+async def ask(address: Address, key: bytes, request: Message, timeout: float = 0) -> Message:
+    wire = await dial(address, key, request, timeout=timeout)
     try:
         return protocol.accepted(await wire.receive())
     finally:

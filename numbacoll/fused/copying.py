@@ -9,7 +9,7 @@ from ..jit.structs import PyObject, Words
 from ..pyobjects import capi as py
 from ..pyobjects.arena import STACK_WORDS, adopt, begin_with, release
 from ..pyobjects.describe import describe
-from ..pyobjects.work import Work, add_step
+from ..pyobjects.work import StepList, add_step
 from ..system import gil
 from ..transport import steps
 from ..transport.steps import Step
@@ -24,7 +24,7 @@ def _run(engine: Engine, step: Step) -> None:
 
 
 @compiled
-def _copy(work: Work, sources: PyObject, targets: PyObject, unlike: PyObject) -> None:
+def _copy(work: StepList, sources: PyObject, targets: PyObject, unlike: PyObject) -> None:
     for i in range(py.list_size(sources)):
         source = describe(work.arena, py.list_item(sources, i), _LABEL, only_moves=True)
         target = describe(work.arena, py.list_item(targets, i), _LABEL, only_moves=True)
@@ -39,7 +39,7 @@ def _copy(work: Work, sources: PyObject, targets: PyObject, unlike: PyObject) ->
 @compiled
 def copy_alike(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """It takes lists of sources and of targets, and one for the indices of the pairs that are not alike."""
-    work, body = on_stack(Work), address_of(_copy)
+    work, body = on_stack(StepList), address_of(_copy)
     begin_with(work.arena, on_stack(Words, STACK_WORDS).address)
     raised = fails(body, work, args[0], args[1], args[2])
     release(work.arena)

@@ -10,16 +10,16 @@ from ..kernels.cpu import catalogue
 from ..kernels.cpu.frames import BLOCK_BYTES
 from ..kernels.sweeps import Sweep
 from ..pyobjects import capi as py
-from ..pyobjects.work import Work, add_step
+from ..pyobjects.work import StepList, add_step
 from ..transport.steps import COMPUTE, Step
-from .typed import Plan, formula_for
+from .typed import KernelPlan, formula_for
 
 # Past the last-level cache, streaming saved 15 to 25%; an output of 14 MiB lost as much.
 _STREAM_BYTES = 24 << 20
 
 
 @callback
-def _learn_kernel(plan: Plan, key: int, sweep: Sweep, out: Buffer) -> int:
+def _learn_kernel(plan: KernelPlan, key: int, sweep: Sweep, out: Buffer) -> int:
     formula = formula_for(plan, out.element.dtype.value, views.Label(out))
     kernel = plan.kernels.value[key] = catalogue.kernel(formula, sweeps.letters(sweep))
     return kernel
@@ -41,7 +41,9 @@ def _has_long_runs(sweep: Sweep, size: int) -> bool:
 
 
 @compiled
-def add_sweep(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: int, may_stream: bool) -> None:
+def add_sweep(
+    work: StepList, plan: KernelPlan, sweep: Sweep, operands: Buffers, count: int, may_stream: bool
+) -> None:
     """Streaming is not for an output in place, whose lines are fetched anyway, nor for new pages."""
     out = operands[0]
     if sweep.axis_count > 1:

@@ -16,10 +16,10 @@ from ..kernels.cuda import alarms, launch, streams
 from ..kernels.sweeps import Sweep
 from ..pyobjects import capi as py
 from ..pyobjects.arena import adopt, allocate
-from ..pyobjects.work import Work, add_step
+from ..pyobjects.work import StepList, add_step
 from ..transport import steps
 from ..transport.steps import Step
-from .typed import Plan, formula_for
+from .typed import KernelPlan, formula_for
 
 _MAX_LAUNCHES = 512  # that one plan remembers
 
@@ -50,14 +50,14 @@ def _words(values: list[int]) -> Words:
 
 
 @callback
-def _learn_launch(plan: Plan, key: int, sweep: Sweep, operands: Buffers, count: int) -> Any:
+def _learn_launch(plan: KernelPlan, key: int, sweep: Sweep, operands: Buffers, count: int) -> Any:
     """The template's address, and what keeps it alive."""
     out, *inputs = operands.first(count)
     if (kind := views.device_of(out)[0]) != CUDA:
         raise TypeError(f"elementwise math runs on the CPU and on CUDA GPUs, not on {kind}")
     formula = formula_for(plan, out.element.dtype.value, views.Label(out))
     given = [views.numpy_of(x)[()] if x.is_scalar else views.layout_of(x) for x in inputs]
-    planned = launch.Launch(jobs.Job(formula, views.layout_of(out), given))
+    planned = launch.Launch(jobs.KernelJob(formula, views.layout_of(out), given))
     places = [planned.variant.operand(k) for k in range(count)]
     shifts = [int(planned.words[at]) - start for at, start in zip(places, sweep.starts.first(count))]
     template, parts = _Template.new(), (_words(places), _words(shifts), planned.submit)
@@ -104,7 +104,9 @@ def function_of(step: Step) -> Callable[[], None]:
 
 
 @compiled
-def add_launch(work: Work, plan: Plan, sweep: Sweep, operands: Buffers, count: int, tables: Buffer) -> None:
+def add_launch(
+    work: StepList, plan: KernelPlan, sweep: Sweep, operands: Buffers, count: int, tables: Buffer
+) -> None:
     arena, key = work.arena, _layout_key(sweep, operands, count)
     number = py.new_int(key)
     entry = py.dict_item(plan.launches, number)

@@ -31,12 +31,12 @@ from ..pyobjects.arena import (
 )
 from ..pyobjects.describe import NDARRAY, OUT, describe
 from ..pyobjects.numbers import constant_of
-from ..pyobjects.results import scalar_in, twin
-from ..pyobjects.work import Work, add_copy
+from ..pyobjects.results import scalar_in, temporary_like
+from ..pyobjects.work import StepList, add_copy
 from ..system import gil
 from ..transport import steps
 from . import on_cpu, on_gpu, outputs, recording
-from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, Conversion, Input, Plan, Typed, plan_of
+from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, Conversion, Input, KernelPlan, Typed, plan_of
 
 _KEEP_GIL = 16 << 10  # bytes of output; below this, letting go of the GIL costs more than the work
 _CAPTURED = text("a captured array")
@@ -57,7 +57,7 @@ class Operation:
 
 
 @callback
-def _learn_plan(operation: Any, key: int, args: py.Objects, operands: Buffers) -> Plan:
+def _learn_plan(operation: Any, key: int, args: py.Objects, operands: Buffers) -> KernelPlan:
     places = range(1, 1 + len(operation.labels))
     samples = [operands[k].element.dtype.value if operands[k] else args[k].value for k in places]
     plan, parts = plan_of(operation.typed(*samples), samples)
@@ -96,7 +96,9 @@ def _converted(arena: Arena, conversion: Conversion, scalar: PyObject, label: Py
 
 
 @compiled
-def _take_inputs(arena: Arena, owner: PyObject, args: py.Objects, count: int, operands: Buffers) -> Plan:
+def _take_inputs(
+    arena: Arena, owner: PyObject, args: py.Objects, count: int, operands: Buffers
+) -> KernelPlan:
     """Fill in the operands, but for the first, which is the output."""
     labels, key = py.tuple_item(owner, _LABELS), 0
     for k in range(1, count):
@@ -105,7 +107,7 @@ def _take_inputs(arena: Arena, owner: PyObject, args: py.Objects, count: int, op
         else:
             operands[k] = describe(arena, args[k], py.tuple_item(labels, k - 1))
             key = mix(key, operands[k].element.index)
-    plan = Plan(py.recall_by_number(py.tuple_item(owner, _PLANS), key))
+    plan = KernelPlan(py.recall_by_number(py.tuple_item(owner, _PLANS), key))
     if not plan:
         plan = _learn_plan(py.tuple_item(owner, _OPERATION), key, args, operands)
     for k in range(1, count):
@@ -125,8 +127,8 @@ _COPY = constant("elementwise copy", (_copy, _copy.labels, _copy.plans))
 
 
 @compiled
-def _private_copy(work: Work, source: Buffer) -> Buffer:
-    target, args = twin(work.arena, source), on_stack(py.Objects, 2)
+def _private_copy(work: StepList, source: Buffer) -> Buffer:
+    target, args = temporary_like(work.arena, source), on_stack(py.Objects, 2)
     if not source.device:
         return add_copy(work, target, source)
     args[0], args[1] = target.given, source.given
@@ -141,7 +143,7 @@ def _uploaded(array: Any, index: int) -> Any:
 
 
 @compiled
-def _take_tables(work: Work, out: Buffer, arrays: py.Objects, count: int) -> Buffer:
+def _take_tables(work: StepList, out: Buffer, arrays: py.Objects, count: int) -> Buffer:
     """Describe the arrays that a function has captured, on the device of `out`. Null if there are none."""
     if not count:
         return NO_BUFFER
@@ -149,16 +151,16 @@ def _take_tables(work: Work, out: Buffer, arrays: py.Objects, count: int) -> Buf
     for i in range(count):
         table = tables[i] = describe(arena, arrays[i], _CAPTURED, only_moves=True)
         if out.device:
-            twin = describe(arena, adopt(arena, _uploaded(arrays[i], out.device_index)), _CAPTURED)
-            twin.element, tables[i] = table.element, twin
-            lay_out(arena, twin, table.ndim, table.shape, Words(0), 1)
+            temporary_like = describe(arena, adopt(arena, _uploaded(arrays[i], out.device_index)), _CAPTURED)
+            temporary_like.element, tables[i] = table.element, temporary_like
+            lay_out(arena, temporary_like, table.ndim, table.shape, Words(0), 1)
         elif overlap(table, out):  # as if it were copied first
             tables[i] = _private_copy(work, table)
     return join(arena, tables, count)
 
 
 @inline
-def _captured_words(arena: Arena, plan: Plan, numbers: PyObject, tables: Buffer) -> Buffer:
+def _captured_words(arena: Arena, plan: KernelPlan, numbers: PyObject, tables: Buffer) -> Buffer:
     buffer = raw_bytes(arena, allocate(arena, plan.captured.size), plan.captured.size)
     buffer.element, buffer.is_scalar, end = plan.captured, True, buffer.data + py.bytes_size(numbers)
     copy_bytes(buffer.data, py.bytes_start(numbers), end - buffer.data)
@@ -172,7 +174,7 @@ def _captured_words(arena: Arena, plan: Plan, numbers: PyObject, tables: Buffer)
 
 
 @compiled
-def _bind(work: Work, owner: PyObject, args: py.Objects, given: int, operands: Buffers) -> Buffer:
+def _bind(work: StepList, owner: PyObject, args: py.Objects, given: int, operands: Buffers) -> Buffer:
     """Give the captured arrays as a joined buffer, or null."""
     arena, count, tables = work.arena, 1 + py.tuple_size(py.tuple_item(owner, _LABELS)), NO_BUFFER
     plan = _take_inputs(arena, owner, args, count, operands)
@@ -197,7 +199,7 @@ def _bind(work: Work, owner: PyObject, args: py.Objects, given: int, operands: B
 
 
 @compiled
-def _bind_and_run(work: Work, owner: PyObject, args: py.Objects, count: int, result: py.Objects) -> None:
+def _bind_and_run(work: StepList, owner: PyObject, args: py.Objects, count: int, result: py.Objects) -> None:
     operands = on_stack(Buffers, MAX_OPERANDS)
     _bind(work, owner, args, count, operands)
     out = operands[0]
@@ -212,27 +214,29 @@ def _bind_and_run(work: Work, owner: PyObject, args: py.Objects, count: int, res
 
 
 @callback
-def _record(work: Work, operands: Buffers, labels: Any, tables: Buffer) -> None:
+def _record(work: StepList, operands: Buffers, labels: Any, tables: Buffer) -> None:
     inputs = [operand for operand in operands.first(1 + len(labels))[1:] if not operand.is_scalar]
     recording.add(work, inputs + views.parts_of(tables))
 
 
 @compiled
-def _bind_and_record(work: Work, owner: PyObject, args: py.Objects, count: int, result: py.Objects) -> None:
+def _bind_and_record(
+    work: StepList, owner: PyObject, args: py.Objects, count: int, result: py.Objects
+) -> None:
     """The arena outlasts the call, so the record cannot refer to the `work` that the caller has."""
     for k in range(count):
         keep(work.arena, args[k])
     keep(work.arena, owner)
-    lasting, operands = Work(allocate(work.arena, Work.BYTES)), on_stack(Buffers, MAX_OPERANDS)
+    lasting, operands = StepList(allocate(work.arena, StepList.BYTES)), on_stack(Buffers, MAX_OPERANDS)
     tables = _bind(work, owner, args, count, operands)
-    copy_bytes(lasting.address, work.address, Work.BYTES)
+    copy_bytes(lasting.address, work.address, StepList.BYTES)
     _record(lasting, operands, py.tuple_item(owner, _LABELS), tables)
     result[0] = operands[0].given
 
 
 @compiled
 def _call(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    work, result = on_stack(Work), on_stack(py.Objects, 1)
+    work, result = on_stack(StepList), on_stack(py.Objects, 1)
     if recording.is_recording():
         body = address_of(_bind_and_record)
     else:

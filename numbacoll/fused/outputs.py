@@ -11,7 +11,7 @@ from ..pyobjects import capi as py
 from ..pyobjects.arena import Arena
 from ..pyobjects.describe import describe, require_one_device, writeable
 from ..pyobjects.results import new_array
-from .typed import Plan
+from .typed import KernelPlan
 
 
 @callback
@@ -57,7 +57,9 @@ def _is_fortran(buffer: Buffer) -> bool:
 
 
 @compiled
-def _new_output(arena: Arena, plan: Plan, operands: Buffers, count: int, ndim: int, shape: Words) -> Buffer:
+def _new_output(
+    arena: Arena, plan: KernelPlan, operands: Buffers, count: int, ndim: int, shape: Words
+) -> Buffer:
     """A tensor if any operand is one. In Fortran order if all that have the whole shape are."""
     like, whole, fortran = on_stack(Buffer), 0, 0
     for k in range(1, count):
@@ -75,7 +77,7 @@ def _new_output(arena: Arena, plan: Plan, operands: Buffers, count: int, ndim: i
 
 @compiled
 def output_for(
-    arena: Arena, plan: Plan, given: PyObject, operands: Buffers, count: int, label: PyObject
+    arena: Arena, plan: KernelPlan, given: PyObject, operands: Buffers, count: int, label: PyObject
 ) -> Buffer:
     """`given` once it is checked; or if that is None, a new array."""
     shape, first = on_stack(Words, MAX_DIMENSIONS), NO_BUFFER

@@ -9,13 +9,13 @@ from ..collectives.tree_reduce import ReduceStep
 from ..jit.functions import callback, constant, inline
 from ..numerics.user_functions import UserFunction
 from ..pyobjects import capi as py
-from ..pyobjects.work import Work, listed
+from ..pyobjects.work import StepList, listed
 from ..transport import steps
 from ..transport.steps import Step
 
 
 class Recorded(NamedTuple):
-    work: Work
+    work: StepList
     held: object  # its arena's list
     reads: list[Buffer]
     writes: list[Buffer]
@@ -52,9 +52,9 @@ def _inputs(step: Step) -> list[Buffer]:
     return views.parts_of(step.source)
 
 
-def add(work: Work, also_read: list[Buffer]) -> None:
+def add(work: StepList, also_read: list[Buffer]) -> None:
     """To this thread's recorder, with the buffers that its steps use."""
-    listed = listed(work.first)
-    reads = [buffer for step in listed for buffer in _inputs(step)] + also_read
-    writes = [buffer for step in listed for buffer in views.parts_of(step.target)]
+    steps_of_work = listed(work.first)
+    reads = [buffer for step in steps_of_work for buffer in _inputs(step)] + also_read
+    writes = [buffer for step in steps_of_work for buffer in views.parts_of(step.target)]
     RECORDERS[threading.get_ident()].calls.append(Recorded(work, work.arena.held.value, reads, writes))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.intake import NUMBERS
-from ..buffers.buffer import Element, element_of
+from ..buffers.buffer import ElementType, element_of
 from ..jit.structs import Array, Inline, PyObject, Struct
 from ..numerics import dtypes
 from ..numerics.dtypes import DType
@@ -48,19 +48,19 @@ def weak_type(x: Any) -> type | None:
 
 class Conversion(Struct):
     way: int
-    element: Element
+    element: ElementType
     converter: PyObject
 
 
-class Plan(Struct):
+class KernelPlan(Struct):
     """A `Typed` for compiled code."""
 
     typed: PyObject
     conversions: Array[Inline[Conversion]]
     shaping: int
-    result: Element
+    result: ElementType
     indexed: bool
-    captured: Element
+    captured: ElementType
     kernels: PyObject  # a table, by the output's dtype and the operands' modes
     launches: PyObject  # and one for a GPU, by layout
 
@@ -81,9 +81,9 @@ def _way(given: Input, sample: Any) -> int:
     return AS_INTEGER if given.dtype.kind == "i" and bits <= 8 * given.dtype.itemsize else BY_CONVERTER
 
 
-def plan_of(typed: Typed, samples: list[Any]) -> tuple[Plan, object]:
+def plan_of(typed: Typed, samples: list[Any]) -> tuple[KernelPlan, object]:
     """With what it points to, which the caller must keep."""
-    plan, conversions = Plan.new(), Array[Inline[Conversion]].of_length(len(samples))
+    plan, conversions = KernelPlan.new(), Array[Inline[Conversion]].of_length(len(samples))
     for conversion, given, sample in zip(conversions.first(len(samples)), typed.inputs, samples):
         conversion.way, conversion.element = _way(given, sample), element_of(given.dtype)
         conversion.converter = PyObject(id(given.convert))
@@ -92,11 +92,11 @@ def plan_of(typed: Typed, samples: list[Any]) -> tuple[Plan, object]:
     plan.typed, plan.kernels, plan.launches = (PyObject(id(thing)) for thing in (typed, kernels, launches))
     plan.conversions, plan.shaping, plan.indexed = conversions, typed.shaping, typed.indexed
     plan.result = element_of(typed.result)
-    plan.captured = Element(0) if typed.captured is None else element_of(typed.captured)
+    plan.captured = ElementType(0) if typed.captured is None else element_of(typed.captured)
     return plan, (typed, conversions, kernels, launches)
 
 
-def formula_for(plan: Plan, out: DType, label: object) -> Formula:
+def formula_for(plan: KernelPlan, out: DType, label: object) -> Formula:
     typed = plan.typed.value
     if not dtypes.casts_same_kind(typed.result, out):
         raise TypeError(f"{label} is {out}, which cannot hold a result of {typed.result}")

@@ -113,12 +113,12 @@ def _copy_line(b: ir.IRBuilder, target: ir.Value, source: ir.Value, alignment: i
 def copy_line(target: int, source: int) -> None: ...
 
 
-def _stream_line(b: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
+def _store_non_temporal(b: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
     _copy_line(b, target, source, CACHE_LINE).set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
 
 
-@intrinsic(_stream_line)
-def stream_whole_line(target: int, source: int) -> None:
+@intrinsic(_store_non_temporal)
+def store_line_non_temporal(target: int, source: int) -> None:
     """Copy to the start of a line, past the cache. It is weakly ordered until the next atomic update."""
 
 

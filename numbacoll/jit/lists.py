@@ -1,21 +1,21 @@
-"""`Line`: structs that wait their turn, each linked to the next. An item is in one line at a time."""
+"""`LinkedList`: structs that wait their turn, each linked to the next. An item is in one line at a time."""
 
 from .functions import inline
 from .structs import Struct
 
 
-class Item(Struct):
-    next: "Item"
+class ListItem(Struct):
+    next: "ListItem"
 
 
-class Line(Struct):
-    first: Item
-    last: Item
+class LinkedList(Struct):
+    first: ListItem
+    last: ListItem
 
 
 @inline
-def append(line: Line, item: Item) -> None:
-    item.next = Item(0)
+def append(line: LinkedList, item: ListItem) -> None:
+    item.next = ListItem(0)
     if line.first:
         line.last.next = item
     else:
@@ -24,8 +24,8 @@ def append(line: Line, item: Item) -> None:
 
 
 @inline
-def remove(line: Line, item: Item) -> None:
-    before, place = Item(0), line.first
+def remove(line: LinkedList, item: ListItem) -> None:
+    before, place = ListItem(0), line.first
     while place != item:
         before, place = place, place.next
     if before:

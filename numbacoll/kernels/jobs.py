@@ -1,4 +1,4 @@
-"""`Job`: a formula over broadcast operands, for Python to run on either target."""
+"""`KernelJob`: a formula over broadcast operands, for Python to run on either target."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ class Walk(NamedTuple):
         return math.prod(length for length, _ in self.axes)
 
 
-class Job(NamedTuple):
+class KernelJob(NamedTuple):
     """Inputs broadcast to `out`, and either lie exactly on it or not at all. A number is a NumPy scalar."""
 
     formula: Formula
@@ -67,9 +67,9 @@ def _in_words(array: Array, word: DType) -> Array:
     return DeviceArray(array.owner, array.pointer, shape, strides, word, array.device)
 
 
-def copy(target: Array, source: Array) -> Job:
+def copy(target: Array, source: Array) -> KernelJob:
     if not dtypes.is_numeric(source.dtype):
         starts = [array.pointer for array in (target, source) if isinstance(array, DeviceArray)]
         word = np.dtype(f"u{math.gcd(8, source.itemsize, *starts, *target.strides, *source.strides)}")
         target, source = _in_words(target, word), _in_words(source, word)
-    return Job(formulas.identity(source.dtype), target, [source])
+    return KernelJob(formulas.identity(source.dtype), target, [source])

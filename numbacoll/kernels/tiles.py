@@ -10,7 +10,7 @@ from ..jit.functions import compiled, inline
 from ..jit.intrinsics import CACHE_LINE, copy_bytes, fails, on_stack, prefetch
 from ..jit.structs import Words
 from ..pyobjects.arena import Arena, allocate
-from .cpu.frames import MAX_OPERANDS, Frame, Operand
+from .cpu.frames import MAX_OPERANDS, Frame, KernelOperand
 from .cpu.shuffles import VECTOR_BYTES, splat, transpose_square
 from .sweeps import Sweep, Tiling, swap_axes
 
@@ -75,7 +75,7 @@ def _buffer_bytes(tiling: Tiling, k: int) -> int:
 
 
 @inline
-def _copy_singly(size: int, target: Operand, source: Operand, height: int, width: int) -> None:
+def _copy_singly(size: int, target: KernelOperand, source: KernelOperand, height: int, width: int) -> None:
     to, to_step, at, step = target.pointer, target.row_step, source.pointer, source.row_step
     for _ in range(width):
         for row in range(height):
@@ -84,7 +84,7 @@ def _copy_singly(size: int, target: Operand, source: Operand, height: int, width
 
 
 @inline
-def _transpose(size: int, target: Operand, source: Operand, height: int, width: int) -> None:
+def _transpose(size: int, target: KernelOperand, source: KernelOperand, height: int, width: int) -> None:
     """The last squares overlap the ones before them. Rows that are narrower than one overshoot."""
     side, pitch, step = VECTOR_BYTES // size, target.row_step, source.step
     for start in range(0, width, side):
@@ -107,7 +107,7 @@ def _put_vector(size: int, target: int, source: int, repeats: bool) -> None:
 
 
 @inline
-def _spread_rows(size: int, target: Operand, source: Operand, height: int, repeats: bool) -> None:
+def _spread_rows(size: int, target: KernelOperand, source: KernelOperand, height: int, repeats: bool) -> None:
     """Fill short rows by whole vectors, the last ones first. What overshoots is overwritten afterwards."""
     pitch, step = target.row_step, source.row_step
     for offset in range((pitch - 1) & -VECTOR_BYTES, -1, -VECTOR_BYTES):
@@ -123,7 +123,9 @@ def _spread_rows(size: int, target: Operand, source: Operand, height: int, repea
 
 
 @inline
-def _rearrange_as(size: int, target: Operand, source: Operand, height: int, width: int, joins: bool) -> None:
+def _rearrange_as(
+    size: int, target: KernelOperand, source: KernelOperand, height: int, width: int, joins: bool
+) -> None:
     is_column = source.row_step == size == target.step and height * size >= VECTOR_BYTES
     if joins and not source.step:
         _spread_rows(size, target, source, height, True)
@@ -140,7 +142,9 @@ def _rearrange_as(size: int, target: Operand, source: Operand, height: int, widt
 
 
 @compiled
-def _rearrange(size: int, target: Operand, source: Operand, height: int, width: int, joins: bool) -> None:
+def _rearrange(
+    size: int, target: KernelOperand, source: KernelOperand, height: int, width: int, joins: bool
+) -> None:
     """Copy a rectangle of elements. If it `joins`, the target is a buffer whose rows have no gaps."""
     if size == 4:
         _rearrange_as(4, target, source, height, width, joins)

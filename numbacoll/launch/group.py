@@ -1,4 +1,4 @@
-"""`Group`: local ranks as child processes that stand and fall together."""
+"""`RankProcesses`: local ranks as child processes that stand and fall together."""
 
 import contextlib
 import os
@@ -39,7 +39,7 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status}"
 
 
-class Group:
+class RankProcesses:
     def __init__(self, write: Write, has_failed: Callable[[int], bool] = lambda rank: False) -> None:
         """A rank's script `has_failed` some time before its process ends."""
         self.processes: dict[int, subprocess.Popen[bytes]] = {}

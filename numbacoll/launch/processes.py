@@ -44,7 +44,7 @@ def run_processes(
     import cloudpickle  # these are not needed until now, and `import numbacoll` should be quick
 
     from . import outcomes
-    from .group import MAX_LOCAL_RANKS, Group, describe_exit
+    from .group import MAX_LOCAL_RANKS, RankProcesses, describe_exit
 
     if not 1 <= operator.index(world_size) <= MAX_LOCAL_RANKS:
         raise ValueError(f"world_size must be from 1 to {MAX_LOCAL_RANKS}, not {world_size}")
@@ -61,7 +61,7 @@ def run_processes(
             "NUMBACOLL_REPLACES": "",
             "PYTHONPATH": os.pathsep.join(p or os.getcwd() for p in sys.path),
         }
-        with Group(_write) as group:
+        with RankProcesses(_write) as group:
             for rank, reply in enumerate(replies):
                 descriptors = (job.fileno(), reply.fileno())
                 command = [sys.executable, "-Pm", f"{__package__}.child", *map(str, descriptors)]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from .group import Group, describe_exit
+from .group import RankProcesses, describe_exit
 
 _NOT_ADMITTED = "numbacoll.errors.RendezvousError: "
 
@@ -17,7 +17,7 @@ class Replacements:
         self._started: set[int] = set()
         self._count = 0
 
-    def excuse(self, group: Group, rank: int, error: str | None) -> bool:
+    def excuse(self, group: RankProcesses, rank: int, error: str | None) -> bool:
         """`error` is what its script raised; None if it died.
 
         One that dies after leaving has lost work that no replacement would do. A replacement that is not

@@ -14,7 +14,7 @@ FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype
 COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
 
 
-class Row(NamedTuple):
+class DTypeRow(NamedTuple):
     """A dtype. To add one, give it a row here, and say in `elements` how it is loaded and stored."""
 
     dlpack: tuple[int, int]  # its type code and its bits
@@ -24,19 +24,19 @@ class Row(NamedTuple):
 
 _BITS = (8, 16, 32, 64)
 TABLE = {
-    "bool": Row((6, 8)),
-    **{f"int{bits}": Row((0, bits)) for bits in _BITS},
-    **{f"uint{bits}": Row((1, bits)) for bits in _BITS},
-    "float16": Row((2, 16), computed_in="float32"),
-    "bfloat16": Row((4, 16), computed_in="float32", ranks_as="float16"),
-    "float32": Row((2, 32)),
-    "float64": Row((2, 64)),
-    "complex64": Row((5, 64)),
-    "complex128": Row((5, 128)),
+    "bool": DTypeRow((6, 8)),
+    **{f"int{bits}": DTypeRow((0, bits)) for bits in _BITS},
+    **{f"uint{bits}": DTypeRow((1, bits)) for bits in _BITS},
+    "float16": DTypeRow((2, 16), computed_in="float32"),
+    "bfloat16": DTypeRow((4, 16), computed_in="float32", ranks_as="float16"),
+    "float32": DTypeRow((2, 32)),
+    "float64": DTypeRow((2, 64)),
+    "complex64": DTypeRow((5, 64)),
+    "complex128": DTypeRow((5, 128)),
 }
 NAMES = tuple(TABLE)
 BY_DLPACK = {row.dlpack: name for name, row in TABLE.items()}
-_UNLISTED = Row((-1, 0))
+_UNLISTED = DTypeRow((-1, 0))
 
 # Calls that only move data take these from DLPack too.
 _FLOAT8S = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")

@@ -26,23 +26,23 @@ def _greatest(a: Any, b: Any) -> Any:
     return a if a > b or a != a or (a == b and math.copysign(1, a) >= math.copysign(1, b)) else b
 
 
-class Row(NamedTuple):
+class OpRow(NamedTuple):
     kernels: dict[str, str]  # for each kind of dtype that it takes, a function in `scalar`
     on_numbers: Callable[[Any, Any], Any]
     needs: str = "integers or bools"
 
 
-TABLE: dict[Name, Row] = {
-    "sum": Row({"b": "bit_or", **dict.fromkeys("iufc", "add")}, operator.add),
-    "prod": Row({"b": "bit_and", **dict.fromkeys("iufc", "multiply")}, operator.mul),
-    "min": Row({"b": "bit_and", "i": "least", "u": "least", "f": "float_least"}, _least, "real numbers"),
-    "max": Row(
+TABLE: dict[Name, OpRow] = {
+    "sum": OpRow({"b": "bit_or", **dict.fromkeys("iufc", "add")}, operator.add),
+    "prod": OpRow({"b": "bit_and", **dict.fromkeys("iufc", "multiply")}, operator.mul),
+    "min": OpRow({"b": "bit_and", "i": "least", "u": "least", "f": "float_least"}, _least, "real numbers"),
+    "max": OpRow(
         {"b": "bit_or", "i": "greatest", "u": "greatest", "f": "float_greatest"}, _greatest, "real numbers"
     ),
-    "avg": Row(dict.fromkeys("fc", "add"), operator.add, "floats or complex numbers"),
-    "band": Row(dict.fromkeys("biu", "bit_and"), operator.and_),
-    "bor": Row(dict.fromkeys("biu", "bit_or"), operator.or_),
-    "bxor": Row(dict.fromkeys("biu", "bit_xor"), operator.xor),
+    "avg": OpRow(dict.fromkeys("fc", "add"), operator.add, "floats or complex numbers"),
+    "band": OpRow(dict.fromkeys("biu", "bit_and"), operator.and_),
+    "bor": OpRow(dict.fromkeys("biu", "bit_or"), operator.or_),
+    "bxor": OpRow(dict.fromkeys("biu", "bit_xor"), operator.xor),
 }
 _OTHER_NAMES = {"add": "sum", "product": "prod", "mean": "avg", "average": "avg"}
 

@@ -1,4 +1,4 @@
-"""The memory of messages: a `Box` for each peer, made on first use, and what comes early."""
+"""The memory of messages: a `PeerState` for each peer, made on first use, and what comes early."""
 
 from typing import NoReturn
 
@@ -6,7 +6,7 @@ from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import address_of, atomic_add, atomic_load, atomic_store, zero_bytes
 from ..system.linux import free, realloc
 from ..transport.link import MESSAGES, UNOPENED, Link, Transfer
-from .state import Box, Header, Office, Room
+from .state import Header, Matcher, PeerState, Room
 
 
 @callback
@@ -31,15 +31,15 @@ def fit(room: Room, size: int) -> Header:
 
 
 @inline
-def expect_header(box: Box) -> None:
-    transfer = box.inflow
-    transfer.frame, transfer.frame_left = box.read.header, Header.BYTES
-    transfer.frame_end = box.read.header.address + Header.BYTES
+def expect_header(peer_state: PeerState) -> None:
+    transfer = peer_state.inflow
+    transfer.frame, transfer.frame_left = peer_state.read.header, Header.BYTES
+    transfer.frame_end = peer_state.read.header.address + Header.BYTES
 
 
 @inline
-def _link_to(office: Office, peer: int) -> Link:
-    return office.transport.links[MESSAGES * office.transport.size + peer]
+def _link_to(matcher: Matcher, peer: int) -> Link:
+    return matcher.transport.links[MESSAGES * matcher.transport.size + peer]
 
 
 @inline
@@ -49,52 +49,55 @@ def _attach(transfer: Transfer, link: Link, peer: int, sends: bool) -> None:
 
 
 @compiled
-def _open(office: Office, peer: int) -> Box:
+def _open(matcher: Matcher, peer: int) -> PeerState:
     address_of(clear)  # the close must work with no descriptor to spare
-    box, link = Box(allocate(Box.BYTES)), _link_to(office, peer)
-    zero_bytes(box.address, Box.BYTES)
-    office.by_rank[peer] = office.boxes[office.box_count] = box
-    office.box_count += 1
-    box.peer = peer
-    _attach(box.outflow, link, peer, True)
-    _attach(box.inflow, link, peer, False)
-    fit(box.read, Header.BYTES)
-    expect_header(box)
+    peer_state, link = PeerState(allocate(PeerState.BYTES)), _link_to(matcher, peer)
+    zero_bytes(peer_state.address, PeerState.BYTES)
+    matcher.by_rank[peer] = matcher.peer_states[matcher.peer_count] = peer_state
+    matcher.peer_count += 1
+    peer_state.peer = peer
+    _attach(peer_state.outflow, link, peer, True)
+    _attach(peer_state.inflow, link, peer, False)
+    fit(peer_state.read, Header.BYTES)
+    expect_header(peer_state)
     if link.outgoing.ring:
         atomic_store(link.outgoing.ring.is_used, 1)  # first, so that whoever sees the count finds it
-        atomic_add(link.seat.correspondents, 1)
-    return box
+        atomic_add(link.rank_header.active_peers, 1)
+    return peer_state
 
 
 @inline
-def box_for(office: Office, peer: int) -> Box:
-    return office.by_rank[peer] if office.by_rank[peer] else _open(office, peer)
+def peer_state_of(matcher: Matcher, peer: int) -> PeerState:
+    return matcher.by_rank[peer] if matcher.by_rank[peer] else _open(matcher, peer)
 
 
 @compiled
-def meet_correspondents(office: Office, count: int) -> None:
+def open_active_peers(matcher: Matcher, count: int) -> None:
     """Open a box for each peer that has one for this rank."""
-    office.correspondents = count
-    for peer in range(office.transport.size):
-        link = _link_to(office, peer)
+    matcher.active_peers = count
+    for peer in range(matcher.transport.size):
+        link = _link_to(matcher, peer)
         if atomic_load(link.incoming.ring.is_used if link.incoming.ring else link.socket) > UNOPENED:
-            box_for(office, peer)
+            peer_state_of(matcher, peer)
 
 
 @compiled
-def clear(office: Office) -> int:
+def clear(matcher: Matcher) -> int:
     """At the close. It gives the count of messages that came and were never received."""
     unreceived = 0
-    for i in range(office.box_count):
-        box = office.boxes[i]
-        while box.early.first:
-            early, box.early.first = box.early.first, box.early.first.next
-            free(early.address)
+    for i in range(matcher.peer_count):
+        peer_state = matcher.peer_states[i]
+        while peer_state.unexpected.first:
+            unexpected, peer_state.unexpected.first = (
+                peer_state.unexpected.first,
+                peer_state.unexpected.first.next,
+            )
+            free(unexpected.address)
             unreceived += 1
-        free(box.coming.address)
-        free(box.read.header.address)
-        free(box.written.header.address)
-        free(box.address)
-    free(office.held)
-    office.box_count = office.held = 0
+        free(peer_state.coming.address)
+        free(peer_state.read.header.address)
+        free(peer_state.written.header.address)
+        free(peer_state.address)
+    free(matcher.held)
+    matcher.peer_count = matcher.held = 0
     return unreceived

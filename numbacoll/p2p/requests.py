@@ -9,7 +9,7 @@ from ..transport.steps import Step
 from . import matching, polling
 from .matching import NO_REQUEST
 from .sender import flush
-from .state import ANY_SOURCE, Header, Office, Request, Requests, header_of, office_of
+from .state import ANY_SOURCE, Header, Matcher, Request, Requests, header_of, matcher_of
 
 
 class WaitStep(Step):
@@ -33,22 +33,22 @@ def is_over(request: Request) -> bool:
 
 @inline
 def set_awaited(transport: Transport, requests: Requests, count: int, any_one: bool) -> None:
-    office = office_of(transport)
-    office.awaited, office.awaited_count, office.awaits_any = requests, count, any_one
+    matcher = matcher_of(transport)
+    matcher.awaited, matcher.awaited_count, matcher.awaits_any = requests, count, any_one
     transport.awaited = transport.rank if requests[0].peer == ANY_SOURCE else requests[0].peer
 
 
 @inline
-def flush_for(office: Office, request: Request) -> None:
-    if request and request.box and request.box.records.first:
-        flush(office, request.box)
+def flush_for(matcher: Matcher, request: Request) -> None:
+    if request and request.peer_state and request.peer_state.records.first:
+        flush(matcher, request.peer_state)
 
 
 @inline
 def post_request(transport: Transport, request: Request) -> None:
     """isend or irecv, by the thread that has the engine."""
-    polling.post(office_of(transport), request, False)
-    flush_for(office_of(transport), request)
+    polling.post(matcher_of(transport), request, False)
+    flush_for(matcher_of(transport), request)
 
 
 @inline
@@ -71,14 +71,14 @@ def is_satisfied(step: WaitStep) -> bool:
 
 @compiled
 def await_some(transport: Transport, step: WaitStep) -> None:
-    office = office_of(transport)
-    events = atomic_load(office.events)  # first; see `interrupt`
-    while not is_satisfied(step) and not atomic_load(office.interrupters):
+    matcher = matcher_of(transport)
+    events = atomic_load(matcher.events)  # first; see `interrupt`
+    while not is_satisfied(step) and not atomic_load(matcher.interrupters):
         unfinished = Requests(step.requests.address + 8 * step.over)
         set_awaited(transport, unfinished, step.count - step.over, step.any_one)
-        wait_until(transport, office.events, events + 1)
-        events = atomic_load(office.events)
-    office.awaited_count = 0
+        wait_until(transport, matcher.events, events + 1)
+        events = atomic_load(matcher.events)
+    matcher.awaited_count = 0
 
 
 @compiled
@@ -87,10 +87,10 @@ def interrupt(transport: Transport, change: int) -> None:
 
     The event comes last. So a waiter either sees the count, or has read `events` before it grew.
     """
-    office = office_of(transport)
-    atomic_add(office.interrupters, change)
+    matcher = matcher_of(transport)
+    atomic_add(matcher.interrupters, change)
     if change > 0:
-        atomic_add(office.events, 1)
+        atomic_add(matcher.events, 1)
         wake(transport)
 
 
@@ -103,18 +103,18 @@ def poll_requests(transport: Transport, step: WaitStep) -> None:
 
 @compiled
 def probe(transport: Transport, step: ProbeStep) -> None:
-    office, request, requests = office_of(transport), on_stack(Request), on_stack(Requests, 1)
-    request.peer, request.tag, requests[0], office.probe = step.src, step.tag, request, request
+    matcher, request, requests = matcher_of(transport), on_stack(Request), on_stack(Requests, 1)
+    request.peer, request.tag, requests[0], matcher.probe = step.src, step.tag, request, request
     set_awaited(transport, requests, 1, True)
     transport.unfinished += 1
-    box = matching.box_with_early(office, step.src, step.tag)
-    if not box:
+    peer_state = matching.peer_with_unexpected(matcher, step.src, step.tag)
+    if not peer_state:
         advance(transport, True)
-        box = matching.box_with_early(office, step.src, step.tag)
-    while not box and step.waits:
-        wait_until(transport, office.events, office.events.value + 1)
-        box = matching.box_with_early(office, step.src, step.tag)
+        peer_state = matching.peer_with_unexpected(matcher, step.src, step.tag)
+    while not peer_state and step.waits:
+        wait_until(transport, matcher.events, matcher.events.value + 1)
+        peer_state = matching.peer_with_unexpected(matcher, step.src, step.tag)
     transport.unfinished -= 1
-    office.probe, office.awaited_count = NO_REQUEST, 0
-    if box:
-        step.src, step.found = box.peer, header_of(matching.early_in(box, step.tag))
+    matcher.probe, matcher.awaited_count = NO_REQUEST, 0
+    if peer_state:
+        step.src, step.found = peer_state.peer, header_of(matching.unexpected_in(peer_state, step.tag))

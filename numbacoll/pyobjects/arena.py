@@ -1,6 +1,6 @@
 """`Arena`: the memory and the Python references that one call needs, all released together."""
 
-from ..buffers.buffer import Buffer, Buffers, Element, element_named
+from ..buffers.buffer import Buffer, Buffers, ElementType, element_named
 from ..jit.builds import IS_CHECKED
 from ..jit.functions import callback, compiled, constant, early, inline
 from ..jit.intrinsics import zero_bytes
@@ -121,9 +121,9 @@ def _learn_element(index: int) -> int:
 
 
 @inline
-def element_at(index: int) -> Element:
+def element_at(index: int) -> ElementType:
     known = py.recall_by_number(_BY_INDEX, index)
-    return Element(known if known else _learn_element(index))
+    return ElementType(known if known else _learn_element(index))
 
 
 @inline

@@ -22,7 +22,7 @@ BOOL, INT, FLOAT, COMPLEX, STR, BYTES, TUPLE, LIST, DICT = (
 IS_FREE_THREADED = int(object.__basicsize__ == 32)
 
 
-class Header(Struct):
+class ObjectHeader(Struct):
     """What every object begins with."""
 
     if IS_FREE_THREADED:
@@ -32,13 +32,13 @@ class Header(Struct):
     type: PyObject
 
 
-if Header(id(Header)).type.address != id(type(Header)):
+if ObjectHeader(id(ObjectHeader)).type.address != id(type(ObjectHeader)):
     raise ImportError("numbacoll does not know how this build of Python lays out its objects")
 
 
 @inline
 def type_of(thing: PyObject) -> PyObject:
-    return Header(thing.address).type
+    return ObjectHeader(thing.address).type
 
 
 @external("Py_IncRef")

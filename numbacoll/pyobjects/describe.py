@@ -9,7 +9,7 @@ from ..arrays import gpu
 from ..arrays.device import CPU, CUDA, DeviceArray, number_of
 from ..arrays.dtype_text import check_movable
 from ..buffers import views
-from ..buffers.buffer import MAX_DIMENSIONS, Buffer, Element, element_of, takes
+from ..buffers.buffer import MAX_DIMENSIONS, Buffer, ElementType, element_of, takes
 from ..buffers.views import Label
 from ..jit.functions import callback, compiled, constant, early, inline, text
 from ..jit.intrinsics import on_stack
@@ -32,11 +32,11 @@ _CUDA = number_of(CUDA)
 _by_dtype: dict[Any, int] = {}
 _BY_DTYPE = constant("elements by dtype", _by_dtype)
 # In front of that table, by the dtype's address. An element keeps its own dtype alive.
-_Elements, _RECENT_COUNT = Array[Element], 61
+_Elements, _RECENT_COUNT = Array[ElementType], 61
 _RECENT = constant("recent elements", bytearray(8 * _RECENT_COUNT))
 
 
-class _NdArray(py.Header):
+class _NdArray(py.ObjectHeader):
     """NumPy's stable ABI."""
 
     data: int
@@ -62,7 +62,7 @@ _check_offsets()
 
 
 @callback
-def _learn_dtype(buffer: Buffer, dtype: Any) -> Element:
+def _learn_dtype(buffer: Buffer, dtype: Any) -> ElementType:
     if buffer.only_moves:
         check_movable(dtype, Label(buffer))
     else:
@@ -77,7 +77,7 @@ def _set_element(buffer: Buffer, dtype: PyObject) -> None:
     recent, place = _Elements(py.bytearray_start(_RECENT)), (dtype.address >> 4) % _RECENT_COUNT
     element = recent[place]
     if not element or element.dtype != dtype:
-        element = recent[place] = Element(py.recall(_BY_DTYPE, dtype))
+        element = recent[place] = ElementType(py.recall(_BY_DTYPE, dtype))
     buffer.element = element if element and takes(buffer, element) else _learn_dtype(buffer, dtype)
 
 
@@ -199,13 +199,13 @@ def describe(
     arena: Arena,
     x: PyObject,
     label: PyObject,
-    nest: PyObject = NULL,
+    pytree: PyObject = NULL,
     is_new: bool = False,
     only_moves: bool = False,
 ) -> Buffer:
     """`x`'s own memory. A scalar becomes an array of no dimensions."""
     buffer = Buffer(allocate(arena, Buffer.BYTES))
-    buffer.given, buffer.label, buffer.nest, buffer.is_new = x, label, nest, is_new
+    buffer.given, buffer.label, buffer.pytree, buffer.is_new = x, label, pytree, is_new
     buffer.only_moves = only_moves
     if py.type_of(x) == NDARRAY:
         _read_ndarray(arena, buffer, x)

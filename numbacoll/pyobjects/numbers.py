@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from ..buffers.buffer import Buffer, Element
+from ..buffers.buffer import Buffer, ElementType
 from ..buffers.views import Label
 from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import on_stack
@@ -30,7 +30,7 @@ def _too_large(name: Buffer) -> NoReturn:
 
 
 @compiled
-def store(number: Number, x: PyObject, label: PyObject, nest: PyObject) -> None:
+def store(number: Number, x: PyObject, label: PyObject, pytree: PyObject) -> None:
     kind, overflow = py.type_of(x), on_stack(py.Int32s, 1)
     if kind == py.FLOAT or py.is_subtype(kind, py.FLOAT):
         number.kind, number.real = FLOAT, py.as_float(x)
@@ -41,7 +41,7 @@ def store(number: Number, x: PyObject, label: PyObject, nest: PyObject) -> None:
             if py.exception_is_set():
                 py.clear_exception()
                 name = on_stack(Buffer)
-                name.given, name.label, name.nest = x, label, nest
+                name.given, name.label, name.pytree = x, label, pytree
                 _too_large(name)
     else:
         number.kind, number.real, number.imaginary = COMPLEX, py.real_part(x), py.imaginary_part(x)
@@ -62,7 +62,7 @@ def load(number: Number) -> PyObject:
 
 
 @inline
-def constant_of(arena: Arena, element: Element) -> Buffer:
+def constant_of(arena: Arena, element: ElementType) -> Buffer:
     """Room for one value of up to 8 bytes."""
     buffer = raw_bytes(arena, allocate(arena, 8), element.size)
     buffer.element, buffer.is_scalar = element, True

@@ -28,7 +28,7 @@ def _prepare(arena: Arena, owner: PyObject) -> None:
     addresses, calls = py.tuple_item(owner, 0), py.tuple_item(owner, 1)
     for i in range(py.tuple_size(addresses)):
         then = Buffer(py.as_word(py.tuple_item(addresses, i)))
-        now = describe(arena, then.given, then.label, then.nest, only_moves=True)
+        now = describe(arena, then.given, then.label, then.pytree, only_moves=True)
         if now.element != then.element or not coincide(now, then):
             _moved(then)
     for i in range(py.tuple_size(calls)):

@@ -30,7 +30,7 @@ class Leaf(Struct):
     result: PyObject
 
 
-class Nest(Struct):
+class PyTree(Struct):
     tree: PyObject  # null if the argument is a leaf itself
     as_given: PyObject  # for a started call: a copy of the tree
     label: PyObject
@@ -49,14 +49,14 @@ Ranking = Array[Inline[Ranked]]
 
 
 @inline
-def _add_leaf(arena: Arena, nest: Nest, given: PyObject, path: int) -> None:
+def _add_leaf(arena: Arena, pytree: PyTree, given: PyObject, path: int) -> None:
     leaf = Leaf(allocate(arena, Leaf.BYTES))
     leaf.given, leaf.path, leaf.partner, leaf.result = given, path, leaf, given
-    if nest.last:
-        nest.last.next = leaf
+    if pytree.last:
+        pytree.last.next = leaf
     else:
-        nest.first = leaf
-    nest.last, nest.count = leaf, nest.count + 1
+        pytree.first = leaf
+    pytree.last, pytree.count = leaf, pytree.count + 1
 
 
 @inline
@@ -108,45 +108,45 @@ def _plain_container(node: Any) -> Any:
 
 
 @callback
-def _too_deep(nest: Nest) -> NoReturn:
-    trees.flatten(nest.tree.value, nest.label.value)
-    raise ValueError(f"{nest.label.value} changed while it was being read")
+def _too_deep(pytree: PyTree) -> NoReturn:
+    trees.flatten(pytree.tree.value, pytree.label.value)
+    raise ValueError(f"{pytree.label.value} changed while it was being read")
 
 
 @compiled
-def _descend(arena: Arena, nest: Nest, node: PyObject, path: int, depth: int) -> None:
+def _descend(arena: Arena, pytree: PyTree, node: PyObject, path: int, depth: int) -> None:
     """The arena keeps each node, since another thread may take it out of its container meanwhile."""
     if not _is_container(node):
-        _add_leaf(arena, nest, node, path)
+        _add_leaf(arena, pytree, node, path)
         return
     if depth == trees.MAX_DEPTH:
-        _too_deep(nest)
+        _too_deep(pytree)
     kind = py.type_of(node)
     if kind == py.DICT:
         cursor = on_stack(py.DictCursor)
         while py.advance_cursor(node, cursor):
             item = keep(arena, cursor.item)
-            _descend(arena, nest, item, hash_key(arena, path, cursor.key), depth + 1)
+            _descend(arena, pytree, item, hash_key(arena, path, cursor.key), depth + 1)
     elif kind == py.LIST:
         for i in range(py.list_size(node)):
-            _descend(arena, nest, keep(arena, py.list_item(node, i)), mix(mix(path, 0), i), depth + 1)
+            _descend(arena, pytree, keep(arena, py.list_item(node, i)), mix(mix(path, 0), i), depth + 1)
     elif kind == py.TUPLE:
         for i in range(py.tuple_size(node)):
-            _descend(arena, nest, py.tuple_item(node, i), mix(mix(path, 0), i), depth + 1)
+            _descend(arena, pytree, py.tuple_item(node, i), mix(mix(path, 0), i), depth + 1)
     else:
-        _descend(arena, nest, adopt(arena, _plain_container(node)), path, depth)
+        _descend(arena, pytree, adopt(arena, _plain_container(node)), path, depth)
 
 
 @inline
-def flatten(arena: Arena, x: PyObject, label: PyObject) -> Nest:
-    nest = Nest(allocate(arena, Nest.BYTES))
-    nest.label = label
+def flatten(arena: Arena, x: PyObject, label: PyObject) -> PyTree:
+    pytree = PyTree(allocate(arena, PyTree.BYTES))
+    pytree.label = label
     if _is_container(x):
-        nest.tree = x
-        _descend(arena, nest, x, 0, 0)
+        pytree.tree = x
+        _descend(arena, pytree, x, 0, 0)
     else:
-        _add_leaf(arena, nest, x, 0)
-    return nest
+        _add_leaf(arena, pytree, x, 0)
+    return pytree
 
 
 @compiled
@@ -167,12 +167,12 @@ def sort(ranking: Ranking, count: int) -> None:
 
 
 @compiled
-def by_path(arena: Arena, nest: Nest) -> Ranking:
-    ranking, leaf = Ranking(allocate(arena, nest.count * Ranked.BYTES)), nest.first
-    for i in range(nest.count):
+def by_path(arena: Arena, pytree: PyTree) -> Ranking:
+    ranking, leaf = Ranking(allocate(arena, pytree.count * Ranked.BYTES)), pytree.first
+    for i in range(pytree.count):
         ranking[i].key, ranking[i].leaf = leaf.path, leaf
         leaf = leaf.next
-    sort(ranking, nest.count)
+    sort(ranking, pytree.count)
     return ranking
 
 
@@ -200,19 +200,19 @@ def _copy_containers(arena: Arena, node: PyObject) -> PyObject:
 
 
 @inline
-def remember(arena: Arena, nest: Nest) -> None:
+def remember(arena: Arena, pytree: PyTree) -> None:
     """Copy its containers, which their owner may change before a started call ends."""
-    nest.as_given = _copy_containers(arena, nest.tree)
+    pytree.as_given = _copy_containers(arena, pytree.tree)
 
 
 @compiled
-def restore(arena: Arena, nest: Nest) -> None:
+def restore(arena: Arena, pytree: PyTree) -> None:
     """Go on with the remembered containers, if the owner's have changed."""
-    then, now = nest.first, flatten(arena, nest.tree, nest.label).first
+    then, now = pytree.first, flatten(arena, pytree.tree, pytree.label).first
     while bool(then) and bool(now) and then.path == now.path and then.given == now.given:
         then, now = then.next, now.next
     if bool(then) or bool(now):
-        nest.tree = nest.as_given
+        pytree.tree = pytree.as_given
 
 
 @callback
@@ -221,24 +221,24 @@ def _rebuild(tree: Any, leaves: Any, in_place: int) -> Any:
 
 
 @compiled
-def rebuild(arena: Arena, nest: Nest, in_place: bool) -> PyObject:
+def rebuild(arena: Arena, pytree: PyTree, in_place: bool) -> PyObject:
     """Give the nest with each leaf's `result` in its place."""
-    if not nest.tree:
-        return nest.first.result
-    results, leaf = adopt(arena, py.new_list(0)), nest.first
+    if not pytree.tree:
+        return pytree.first.result
+    results, leaf = adopt(arena, py.new_list(0)), pytree.first
     while leaf:
         py.append(results, leaf.result)
         leaf = leaf.next
-    return adopt(arena, _rebuild(nest.tree, results, in_place))
+    return adopt(arena, _rebuild(pytree.tree, results, in_place))
 
 
-def named_leaves(nest: Nest) -> list[tuple[str, Leaf]]:
+def named_leaves(pytree: PyTree) -> list[tuple[str, Leaf]]:
     """Give each leaf with its path, for an error. If the nest has changed meanwhile, they are numbered."""
-    leaves, leaf = [], nest.first
+    leaves, leaf = [], pytree.first
     while leaf:
         leaves.append(leaf)
         leaf = leaf.next
-    now = trees.flatten(nest.tree.value, nest.label.value)
+    now = trees.flatten(pytree.tree.value, pytree.label.value)
     if [id(given) for _, given in now] != [leaf.given.address for leaf in leaves]:
         return [(f"leaf {number}", leaf) for number, leaf in enumerate(leaves)]
     return [(path, leaf) for (path, _), leaf in zip(now, leaves)]

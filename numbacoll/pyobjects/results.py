@@ -8,7 +8,7 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from ..arrays import dtype_text
 from ..arrays.intake import Family
 from ..buffers import views
-from ..buffers.buffer import Buffer, Element, has_shape
+from ..buffers.buffer import Buffer, ElementType, has_shape
 from ..jit import linker
 from ..jit.functions import callback, compiled, constant, external, inline
 from ..jit.intrinsics import mix, on_stack
@@ -50,13 +50,13 @@ def _private(dtype: Any) -> Any:
 
 
 @inline
-def _dtype_of(element: Element) -> PyObject:
+def _dtype_of(element: ElementType) -> PyObject:
     """Give a new reference to a dtype for a new array."""
     return _private(element.dtype) if element.has_fields else py.new_reference(element.dtype)
 
 
 @inline
-def empty(arena: Arena, element: Element, ndim: int, shape: Words, fortran: bool) -> PyObject:
+def empty(arena: Arena, element: ElementType, ndim: int, shape: Words, fortran: bool) -> PyObject:
     return adopt(arena, _new_from_dtype(NDARRAY, _dtype_of(element), ndim, shape, 0, 0, fortran, 0))
 
 
@@ -80,7 +80,7 @@ _MAKERS = constant("array makers", _addresses)
 
 
 @callback
-def _learn_maker(key: int, like: Buffer, element: Element) -> int:
+def _learn_maker(key: int, like: Buffer, element: ElementType) -> int:
     maker = Family(like.is_tensor, *views.device_of(like)).maker(element.dtype.value)
     _addresses[key] = id(_makers.setdefault(key, maker))
     return _addresses[key]
@@ -88,7 +88,7 @@ def _learn_maker(key: int, like: Buffer, element: Element) -> int:
 
 @compiled
 def new_array(
-    arena: Arena, like: Buffer, element: Element, ndim: int, shape: Words, fortran: bool = False
+    arena: Arena, like: Buffer, element: ElementType, ndim: int, shape: Words, fortran: bool = False
 ) -> Buffer:
     """A tensor if `like` is one, and on its device. Only a NumPy array is made in `fortran` order."""
     if like.is_tensor or like.device:
@@ -110,7 +110,7 @@ def new_array(
 
 
 @compiled
-def twin(arena: Arena, buffer: Buffer) -> Buffer:
+def temporary_like(arena: Arena, buffer: Buffer) -> Buffer:
     """Private contiguous memory of the same shape, from the allocator that knows the array's stream."""
     like = buffer if buffer.device else on_stack(Buffer)
     return new_array(arena, like, buffer.element, buffer.ndim, buffer.shape)
@@ -124,12 +124,12 @@ def _wrong_out(source: Buffer, target: Buffer, ndim: int, shape: Words) -> NoRet
 
 @compiled
 def result_for(
-    arena: Arena, source: Buffer, out: PyObject, ndim: int, shape: Words, nest: PyObject = NULL
+    arena: Arena, source: Buffer, out: PyObject, ndim: int, shape: Words, pytree: PyObject = NULL
 ) -> Buffer:
     """`out` once it is checked; or if that is None, a new array."""
     if out == py.NONE:
         return new_array(arena, source, source.element, ndim, shape)
-    target = writeable(describe(arena, out, OUT, nest, only_moves=source.only_moves))
+    target = writeable(describe(arena, out, OUT, pytree, only_moves=source.only_moves))
     require_one_device(source, target)
     if target.element != source.element or not has_shape(target, ndim, shape):
         _wrong_out(source, target, ndim, shape)

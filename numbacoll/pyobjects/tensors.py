@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from ..arrays import gpu
 from ..arrays.device import HOST
 from ..arrays.gpu import LEGACY, PER_THREAD
-from ..buffers.buffer import Buffer, Element, element_named, takes
+from ..buffers.buffer import Buffer, ElementType, element_named, takes
 from ..buffers.views import Label
 from ..jit import linker
 from ..jit.functions import callback, compiled, constant, inline, text
@@ -30,10 +30,10 @@ _ELEMENTS = constant("elements by DLPack", _elements)
 
 
 @callback
-def _learn_dtype(key: int) -> Element:
+def _learn_dtype(key: int) -> ElementType:
     """Null for one that we do not take."""
     if (name := (dtypes.BY_DLPACK | dtypes.FLOAT8_BY_DLPACK).get(divmod(key, 256))) is None:
-        return Element(0)
+        return ElementType(0)
     _elements[key] = element_named(name).address
     return element_named(name)
 
@@ -70,7 +70,7 @@ def _lies_in_its_storage(buffer: Buffer) -> bool:
 def _take(arena: Arena, buffer: Buffer, tensor: Tensor) -> bool:
     """False if we do not take its dtype, or it has no memory."""
     key, place = 256 * tensor.code + tensor.bits, tensor.device_type
-    element = Element(py.recall_by_number(_ELEMENTS, key))
+    element = ElementType(py.recall_by_number(_ELEMENTS, key))
     element = element if element else _learn_dtype(key)
     if not element or tensor.lanes != 1 or not takes(buffer, element):
         return False

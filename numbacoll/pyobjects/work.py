@@ -1,4 +1,4 @@
-"""`Work`: the list of steps that a call binds to, with the arena that holds them."""
+"""`StepList`: the list of steps that a call binds to, with the arena that holds them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from ..transport.steps import CHECK, COPY, EVERY_RANK, PYTHON, Step, long_copy
 from .arena import Arena, allocate, keep
 
 
-class Work(Struct):
+class StepList(Struct):
     """Steps, and the arena that they and their buffers are in."""
 
     arena: Inline[Arena]
@@ -22,7 +22,7 @@ class Work(Struct):
 
 
 @inline
-def append_step(work: Work, step: Step) -> None:
+def append_step(work: StepList, step: Step) -> None:
     if work.first:
         work.last.next = step
     else:
@@ -31,7 +31,9 @@ def append_step(work: Work, step: Step) -> None:
 
 
 @inline
-def add_step(work: Work, kind: int, run: int, source: Buffer, target: Buffer, size: int = Step.BYTES) -> Step:
+def add_step(
+    work: StepList, kind: int, run: int, source: Buffer, target: Buffer, size: int = Step.BYTES
+) -> Step:
     """`size` is that of the kind's own struct, which begins with a `Step`."""
     step = Step(allocate(work.arena, size))
     step.run, step.kind, step.source, step.target, step.root = run, kind, source, target, EVERY_RANK
@@ -45,7 +47,7 @@ def _copy(engine: Engine, step: Step) -> None:
 
 
 @compiled
-def add_copy(work: Work, target: Buffer, source: Buffer) -> Buffer:
+def add_copy(work: StepList, target: Buffer, source: Buffer) -> Buffer:
     add_step(work, COPY, address_of(_copy), source, target)
     return target
 
@@ -56,7 +58,7 @@ def _check(engine: Engine, step: Step) -> None:
 
 
 @compiled
-def add_check(work: Work) -> Step:
+def add_check(work: StepList) -> Step:
     """A barrier; or the check ahead of a step that writes something, and has none of its own."""
     return add_step(work, CHECK, address_of(_check), Buffer(0), Buffer(0))
 
@@ -72,14 +74,14 @@ def _python(engine: Engine, step: Step) -> None:
 
 
 @compiled
-def add_python(work: Work, function: PyObject) -> Step:
+def add_python(work: StepList, function: PyObject) -> Step:
     """For work that another library does."""
     step = add_step(work, PYTHON, address_of(_python), Buffer(0), Buffer(0))
     step.argument = keep(work.arena, function).address
     return step
 
 
-def hand_to_python(work: Work, step: Step, function: Callable[[], object]) -> None:
+def hand_to_python(work: StepList, step: Step, function: Callable[[], object]) -> None:
     """Let a function do what this step would have."""
     keep(work.arena, PyObject(id(function)))
     step.kind, step.run, step.argument = PYTHON, _python.load(), id(function)
@@ -99,7 +101,7 @@ def listed(step: Step) -> list[Step]:
     return steps
 
 
-def relink(work: Work, steps: list[Step]) -> None:
+def relink(work: StepList, steps: list[Step]) -> None:
     """Make these the work's steps."""
     for step, after in zip(steps, [*steps[1:], Step(0)]):
         step.next = after

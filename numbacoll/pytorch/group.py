@@ -18,7 +18,7 @@ from ..tracing.recorder import new_job
 from . import plans, rendezvous
 from .failures import Identity
 from .messages import Messages
-from .ordering import Line
+from .ordering import CallQueue
 from .work import Work
 
 NAME = "numbacoll"
@@ -30,7 +30,7 @@ if not torch.__version__.startswith(_TESTED):
     )
 
 
-def _collective(name: str, planner: Callable[..., plans.Plan]) -> Callable[..., Work | None]:
+def _collective(name: str, planner: Callable[..., plans.BoundCall]) -> Callable[..., Work | None]:
     """The method. As with NCCL, one whose options say that it is not `asyncOp` gives None."""
 
     def call(self: "Group", *args: Any, **keywords: Any) -> Work | None:
@@ -68,7 +68,7 @@ class Group(dist.ProcessGroup):
                 )
                 assert posted
                 self._comms = comm, undo.enter_context(posted)
-                self._line = Line(comm._dispatcher, identity)
+                self._line = CallQueue(comm._dispatcher, identity)
                 undo.callback(self._line.close)
                 self._messages = Messages(self._comms[1], identity)
                 undo.pop_all()

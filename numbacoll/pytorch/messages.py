@@ -21,7 +21,7 @@ from .failures import Identity
 from .plans import only
 from .work import Work
 
-_SHORTEST_NAP, _LONGEST_NAP = 50e-6, 0.002
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 50e-6, 0.002
 _REFUSAL_BYTES = 512
 
 
@@ -48,7 +48,7 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 class Messages:
     def __init__(self, comm: Communicator, identity: Identity) -> None:
         self._comm, self._dispatcher, self._identity = comm, comm._dispatcher, identity
-        self._mailroom = self._dispatcher.mailroom
+        self._request_table = self._dispatcher.request_table
         self._dispatcher.connections.caller_is_waiting = lambda: False  # another thread may yet send
         self._turn = threading.Lock()
         self._unfinished: dict[Message, None] = {}
@@ -102,7 +102,7 @@ class Messages:
         try:
             message.handle.wait()
             if message.peer is ANY:
-                message.peer = self._mailroom.peer_of(message.handle._call)
+                message.peer = self._request_table.peer_of(message.handle._call)
             if message.landing is not None:
                 only(message._results).detach().copy_(message.landing)
         except Exception as error:
@@ -115,7 +115,7 @@ class Messages:
         try:
             if message in self._unfinished:
                 with contextlib.suppress(errors.Error):  # which its handle raises again
-                    if self._mailroom.attend(posting.WAIT_ANY, (message.handle,)) < 0:
+                    if self._request_table.attend(posting.WAIT_ANY, (message.handle,)) < 0:
                         return
                 outcome.append(self._outcome(message))
         finally:
@@ -125,10 +125,10 @@ class Messages:
 
     def _poll(self) -> bool:
         """Finish those that are done, and say whether any bytes moved."""
-        engine, mailroom = self._dispatcher.engine, self._mailroom
+        engine, request_table = self._dispatcher.engine, self._request_table
         if is_inside := self._turn.acquire(blocking=False):
             before = engine.progress
-        elif any(mailroom.is_over(message.handle._call) for message in list(self._unfinished)):
+        elif any(request_table.is_over(message.handle._call) for message in list(self._unfinished)):
             self._take_turn()  # the thread inside has advanced them
         else:
             return False
@@ -143,16 +143,16 @@ class Messages:
         return moved
 
     def _serve(self) -> None:
-        nap = _LONGEST_NAP
+        sleep_time = _LONGEST_SLEEP
         while self._has_work.wait() and not self._is_closed:
-            time.sleep(nap)
+            time.sleep(sleep_time)
             if self._unfinished:
-                nap = 0 if self._poll() else min(2 * nap + _SHORTEST_NAP, _LONGEST_NAP)
+                sleep_time = 0 if self._poll() else min(2 * sleep_time + _SHORTEST_SLEEP, _LONGEST_SLEEP)
             else:
                 self._has_work.clear()
                 if self._unfinished or self._is_closed:
                     self._has_work.set()
-                nap = _LONGEST_NAP
+                sleep_time = _LONGEST_SLEEP
 
     def _attend(self, message: Message, seconds: float | None) -> None:
         began = time.monotonic()
@@ -164,7 +164,7 @@ class Messages:
             if not message.is_finished:
                 if (waited := time.monotonic() - began) > (seconds or math.inf):
                     raise self._late(message.peer, waited)
-                message.sleep_until_finished(min(_SHORTEST_NAP + waited / 8, _LONGEST_NAP))
+                message.sleep_until_finished(min(_SHORTEST_SLEEP + waited / 8, _LONGEST_SLEEP))
 
     def _late(self, peer: int, seconds: float) -> Exception:
         late = [] if peer is ANY else [peer]

@@ -1,4 +1,4 @@
-"""`Line`: a group's collectives run in the order of their calling, whichever threads call them.
+"""`CallQueue`: a group's collectives run in the order of their calling, whichever threads call them.
 
 One that has been started runs on the line's thread, or on a thread that waits for it and comes first.
 
@@ -16,36 +16,39 @@ from .. import errors
 from ..calls import from_python
 from ..calls.dispatcher import Dispatcher
 from .failures import Identity
-from .plans import Plan
+from .plans import BoundCall
 from .work import Work
 
 
-class Line:
+class CallQueue:
     def __init__(self, dispatcher: Dispatcher, identity: Identity) -> None:
         self._dispatcher, self._channel, self._identity = dispatcher, dispatcher.channel, identity
-        self._call, self._rehearse = dispatcher.call, from_python.rehearsed.builtin(dispatcher.shared.address)
+        self._call, self._validate = (
+            dispatcher.call,
+            from_python.validate.builtin(dispatcher.comm_state.address),
+        )
         self._turn = threading.RLock()  # held for a call and its futures' callbacks
         self._in_callbacks: int | None = None  # the thread that is
-        self._started: collections.deque[tuple[Plan, Work]] = collections.deque()
+        self._started: collections.deque[tuple[BoundCall, Work]] = collections.deque()
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._awaited: set[Work] = set()
         self._last: Callable[[], Work | None] = lambda: None  # a weak reference to the last one started
         self._thread = threading.Thread(target=self._serve, name="numbacoll-collectives", daemon=True)
         self._thread.start()
 
-    def run(self, plan: Plan) -> None:
+    def run(self, plan: BoundCall) -> None:
         with self._turn:
             while self._started and not self._in_callbacks:
                 self._run_first()
             self._make(plan)
 
-    def start(self, plan: Plan) -> Work:
+    def start(self, plan: BoundCall) -> Work:
         """Bad arguments raise at once. The call still takes its place, to tell the other ranks."""
         work = Work(plan.results, self._attend, self._gate)
         if self._dispatcher.unusable:
             raise self._identity.translated(self._dispatcher.unavailable())
         try:
-            self._rehearse(*plan.call)
+            self._validate(*plan.call)
         finally:
             if self._in_callbacks == threading.get_ident():
                 self._run_started(plan, work)
@@ -60,7 +63,7 @@ class Line:
         is_inside = self._in_callbacks == threading.get_ident()
         return None if is_inside or not (last := self._last()) else last.next_promise()
 
-    def _make(self, plan: Plan) -> None:
+    def _make(self, plan: BoundCall) -> None:
         try:
             if plan.seconds:
                 self._make_within(plan, plan.seconds)
@@ -71,7 +74,7 @@ class Line:
         if plan.finish:
             plan.finish()
 
-    def _make_within(self, plan: Plan, seconds: float) -> None:
+    def _make_within(self, plan: BoundCall, seconds: float) -> None:
         usual, self._channel.timeout = self._channel.timeout, seconds
         try:
             self._call(*plan.call)
@@ -81,7 +84,7 @@ class Line:
     def _run_first(self) -> None:
         self._run_started(*self._started.popleft())
 
-    def _run_started(self, plan: Plan, work: Work) -> None:
+    def _run_started(self, plan: BoundCall, work: Work) -> None:
         error = None
         try:
             self._make(plan)

@@ -26,20 +26,20 @@ _OPS = {  # by number, since looking an enum up takes half a microsecond
 Tensors = tuple[Tensor, ...]
 
 
-class Plan(NamedTuple):
+class BoundCall(NamedTuple):
     results: list[Tensor]
     call: tuple[Any, ...]  # a method, and its arguments
     finish: Callable[[], None] | None = None
     seconds: float | None = None  # in place of the group's timeout
 
 
-def refusal(name: str, error: Exception) -> Plan:
+def refusal(name: str, error: Exception) -> BoundCall:
     """It raises the error, and tells the other ranks."""
 
-    def refuse(turn: object) -> NoReturn:
+    def refuse(call: object) -> NoReturn:
         raise error
 
-    return Plan([], (composite.IN_PYTHON, name, refuse))
+    return BoundCall([], (composite.IN_PYTHON, name, refuse))
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -92,10 +92,12 @@ def _op_in(opts: Any) -> str | None:
     return _OPS.get(getattr(given, "op", given).value)
 
 
-def _reduction(opts: Any, outputs: Tensors, inputs: Tensors, call: Callable[..., tuple[Any, ...]]) -> Plan:
+def _reduction(
+    opts: Any, outputs: Tensors, inputs: Tensors, call: Callable[..., tuple[Any, ...]]
+) -> BoundCall:
     """`call(op, outputs, inputs)` gives our call."""
     if op := _op_in(opts):
-        return Plan(list(outputs), call(op, outputs, inputs))
+        return BoundCall(list(outputs), call(op, outputs, inputs))
     given = getattr(opts, "reduceOp", opts)
     if given != ReduceOp.PREMUL_SUM:
         raise ValueError(f"numbacoll has no op {getattr(given, 'op', given)}")
@@ -108,32 +110,32 @@ def _reduction(opts: Any, outputs: Tensors, inputs: Tensors, call: Callable[...,
         for output, total in zip(outputs, sums):
             output.detach().copy_(total)
 
-    return Plan(list(outputs), call("sum", sums, scaled), round_once)
+    return BoundCall(list(outputs), call("sum", sums, scaled), round_once)
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def allreduce(size: int, tensors: Any, opts: Any = ReduceOp.SUM) -> Plan:
+def allreduce(size: int, tensors: Any, opts: Any = ReduceOp.SUM) -> BoundCall:
     x = only(tensors)
     if op := _op_in(opts):  # the commonest call is worth a short cut
-        return Plan([x], (pytorch.ALL_REDUCE, x, x, op))
+        return BoundCall([x], (pytorch.ALL_REDUCE, x, x, op))
     return _reduction(opts, (x,), (x,), lambda op, out, x: (pytorch.ALL_REDUCE, out[0], x[0], op))
 
 
-def allreduce_coalesced(size: int, tensors: Sequence[Tensor], opts: Any = ReduceOp.SUM) -> Plan:
+def allreduce_coalesced(size: int, tensors: Sequence[Tensor], opts: Any = ReduceOp.SUM) -> BoundCall:
     xs = _all(tensors)
     return _reduction(opts, xs, xs, lambda op, out, x: (pytorch.ALL_REDUCE_MANY, out, x, op))
 
 
-def reduce(size: int, tensors: Any, opts: Any = 0, op: Any = ReduceOp.SUM) -> Plan:
+def reduce(size: int, tensors: Any, opts: Any = 0, op: Any = ReduceOp.SUM) -> BoundCall:
     x, root = (only(tensors),), _root(opts)
     how = opts if hasattr(opts, "reduceOp") else op
     return _reduction(how, x, x, lambda op, out, x: (pytorch.REDUCE, out[0], x[0], op, root))
 
 
-def reduce_scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = ReduceOp.SUM) -> Plan:
+def reduce_scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = ReduceOp.SUM) -> BoundCall:
     parts = _one_for_each(size, inputs)
     if _is_even(parts):
         return _reduction(
@@ -144,13 +146,13 @@ def reduce_scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = R
     )
 
 
-def reduce_scatter_single(size: int, output: Tensor, input: Tensor, opts: Any = ReduceOp.SUM) -> Plan:
+def reduce_scatter_single(size: int, output: Tensor, input: Tensor, opts: Any = ReduceOp.SUM) -> BoundCall:
     return reduce_scatter_single_coalesced(size, [output], [input], opts)
 
 
 def reduce_scatter_single_coalesced(
     size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = ReduceOp.SUM
-) -> Plan:
+) -> BoundCall:
     _pairs(outputs, inputs)
     return _reduction(
         opts, _all(outputs), _all(inputs), lambda op, out, x: (pytorch.REDUCE_SCATTER, out, x, op)
@@ -160,61 +162,63 @@ def reduce_scatter_single_coalesced(
 # Moving data
 
 
-def barrier(size: int, opts: Any = None) -> Plan:
+def barrier(size: int, opts: Any = None) -> BoundCall:
     seconds = opts.timeout.total_seconds() if opts else 0
-    return Plan([], (moves.BARRIER,), seconds=seconds if seconds > 0 else None)
+    return BoundCall([], (moves.BARRIER,), seconds=seconds if seconds > 0 else None)
 
 
-def broadcast(size: int, tensors: Any, opts: Any = 0) -> Plan:
+def broadcast(size: int, tensors: Any, opts: Any = 0) -> BoundCall:
     x = only(tensors)
-    return Plan([x], (pytorch.BROADCAST, x, _root(opts)))
+    return BoundCall([x], (pytorch.BROADCAST, x, _root(opts)))
 
 
-def allgather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> Plan:
+def allgather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> BoundCall:
     parts, x = _one_for_each(size, outputs), only(inputs)
     call = (
         (pytorch.ALL_GATHER, (parts,), (x,))
         if _is_even(parts)
         else (pytorch_vector.ALL_GATHER, parts, (x,) * size)
     )
-    return Plan(list(parts), call)
+    return BoundCall(list(parts), call)
 
 
 def allgather_coalesced(
     size: int, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
-) -> Plan:
+) -> BoundCall:
     """`outputs[rank][i]` gets that rank's `inputs[i]`."""
     for row in outputs:
         _pairs(row, inputs)
     columns = tuple(_one_for_each(size, [row[i] for row in outputs]) for i in range(len(inputs)))
     if not all(map(_is_even, columns)):
         raise ValueError("the outputs for one input must have the same size")
-    return Plan([tensor for row in outputs for tensor in row], (pytorch.ALL_GATHER, columns, _all(inputs)))
+    return BoundCall(
+        [tensor for row in outputs for tensor in row], (pytorch.ALL_GATHER, columns, _all(inputs))
+    )
 
 
-def all_gather_single(size: int, output: Tensor, input: Tensor, opts: Any = None) -> Plan:
-    return Plan([output], (pytorch.ALL_GATHER, (plain(output),), (plain(input),)))
+def all_gather_single(size: int, output: Tensor, input: Tensor, opts: Any = None) -> BoundCall:
+    return BoundCall([output], (pytorch.ALL_GATHER, (plain(output),), (plain(input),)))
 
 
 def all_gather_single_coalesced(
     size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
-) -> Plan:
+) -> BoundCall:
     _pairs(outputs, inputs)
-    return Plan(list(outputs), (pytorch.ALL_GATHER, _all(outputs), _all(inputs)))
+    return BoundCall(list(outputs), (pytorch.ALL_GATHER, _all(outputs), _all(inputs)))
 
 
-def gather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = 0) -> Plan:
+def gather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = 0) -> BoundCall:
     parts, root = _one_for_each(size, outputs) if outputs else (), _root(opts)
-    return Plan(list(parts), (pytorch_vector.GATHER, parts, _at(size, root, only(inputs)), root))
+    return BoundCall(list(parts), (pytorch_vector.GATHER, parts, _at(size, root, only(inputs)), root))
 
 
-def scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = 0) -> Plan:
+def scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = 0) -> BoundCall:
     parts, root, out = _one_for_each(size, inputs) if inputs else (), _root(opts), only(outputs)
-    return Plan([out], (pytorch_vector.SCATTER, _at(size, root, out), parts, root))
+    return BoundCall([out], (pytorch_vector.SCATTER, _at(size, root, out), parts, root))
 
 
-def alltoall(size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Plan:
-    return Plan(
+def alltoall(size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> BoundCall:
+    return BoundCall(
         list(outputs), (pytorch_vector.ALL_TO_ALL, _one_for_each(size, outputs), _one_for_each(size, inputs))
     )
 
@@ -234,6 +238,6 @@ def all_to_all_single(
     output_split_sizes: Sequence[int],
     input_split_sizes: Sequence[int],
     opts: Any = None,
-) -> Plan:
+) -> BoundCall:
     rows = _rows(size, "output", output, output_split_sizes), _rows(size, "input", input, input_split_sizes)
-    return Plan([output], (pytorch_vector.ALL_TO_ALL_ROWS, plain(output), plain(input), *rows))
+    return BoundCall([output], (pytorch_vector.ALL_TO_ALL_ROWS, plain(output), plain(input), *rows))

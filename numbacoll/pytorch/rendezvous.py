@@ -31,7 +31,7 @@ from ..world import joining
 from .failures import Identity
 
 _CALL = "numbacoll/world"
-_LONGEST_NAP = 0.05
+_LONGEST_SLEEP = 0.05
 
 
 class _Hello(NamedTuple):
@@ -64,7 +64,7 @@ class _Rounds:
                 raise RendezvousError(f"after {self._timeout:g} s, {self._absent(name)}")
             if self._reminder.is_due():
                 self._reminder.say(self._absent(name))
-            time.sleep(min(0.001 + waited / 20, _LONGEST_NAP))
+            time.sleep(min(0.001 + waited / 20, _LONGEST_SLEEP))
 
     def _absent(self, name: str) -> str:
         """A meeting that has ended is an earlier one, so rank 0 has not opened this."""

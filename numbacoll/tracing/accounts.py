@@ -8,7 +8,7 @@ import collections
 import math
 from dataclasses import dataclass
 
-from .reading import Call, Reader
+from .reading import Reader, TracedCall
 
 _MAX_OPEN = 1 << 20  # collectives that some of their ranks have not been read for
 
@@ -34,9 +34,9 @@ class Accounts:
         self.began, self.ended = math.inf, -math.inf
         self.incomplete = 0  # the collectives that some of their ranks have no call for
         self._caused = collections.defaultdict[tuple[str, int], float](float)
-        self._open = collections.OrderedDict[tuple[str, int], list[Call]]()
+        self._open = collections.OrderedDict[tuple[str, int], list[TracedCall]]()
 
-    def _book(self, call: Call, waited: float, peer: int | None) -> None:
+    def _book(self, call: TracedCall, waited: float, peer: int | None) -> None:
         waited = min(waited, call.length)
         for time in (self.by_call[call.name, _size_class(call.size)], self.by_process[call.place.process]):
             time.calls, time.total, time.waiting = (
@@ -47,13 +47,13 @@ class Accounts:
         if peer is not None:
             self._caused[call.place.communicator, peer] += waited
 
-    def _settle(self, calls: list[Call]) -> None:
+    def _settle(self, calls: list[TracedCall]) -> None:
         self.incomplete += len(calls) < calls[0].place.size
         last = max(calls, key=lambda call: call.began)
         for call in calls:
             self._book(call, last.began - call.began, last.place.rank)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: TracedCall) -> None:
         self.began, self.ended = min(self.began, call.began), max(self.ended, call.began + call.length)
         if not call.number:
             return self._book(call, call.length if call.failed else call.waited, call.peer)

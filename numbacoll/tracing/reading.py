@@ -11,7 +11,7 @@ from .file import FORMAT
 from .parsing import CutShort, events_in
 
 
-class Place(NamedTuple):
+class TracePlace(NamedTuple):
     """Of a lane: whose it is, and in which communicator."""
 
     process: int
@@ -20,7 +20,7 @@ class Place(NamedTuple):
     size: int
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """Times are in microseconds."""
 
     began: float
@@ -31,7 +31,7 @@ class Call(NamedTuple):
     waited: float  # by a message
     peer: int | None
     failed: bool
-    place: Place
+    place: TracePlace
 
 
 class Reader:
@@ -41,13 +41,13 @@ class Reader:
         self.cut_short: list[str] = []  # the files that are
         self.gaps = collections.Counter[int]()  # by process: how often it has dropped calls
         self._communicators: dict[str, tuple[str, int]] = {}  # each one's name and size
-        self._places: dict[tuple[int, int], Place] = {}
+        self._places: dict[tuple[int, int], TracePlace] = {}
 
-    def _take(self, event: dict[str, Any]) -> Call | None:
+    def _take(self, event: dict[str, Any]) -> TracedCall | None:
         about = event["args"]
         if event["ph"] == "X":
             peer = about.get("for")
-            return Call(
+            return TracedCall(
                 float(event["ts"]),
                 float(event["dur"]),
                 str(event["name"]),
@@ -61,7 +61,7 @@ class Reader:
         if event["name"] == "process_name":
             self.names[int(event["pid"])] = plain(str(about["name"]))
         elif event["name"] == "thread_name":
-            place = Place(
+            place = TracePlace(
                 int(event["pid"]), str(about["communicator"]), int(about["rank"]), int(about["size"])
             )
             if (event["pid"], event["tid"]) in self._places:
@@ -80,7 +80,7 @@ class Reader:
             )
         return None
 
-    def calls_in(self, path: str) -> Iterator[Call]:
+    def calls_in(self, path: str) -> Iterator[TracedCall]:
         """Yield a file's calls. With "-" it is standard input."""
         count, name = 0, plain(path)
         try:

@@ -21,7 +21,7 @@ from .events import EVENTS, LINE_BYTES, Event, Lane
 from .file import END, TraceFile, line_of
 
 _PERIOD_SECONDS = 0.1  # what a killed rank loses
-_PATIENCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 1.0
 _MAX_TEXT = 2000
 _MAX_PENDING = 1024
 
@@ -57,7 +57,7 @@ class TracedJob(Job):
         self._text = ctypes.create_string_buffer(EVENTS * LINE_BYTES + len(END))
         self._turn, self._stop = threading.RLock(), threading.Event()
         self._thread: threading.Thread | None = None
-        self._patience, self._is_broken = _PATIENCE_SECONDS, False
+        self._patience, self._is_broken = _TIMEOUT_SECONDS, False
         events.take_lines.load()
 
     def adopt(self, channel: Any) -> None:
@@ -90,7 +90,7 @@ class TracedJob(Job):
         """For its callers, and for its started calls. Rank 0 must stay until this has returned."""
         if channel.rank and not channel.label:
             setting = channel.node.post(self._clock.set_by_rank_0(channel.node))
-            concurrent.futures.wait([setting], _PATIENCE_SECONDS)
+            concurrent.futures.wait([setting], _TIMEOUT_SECONDS)
         name = plain(channel.label[:_MAX_TEXT]) or f"world, as rank {channel.rank} of {channel.size}"
         place = {"communicator": channel.identity, "rank": channel.rank, "size": channel.size}
         lanes = [OwnedLane(self, {"name": name + note, **place}) for note in ("", ", in the background")]
@@ -125,7 +125,7 @@ class TracedJob(Job):
             self._titles = b""
             if not self._is_broken:
                 self._file.add(lines, self._patience)
-            self._patience = _PATIENCE_SECONDS
+            self._patience = _TIMEOUT_SECONDS
         except TimeoutError:
             if self._patience:  # no more waiting, until a write has worked
                 self.mark("gap", "calls are missing here, since another process held the trace's lock")

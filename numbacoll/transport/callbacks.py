@@ -15,7 +15,7 @@ def _attend(transport: Transport, peer: int) -> None:
 
 
 @inline
-def let_go_of_gil(transport: Transport) -> None:
+def drop_gil(transport: Transport) -> None:
     if transport.has_gil:
         transport.has_gil = False
         gil.release_gil()
@@ -38,21 +38,21 @@ def keeping_gil(transport: Transport, function: int, first: int, second: int = 0
 
 
 @inline
-def next_look(transport: Transport) -> int:
-    return transport.last_look + atomic_load(transport.standing.tick)
+def next_poll(transport: Transport) -> int:
+    return transport.last_poll + atomic_load(transport.status.tick)
 
 
 @early
 @compiled
-def look_around(transport: Transport, peer: int) -> int:
+def poll_events(transport: Transport, peer: int) -> int:
     """Give the time. Once in a tick, let Python raise if the call cannot go on; `peer` is holding it up."""
     moment = now()
-    let_go_of_gil(transport)
-    if not transport.last_look:
-        transport.last_look = moment
-    elif moment >= next_look(transport):
+    drop_gil(transport)
+    if not transport.last_poll:
+        transport.last_poll = moment
+    elif moment >= next_poll(transport):
         _attend(transport, peer)
-        moment = transport.last_look = now()
+        moment = transport.last_poll = now()
     return moment
 
 
@@ -72,7 +72,7 @@ def broken(transport: Transport, peer: int, error: int) -> NoReturn:
 
 
 @callback
-def loan_refused(transport: Transport) -> None:
+def single_copy_refused(transport: Transport) -> None:
     text = "Linux no longer lets the ranks read each other's memory, so large blocks are copied twice"
     transport.owner.value.channel.job.warn_once("cross memory", text)
 

@@ -13,13 +13,13 @@ from ..control.channel import TICK, Channel
 from ..control.stall_diagnosis import Activity
 from ..jit.builds import IS_CHECKED
 from ..jit.structs import Array, Inline, PyObject, Words
-from ..p2p.diagnostics import Post
+from ..p2p.diagnostics import Diagnostics
 from ..system import cores
 from ..system.linux import PollEntry, open_page_map
 from . import progress
 from .link import MESSAGES, Link, Links, Transfer
 from .shm import memory, segment
-from .shm.descriptors import Handover
+from .shm.descriptors import DescriptorPassing
 from .shm.memory import GuardedMapping, Mapping
 from .state import PADDING_BYTES, PAGE_KINDS, STAGING_BYTES, Transport
 from .tcp.connect import Sockets
@@ -37,11 +37,11 @@ class Connections:
         self.caller_is_waiting: Callable[[], bool] = lambda: True
         self._owned: list[object] = []
         self._progress, self._since, self._activity = -1, 0.0, Activity(0)
-        transport.owner, transport.standing = PyObject(id(self)), channel.standing
+        transport.owner, transport.status = PyObject(id(self)), channel.status
         transport.rank, transport.size = channel.rank, channel.size
         transport.links = Links(self.reserve((MESSAGES + 1) * channel.size * Link.BYTES))
-        self._sockets, self._handover = Sockets(channel.node, transport), Handover(channel)
-        self.post = Post(transport, self.reserve)
+        self._sockets, self._descriptors = Sockets(channel.node, transport), DescriptorPassing(channel)
+        self.diagnostics = Diagnostics(transport, self.reserve)
         self._regions = memory.Regions(transport)
         channel.before_goodbye.callback(self._drain)
         channel.after_goodbye.callback(self._owned.clear)
@@ -81,8 +81,8 @@ class Connections:
         own_cores = max(cores.allowed(), (os.cpu_count() or 1) * (cores.allowed() == 1))
         transport.spins = 0 if len(self.machines.local) > own_cores else _SPINS
 
-        layout = segment.Layout(len(topology.local))
-        self._owned.append(mapping := self._handover.share(layout.size, topology.local, "joining"))
+        layout = segment.SegmentLayout(len(topology.local))
+        self._owned.append(mapping := self._descriptors.share(layout.size, topology.local, "joining"))
         layout.install(transport, mapping.address)
         self.channel.wake = functools.partial(progress.wake, transport)
         transport.page_kinds, transport.page_map = Words(self.reserve(8 * PAGE_KINDS)), -1
@@ -94,7 +94,7 @@ class Connections:
     def shared_bytes(self, size: int) -> np.ndarray:
         """Memory that the host's other ranks can reach. All of them call this with the same size."""
         local = self.topology.local
-        mapping = self._handover.share(len(local) * memory.stride_for(size), local, "empty()")
+        mapping = self._descriptors.share(len(local) * memory.stride_for(size), local, "empty()")
         return self._regions.add(mapping, size)
 
     def open_socket(self, purpose: int, peer: int) -> None:
@@ -109,10 +109,10 @@ class Connections:
             self.channel.note_news()
             return
         if not self._activity.call:
-            needs = self.post.needs()
-            text = self.post.text() if needs else self.describe_call()
-            self._activity = Activity(self.channel.standing.entered, text, needs, self.post.counts())
-        if (lost := self.post.cut_off()) is not None:
+            needs = self.diagnostics.needs()
+            text = self.diagnostics.text() if needs else self.describe_call()
+            self._activity = Activity(self.channel.status.entered, text, needs, self.diagnostics.counts())
+        if (lost := self.diagnostics.cut_off()) is not None:
             raise self.channel.cause(lost)
         activity = self._activity if self.caller_is_waiting() else self._activity._replace(counts=None)
         self.channel.stalled(activity, self._since, [peer].copy)

@@ -6,9 +6,9 @@ from ..jit.structs import Atomic
 from ..p2p import polling
 from ..system.linux import futex_wait, now, poll, yield_core
 from . import transfers
-from .callbacks import look_around, next_look
+from .callbacks import next_poll, poll_events
 from .link import Batch
-from .shm.event_count import get_drowsy, get_up, ring
+from .shm.event_count import finish_wait, notify, prepare_wait
 from .state import Transport
 
 # Waking a sleeper cost about 50 us in a virtual machine; a chunk's work is shorter than this.
@@ -23,8 +23,8 @@ def advance(transport: Transport, reads_all: bool = False) -> bool:
     """Whether anything moved. If it `reads_all`, it takes in messages that nothing is waiting for too."""
     transfers.forget_waits(transport)
     moved = bool(transport.pending) and transfers.advance(transport)
-    has_mail = transport.unfinished or atomic_load(transport.deferred)
-    if has_mail or (reads_all and polling.correspondents_of(transport)):
+    has_requests = transport.unfinished or atomic_load(transport.deferred)
+    if has_requests or (reads_all and polling.count_active_peers(transport)):
         moved |= polling.advance(transport, reads_all)
     return moved
 
@@ -33,21 +33,21 @@ def advance(transport: Transport, reads_all: bool = False) -> bool:
 @compiled
 def _sleep(transport: Transport, word: Atomic, value: int, in_sync: bool, limit: int, waited: int) -> bool:
     """It says whether a transfer moved instead."""
-    bell = transport.segment.bell if in_sync else transport.seat.bell
-    rung = get_drowsy(bell)
+    event = transport.segment.event if in_sync else transport.rank_header.event
+    epoch = prepare_wait(event)
     moved = advance(transport, True)
     if not moved and atomic_load(word) < value:
-        nap = max(0, min(limit, next_look(transport) - now()))  # only now: `wake` follows a new tick
+        sleep_time = max(0, min(limit, next_poll(transport) - now()))  # only now: `wake` follows a new tick
         sockets = transport.poll_count
         sources = in_sync + (sockets > 0) + transport.awaits_ring
         # No one system call waits for several kinds of thing, so then nap, longer as the wait grows.
-        if sources > 1 or transport.must_nap:
-            nap = min(nap, waited // 4)
+        if sources > 1 or transport.must_poll:
+            sleep_time = min(sleep_time, waited // 4)
         if sockets:
-            poll(transport.polls, sockets, min(nap, _LONGEST_POLL))
+            poll(transport.polls, sockets, min(sleep_time, _LONGEST_POLL))
         else:
-            futex_wait(bell.rung, rung, nap)
-    get_up(bell)
+            futex_wait(event.epoch, epoch, sleep_time)
+    finish_wait(event)
     return moved
 
 
@@ -69,9 +69,9 @@ def _count_waiting(transport: Transport, rank: int, nanoseconds: int) -> None:
 @early
 @compiled
 def wait_until(
-    transport: Transport, word: Atomic, value: int, setter: int = NO_RANK, patience: int = FOR_EVER
+    transport: Transport, word: Atomic, value: int, setter: int = NO_RANK, timeout: int = FOR_EVER
 ) -> bool:
-    """Until `word` reaches `value`; False if nothing moves for `patience` nanoseconds first.
+    """Until `word` reaches `value`; False if nothing moves for `timeout` nanoseconds first.
 
     The word is this rank's own, or else one that the rank `setter` stores in a sync.
     """
@@ -82,21 +82,21 @@ def wait_until(
             spins, idle_since, passes = transport.spins, 0, passes + 1
             moved = False
             if passes & 31 == 0:  # so that Ctrl-C is heard in a long transfer too
-                look_around(transport, transport.awaited)
+                poll_events(transport, transport.awaited)
         elif spins and not transport.poll_count:
             spins -= 1
             relax()
         else:
             awaited = transport.awaited if setter == NO_RANK else setter
-            moment = look_around(transport, awaited)
+            moment = poll_events(transport, awaited)
             idle_since = idle_since if idle_since else moment
             waited = moment - idle_since
-            if waited >= patience:
+            if waited >= timeout:
                 return False
             if waited < YIELD_NANOSECONDS and not _must_leave_the_core(transport):
                 yield_core()
             else:
-                moved = _sleep(transport, word, value, setter != NO_RANK, patience - waited, waited)
+                moved = _sleep(transport, word, value, setter != NO_RANK, timeout - waited, waited)
             if transport.is_traced:
                 _count_waiting(transport, awaited, now() - moment)
     return True
@@ -112,5 +112,5 @@ def wait(transport: Transport, batch: Batch) -> None:
 @compiled
 def wake(transport: Transport) -> None:
     """From another thread."""
-    ring(transport.segment.bell)
-    ring(transport.seat.bell)
+    notify(transport.segment.event)
+    notify(transport.rank_header.event)

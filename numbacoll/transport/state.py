@@ -1,12 +1,12 @@
 """The transport's structs. Python fills them in once for a communicator, and compiled code runs on them."""
 
-from ..control.channel import Standing
+from ..control.channel import SharedStatus
 from ..jit.structs import Array, Atomic, Inline, PyObject, Struct, Words
 from ..system.linux import PollEntry
 from .link import Links, Transfer
 from .shm.layout import (
+    RankHeader,
     Region,
-    Seat,
     Segment,
 )
 
@@ -18,7 +18,7 @@ from .shm.layout import (
 
 class Transport(Struct):
     owner: PyObject  # its `Connections`
-    standing: Standing
+    status: SharedStatus
     rank: int
     size: int
 
@@ -35,11 +35,11 @@ class Transport(Struct):
 
     # Shared memory
     segment: Segment
-    seat: Seat
-    next_board: int  # the one that is being written
-    last_board: int  # the one that the last sync published
+    rank_header: RankHeader
+    next_slots: int  # the one that is being written
+    last_slots: int  # the one that the last sync published
     epoch: int  # syncs completed
-    desks: (
+    pair_buffers: (
         int  # for two ranks: DESK_BYTES each, which the other touches only between two syncs of a reduction
     )
     ring_bytes: int
@@ -58,10 +58,10 @@ class Transport(Struct):
     unused: Transfer  # the start of the pool's untouched rest
     pool_end: int
     staging: int  # STAGING_BYTES, between the kernel and strided arrays
-    padding: int  # PADDING_BYTES of zeros; see `streams.pad`
+    padding: int  # PADDING_BYTES of zeros; see `non_temporal.pad`
 
     # Messages
-    office: int  # the address of its `Office`
+    matcher: int  # the address of its `Matcher`
     unfinished: int  # requests
     deferred: Inline[Atomic]  # another thread has left some for this one to post
     message_sockets: Inline[Atomic]  # how many the control thread has opened
@@ -72,12 +72,12 @@ class Transport(Struct):
     checked: bool  # every rank has entered the present collective
     in_background: bool  # the thread that made the call is computing, and needs the core
     progress: int  # it grows with every sync and byte, which tells a slow call from a stuck one
-    last_look: int  # when it looked for signals and news; 0 until the call has read the clock
+    last_poll: int  # when it looked for signals and news; 0 until the call has read the clock
     awaited: int  # a rank that the last pass over the transfers was held up by
     polls: Array[Inline[PollEntry]]  # and the sockets
     poll_count: int
     awaits_ring: bool
-    must_nap: bool  # nothing will wake it for something that it awaits, such as a connection
+    must_poll: bool  # nothing will wake it for something that it awaits, such as a connection
 
     # For the trace
     is_traced: bool

@@ -6,13 +6,13 @@ from ..jit.functions import compiled, early
 from ..jit.intrinsics import call_at
 from ..jit.structs import Struct
 from . import transfers
-from .callbacks import let_go_of_gil, look_around
+from .callbacks import drop_gil, poll_events
 from .shm.rings import RING_STEP
 from .state import Transport
 
 # What a step does, for the back ends and for programs.
 CHECK, COPY, COMPUTE, PYTHON, REDUCE, REDUCE_SCATTER, SCAN = range(7)
-BROADCAST, GATHER, ALLTOALL, SIZES, UNEVEN, MESSAGE = range(7, 13)
+BROADCAST, GATHER, ALLTOALL, SIZES, VECTOR, MESSAGE = range(7, 13)
 EVERY_RANK = -1
 NO_ENGINE = Transport(0)
 
@@ -41,19 +41,25 @@ def run(transport: Transport, step: Step) -> None:
 
 @compiled
 def long_copy(
-    transport: Transport, target: Buffer, at: int, source: Buffer, offset: int, length: int, streams: bool
+    transport: Transport,
+    target: Buffer,
+    at: int,
+    source: Buffer,
+    offset: int,
+    length: int,
+    non_temporal: bool,
 ) -> None:
     """Pending transfers keep pace with it, so one that sends the same bytes finds them in the cache."""
     done = 0
     if transport and length > RING_STEP:
-        let_go_of_gil(transport)
+        drop_gil(transport)
     while done < length:
         if done and transport:
             transport.progress += 1
-            look_around(transport, transport.rank)
+            poll_events(transport, transport.rank)
         is_busy = bool(transport) and bool(transport.pending)
         if is_busy:
             transfers.advance(transport)
         size = min(length - done, RING_STEP if is_busy else _LONGEST_COPY)
-        copies.copy(target, at + done, source, offset + done, size, streams)
+        copies.copy(target, at + done, source, offset + done, size, non_temporal)
         done += size

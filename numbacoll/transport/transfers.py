@@ -8,23 +8,27 @@ from ..buffers.buffer import Buffer
 from ..buffers.copies import address_in
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import zero_bytes
-from .callbacks import let_go_of_gil
-from .link import COLLECTIVES, Batch, Frame, Transfer
+from .callbacks import drop_gil
+from .link import COLLECTIVES, Batch, Preamble, Transfer
 from .shm import protocols, rings
 from .state import Transport
 from .tcp import link as tcp
 
-NO_FRAME = Frame(0)
+NO_FRAME = Preamble(0)
 
 
 @inline
-def _lead_with(transfer: Transfer, frame: Frame) -> None:
-    transfer.frame, transfer.frame_end, transfer.frame_left = frame, frame.address + Frame.BYTES, Frame.BYTES
+def _lead_with(transfer: Transfer, frame: Preamble) -> None:
+    transfer.frame, transfer.frame_end, transfer.frame_left = (
+        frame,
+        frame.address + Preamble.BYTES,
+        Preamble.BYTES,
+    )
 
 
 @compiled
 def _post(transport: Transport, batch: Batch, peer: int, sends: bool) -> Transfer:
-    let_go_of_gil(transport)
+    drop_gil(transport)
     transfer = transport.free
     if transfer:
         transport.free = transfer.next
@@ -55,7 +59,7 @@ def send(
     buffer: Buffer,
     offset: int,
     length: int,
-    frame: Frame = NO_FRAME,
+    frame: Preamble = NO_FRAME,
     is_busy: bool = False,
 ) -> None:
     """With a `frame`, which this completes, the peer must `receive_frame` first."""
@@ -66,11 +70,11 @@ def send(
     transfer.step = rings.step_for(length, is_busy)
     if protocols.has_choice(transfer, length):
         transfer.frame = frame if frame else transfer.own_frame
-        transfer.frame.loan = protocols.choose(
+        transfer.frame.source_address = protocols.choose(
             transport, transfer, address_in(buffer, offset), length, is_busy, True
         )
     elif frame:
-        frame.loan = 0
+        frame.source_address = 0
     elif not transfer.queue.ring:
         tcp.pad(transport, transfer)
     if transfer.frame:
@@ -79,7 +83,7 @@ def send(
 
 
 @compiled
-def receive_frame(transport: Transport, batch: Batch, peer: int, frame: Frame) -> None:
+def receive_frame(transport: Transport, batch: Batch, peer: int, frame: Preamble) -> None:
     _lead_with(_post(transport, batch, peer, False), frame)
 
 
@@ -91,15 +95,15 @@ def receive(
     buffer: Buffer,
     offset: int,
     length: int,
-    streams: bool = False,
-    frame: Frame = NO_FRAME,
+    non_temporal: bool = False,
+    frame: Preamble = NO_FRAME,
 ) -> None:
     """`frame` is the one that came ahead, if any. With neither a buffer nor an address, bytes are dropped."""
     if not length:
         return
     transfer = _post(transport, batch, peer, False)
     transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
-    transfer.frame, transfer.streams = frame, streams
+    transfer.frame, transfer.non_temporal = frame, non_temporal
     if not frame and protocols.has_choice(transfer, length):
         _lead_with(transfer, transfer.own_frame)
     elif not frame and not transfer.queue.ring:
@@ -108,7 +112,7 @@ def receive(
 
 @inline
 def forget_waits(transport: Transport) -> None:
-    transport.poll_count, transport.awaits_ring, transport.must_nap = 0, False, False
+    transport.poll_count, transport.awaits_ring, transport.must_poll = 0, False, False
 
 
 @inline

@@ -20,7 +20,7 @@ class Launcher(NamedTuple):
     identity: tuple[str, ...] = ()
 
 
-class Launch(NamedTuple):
+class LaunchInfo(NamedTuple):
     launcher: Launcher
     rank: int
     size: int | None  # None if the launcher does not tell
@@ -83,7 +83,7 @@ def _origin(launcher: Launcher) -> tuple[int, int]:
     return depth, pid
 
 
-def _launches() -> Iterator[tuple[int, Launch]]:
+def _launches() -> Iterator[tuple[int, LaunchInfo]]:
     """Yield those that the variables tell of, each with how far up it began."""
     env = {OURS.rank: "0", **os.environ} if os.environ.get(OURS.size) == "1" else os.environ
     for launcher in _LAUNCHERS:
@@ -97,10 +97,10 @@ def _launches() -> Iterator[tuple[int, Launch]]:
         if one_host and not any(identity):
             identity = [str(pid)]
         job = f"{launcher.name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
-        yield depth, Launch(launcher, int(env[launcher.rank]), size, one_host, job)
+        yield depth, LaunchInfo(launcher, int(env[launcher.rank]), size, one_host, job)
 
 
-def detect() -> Launch | None:
+def detect() -> LaunchInfo | None:
     """Give the innermost launch. It raises if that cannot be told."""
     launches = list(_launches())
     nearest = min((depth for depth, _ in launches), default=0)

@@ -24,7 +24,7 @@ _NOT_DONE, _SOMEONE_WAITS = 1, 2
 
 class _Run:
     def __init__(
-        self, state: Any, min_size: int | None, max_size: int | None, request: joining.Request
+        self, state: Any, min_size: int | None, max_size: int | None, request: joining.JoinRequest
     ) -> None:
         self._state, self._snapshot = state, Snapshot(state)
         self._min_size, self._max_size = min_size or 1, max_size
@@ -37,7 +37,7 @@ class _Run:
 
     def _align(self) -> None:
         comm, mine = self.comm, (self._progress, self._is_finished)
-        everyone = comm._dispatcher.collectively("elastic", lambda turn: turn.share(self._call, mine))
+        everyone = comm._dispatcher.collectively("elastic", lambda call: call.share(self._call, mine))
         progress, is_finished = furthest = max(everyone)
         if progress == _NOTHING:
             raise errors.Error("every rank that had the job's state has died")
@@ -140,7 +140,7 @@ def elastic(
         raise ValueError(f"min_size={least} is more than max_size={most}")
     arguments = inspect.signature(joining.init).bind(**init_kwargs | {"elastic": True})
     arguments.apply_defaults()
-    run = _Run(state, least, most, joining.Request(**arguments.arguments))
+    run = _Run(state, least, most, joining.JoinRequest(**arguments.arguments))
     try:
         run.finish(step)
     except BaseException as error:

@@ -18,14 +18,14 @@ from ..transport.connections import Connections
 from ..transport.shm import cross_memory
 
 
-class Heritage(NamedTuple):
+class InheritedSettings(NamedTuple):
     """What a rank brings from the world that it was in. A newcomer brings neither."""
 
     first_local_rank: int | None = None
     cross_memory: bool | None = None  # what a world's ranks may do to each other, some of them may too
 
     @classmethod
-    def of(cls, parent: Dispatcher) -> "Heritage":
+    def of(cls, parent: Dispatcher) -> "InheritedSettings":
         return cls(parent.router.first_local_rank, parent.engine.cross_memory)
 
 
@@ -56,14 +56,19 @@ def _first_local_rank(held: list[int | None], index: int) -> int:
 
 
 def form(
-    channel: Channel, options: Options, heritage: Heritage, *, complete: bool, is_mixed: bool = False
+    channel: Channel,
+    options: Options,
+    inherited: InheritedSettings,
+    *,
+    complete: bool,
+    is_mixed: bool = False,
 ) -> Dispatcher:
     """The caller closes the channel if this raises.
 
     If `complete`, the node knows every member. In a world that `is_mixed`, only some may have a heritage.
     """
     try:
-        return _form(channel, options, heritage, complete, is_mixed)
+        return _form(channel, options, inherited, complete, is_mixed)
     except OSError as error:
         if not is_shortage(error):
             raise
@@ -72,22 +77,22 @@ def form(
 
 
 def _form(
-    channel: Channel, options: Options, heritage: Heritage, complete: bool, is_mixed: bool
+    channel: Channel, options: Options, inherited: InheritedSettings, complete: bool, is_mixed: bool
 ) -> Dispatcher:
     engine = Engine.new()
     connections = Connections(channel, engine)
-    probes = is_mixed or heritage.cross_memory is None
+    probes = is_mixed or inherited.cross_memory is None
     steps = [cross_memory.offer, cross_memory.probe][: 1 + probes]
-    channel.standing.entered = -len(steps) - is_mixed  # a collective follows each step
+    channel.status.entered = -len(steps) - is_mixed  # a collective follows each step
     channel.connect(complete)
     connections.connect(share_memory=options.backend != "tcp")
     engines.prepare(engine, connections)
-    machines, held = connections.machines, heritage.first_local_rank
+    machines, held = connections.machines, inherited.first_local_rank
     dispatcher = Dispatcher(engine, connections, options, machines.index if held is None else held)
     if isinstance(channel.job, TracedJob):
         dispatcher.trace_into(channel.job.lanes_for(channel))
     if is_mixed:
-        channel.standing.entered += 1
+        channel.status.entered += 1
         everyone = dispatcher.share("joining", held)
         dispatcher.router.first_local_rank = _first_local_rank(
             [everyone[rank] for rank in machines.local], machines.index
@@ -95,7 +100,7 @@ def _form(
     for step in steps:
         if engine.local_size > 1:
             step(engine)
-        channel.standing.entered += 1
+        channel.status.entered += 1
         dispatcher.agree("joining")
     # Only now, since a rank that left before the others had linked up would keep them waiting.
     if options.backend == "shm" and len(connections.topology.hosts) > 1:
@@ -104,7 +109,7 @@ def _form(
             f"backend 'shm' needs one host, but {channel.names([0, stranger])} share no memory"
         )
     if engine.local_size > 1:
-        engine.cross_memory = cross_memory.works(engine) if probes else bool(heritage.cross_memory)
+        engine.cross_memory = cross_memory.works(engine) if probes else bool(inherited.cross_memory)
     try:
         dispatcher.router.start()
     except BaseException:

@@ -25,12 +25,12 @@ from ..jit.functions import load_early
 from ..system import cores, linux
 from ..tracing import recorder
 from . import launchers
-from .forming import Heritage, form
+from .forming import InheritedSettings, form
 from .membership import Membership
 from .newcomers import Admission, Porch, Reception, Terms
-from .reconfiguration import Succession
+from .reconfiguration import Reconfiguration
 
-_TRACKER_PATIENCE = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
+_TRACKER_TIMEOUT = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
 
 
 def _setting(given: Any, name: str) -> Any:
@@ -130,7 +130,7 @@ def tracker_errors(address: str | None, verb: str = "join through") -> Iterator[
 def connect(meeting: launchers.Meeting, timeout: float | None) -> Client:
     assert meeting.tracker
     with tracker_errors(meeting.tracker):
-        return Client(meeting.tracker, meeting.token, timeout and min(timeout, _TRACKER_PATIENCE))
+        return Client(meeting.tracker, meeting.token, timeout and min(timeout, _TRACKER_TIMEOUT))
 
 
 def _tell_of_joining(channel: Channel, how: str = "") -> None:
@@ -154,14 +154,14 @@ def _forming(channel: Channel) -> Iterator[None]:
 def assemble(channel: Channel, options: routing.Options, complete: bool = True) -> Membership:
     """If `complete`, the channel's node knows every member."""
     with _forming(channel):
-        dispatcher = form(channel, options, Heritage(), complete=complete)
+        dispatcher = form(channel, options, InheritedSettings(), complete=complete)
     _tell_of_joining(channel)
     return Membership(dispatcher, options)
 
 
 def _come_in(channel: Channel, options: routing.Options, parent_ranks: list[int | None]) -> Membership:
     """As a newcomer, which goes through a death meanwhile as the others do."""
-    succession, dispatcher = Succession(channel, options, Heritage(), is_elastic=True), None
+    succession, dispatcher = Reconfiguration(channel, options, InheritedSettings(), is_elastic=True), None
     with _forming(channel):
         try:
             dispatcher = succession.form() or succession.finish(None)
@@ -177,7 +177,7 @@ def _come_in(channel: Channel, options: routing.Options, parent_ranks: list[int 
     return Membership(dispatcher, options, parent_ranks=ranks)
 
 
-class Request(NamedTuple):
+class JoinRequest(NamedTuple):
     """The arguments of `init`."""
 
     tracker: str | None
@@ -204,7 +204,7 @@ def _take_place(
     client: Client,
     node: Node,
     meeting: launchers.Meeting,
-    request: Request,
+    request: JoinRequest,
     terms: Terms,
     deadline: float | None,
 ) -> Admission | None:
@@ -215,8 +215,8 @@ def _take_place(
 
     job, replaces = str(meeting.job), launchers.is_replacement(meeting)
     asked = {"job": job, "world_size": meeting.world_size, "rank": meeting.rank}
-    sight = {"tracker": meeting.tracker, "member": node.member, **asked}
-    node.look = show({"state": "forming", **sight})
+    answer = {"tracker": meeting.tracker, "member": node.member, **asked}
+    node.query = show({"state": "forming", **answer})
     asked |= {"exact": bool(request.exact), "elastic": request.elastic, "replaces": replaces}
     # The tracker compares `exact` as a bool, so what tells False from None goes with the back end's name.
     backend = request.backend + " with exact=False" * (request.exact is not None and not request.exact)
@@ -228,13 +228,13 @@ def _take_place(
             until_placed.pop_all()
             return None
         routing.check(routing.Options(request.backend, request.device, False))  # the job must not hear of it
-        node.look = show({"state": "growing", **sight})
+        node.query = show({"state": "growing", **answer})
         porch = Porch(node, place, terms, request.backend)
         until_placed.pop_all()
         return porch.wait(client, job, time_left())
 
 
-def _prepare(meeting: launchers.Meeting, request: Request, options: routing.Options) -> Job:
+def _prepare(meeting: launchers.Meeting, request: JoinRequest, options: routing.Options) -> Job:
     """Do what may fail or take long, before any rank is waiting for this one."""
     if launchers.is_replacement(meeting) and not request.elastic:
         raise RendezvousError("a replacement can only join an elastic job; use nc.elastic or elastic=True")
@@ -249,7 +249,7 @@ def _prepare(meeting: launchers.Meeting, request: Request, options: routing.Opti
     return job
 
 
-def join(request: Request, terms: Terms) -> Membership:
+def join(request: JoinRequest, terms: Terms) -> Membership:
     """A newcomer must have the job's `terms`."""
     linux.check()
     device, timeout = request.device, request.timeout
@@ -311,5 +311,5 @@ def init(
     """
     where = tracker, world_size, rank, job, token
     return Communicator(
-        join(Request(*where, backend, device, exact, timeout, interface, ports, bool(elastic)), {})
+        join(JoinRequest(*where, backend, device, exact, timeout, interface, ports, bool(elastic)), {})
     )

@@ -17,7 +17,7 @@ from numbacoll_tracker.protocol import Refused
 
 from ..control.wire import check_same_user
 from ..errors import RendezvousError
-from .detection import OURS, Launch, detect
+from .detection import OURS, LaunchInfo, detect
 
 
 class Meeting(NamedTuple):
@@ -63,7 +63,7 @@ def completed(meeting: Meeting, timeout: float | None) -> Iterator[Meeting]:
         yield meeting._replace(tracker=found[0], token=found[1])
 
 
-def _launch_of(meeting: Meeting) -> Launch | None:
+def _launch_of(meeting: Meeting) -> LaunchInfo | None:
     if meeting.world_size == 1 or None not in meeting:
         return None
     try:

@@ -13,15 +13,15 @@ from numbacoll_tracker.protocol import MAX_WORLD, name_ranks
 
 from .. import errors
 from ..backends.routing import Options
-from ..calls.dispatcher import Dispatcher, Turn
+from ..calls.dispatcher import Dispatcher, PythonCall
 from ..control.agreement import Decision
 from ..control.channel import Channel
 from ..control.liveness import Failure
 from ..control.node import Node
 from . import launchers, newcomers
-from .forming import Heritage, channel_for, form, renumbered
-from .newcomers import Guest, Reception
-from .reconfiguration import Succession
+from .forming import InheritedSettings, channel_for, form, renumbered
+from .newcomers import JoiningWorker, Reception
+from .reconfiguration import Reconfiguration
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Membership:
     tracker: Client | None = None  # open so that `status` and newcomers can find this rank
     reception: Reception | None = None  # in the whole world of an elastic job
     parent_ranks: list[Any] | None = None
-    _succession: Succession | None = None
+    _reconfiguration: Reconfiguration | None = None
     _successor: Channel | None = None
 
     @property
@@ -45,27 +45,27 @@ class Membership:
 
     def shrink(self, min_size: int | None) -> "Membership":
         """With no `min_size`, it takes a quorum."""
-        return self.dispatcher.locally("shrink", lambda: self._succeed("shrink", min_size))
+        return self.dispatcher.locally("shrink", lambda: self._reconfigure("shrink", min_size))
 
     def grow(self, max_size: Any) -> "Membership":
         """It is this one if nobody has come."""
-        channel, guests = self.channel, list[Guest]()
+        channel, joiners = self.channel, list[JoiningWorker]()
 
-        def count_guests(turn: Turn) -> int:
+        def count_joiners(call: PythonCall) -> int:
             most = MAX_WORLD if max_size is None else min(checked_size(max_size, "max_size"), MAX_WORLD)
             if self.reception and channel.rank == 0:
-                self.reception.invite(channel, most - channel.size, guests)
-            return turn.share(f"grow(max_size={max_size and most})", len(guests))[0]
+                self.reception.invite(channel, most - channel.size, joiners)
+            return call.share(f"grow(max_size={max_size and most})", len(joiners))[0]
 
         def let_in() -> Membership:
             self.dispatcher.router.synchronize()
-            members = [guest.member for guest in guests]
-            return self._succeed(
-                "grow", None, members, lambda made: newcomers.announce(channel, guests, made)
+            members = [joiner.member for joiner in joiners]
+            return self._reconfigure(
+                "grow", None, members, lambda made: newcomers.announce(channel, joiners, made)
             )
 
         try:
-            if not self.dispatcher.collectively("grow", count_guests):
+            if not self.dispatcher.collectively("grow", count_joiners):
                 return self
             try:
                 return self.dispatcher.locally("grow", let_in)
@@ -73,12 +73,14 @@ class Membership:
                 self.dispatcher.give_up(error)
                 raise
         finally:
-            newcomers.dismiss(guests)
+            newcomers.dismiss(joiners)
 
-    def _succeed(self, event: str, *how: Any) -> "Membership":
-        old, heritage = self.channel, Heritage.of(self.dispatcher)
-        self._succession = self._succession or Succession(old, self.options, heritage, bool(self.reception))
-        dispatcher, keys = self._succession.finish(*how), self._succession.keys
+    def _reconfigure(self, event: str, *how: Any) -> "Membership":
+        old, inherited = self.channel, InheritedSettings.of(self.dispatcher)
+        self._reconfiguration = self._reconfiguration or Reconfiguration(
+            old, self.options, inherited, bool(self.reception)
+        )
+        dispatcher, keys = self._reconfiguration.finish(*how), self._reconfiguration.keys
         self._successor = new = dispatcher.channel
         tracker, self.tracker = self.tracker, None
         if tracker:
@@ -95,8 +97,8 @@ class Membership:
 
     def close(self) -> None:
         self.dispatcher.close()
-        if self._succession:
-            self._succession.close(kept=self._successor)
+        if self._reconfiguration:
+            self._reconfiguration.close(kept=self._successor)
         if self.tracker:
             self.tracker.close()
             if self.reception:
@@ -127,10 +129,10 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
     rank, nodes = parent.channel.rank, list[Node]()
     entries = channel = membership = None
 
-    def exchange(turn: Turn) -> list[Any]:
+    def exchange(call: PythonCall) -> list[Any]:
         if place := _place(color, key, rank):
             nodes.append(Node(parent.channel.node.endpoint))
-        return turn.share("split()", [place, place and list(nodes[0].member), os.urandom(16)])
+        return call.share("split()", [place, place and list(nodes[0].member), os.urandom(16)])
 
     try:
         entries = parent.dispatcher.collectively("split", exchange)
@@ -139,10 +141,10 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
         places = [(place[1], r) for r, (place, *_) in enumerate(entries) if place and place[0] == color]
         ranks = [r for _, r in sorted(places)]
         decision = Decision(entries[ranks[0]][2], {r: Member.parse(entries[r][1]) for r in ranks})
-        own = f"split #{parent.channel.standing.entered} (color {operator.index(color)})"
+        own = f"split #{parent.channel.status.entered} (color {operator.index(color)})"
         label = label or " of ".join(filter(None, (own, parent.channel.label)))
         channel = channel_for(nodes[0], rank, decision, parent.channel, label)
-        dispatcher = form(channel, parent.options, Heritage.of(parent.dispatcher), complete=True)
+        dispatcher = form(channel, parent.options, InheritedSettings.of(parent.dispatcher), complete=True)
         membership = Membership(dispatcher, parent.options, parent_ranks=ranks)
         return wrap(membership)
     except BaseException as error:

@@ -112,7 +112,7 @@ def _give_back(admission: Future[Admission]) -> None:
         admission.result().node.close()
 
 
-class Guest(NamedTuple):
+class JoiningWorker(NamedTuple):
     """A newcomer that has accepted, and is waiting for the decision."""
 
     member: Member
@@ -134,7 +134,7 @@ class Reception:
         self._pauses = {n.ticket: self._pauses[n.ticket] for n in listed if n.ticket in self._pauses}
         return [n for n in listed if self._pauses.get(n.ticket, (0, 0))[0] < time.monotonic()]
 
-    async def _invite(self, channel: Channel, newcomer: Newcomer, guests: list[Guest]) -> None:
+    async def _invite(self, channel: Channel, newcomer: Newcomer, joiners: list[JoiningWorker]) -> None:
         node, seconds = channel.node, min(_ANSWER_SECONDS, (channel.timeout or float("inf")) / 2)
         assert node.endpoint
         address, key = (
@@ -147,7 +147,7 @@ class Reception:
                 async with asyncio.timeout(seconds):
                     peer = undo.enter_context(contextlib.closing(await wire.dial(address, key, invitation)))
                     reply = protocol.accepted(await peer.receive())
-                guests.append(Guest(Member.parse(reply.get("member")), peer))
+                joiners.append(JoiningWorker(Member.parse(reply.get("member")), peer))
                 undo.pop_all()
         except (*PEER_ERRORS, Shortage) as error:
             pause = 2 * self._pauses.get(newcomer.ticket, (0, _FIRST_PAUSE / 2))[1]
@@ -157,33 +157,33 @@ class Reception:
                 "refusal", f"a newcomer ({newcomer.member}) is left out: {reason}", logging.WARNING
             )
 
-    def invite(self, channel: Channel, room: int, guests: list[Guest]) -> None:
-        """Fill `guests`, in the order of their coming. The caller must `dismiss` them in the end."""
+    def invite(self, channel: Channel, room: int, joiners: list[JoiningWorker]) -> None:
+        """Fill `joiners`, in the order of their coming. The caller must `dismiss` them in the end."""
 
         async def invite_all(chosen: list[Newcomer]) -> None:
-            accepted: list[list[Guest]] = [[] for _ in chosen]
+            accepted: list[list[JoiningWorker]] = [[] for _ in chosen]
             try:
                 await asyncio.gather(*(self._invite(channel, *pair) for pair in zip(chosen, accepted)))
             finally:
-                guests.extend(guest for one in accepted for guest in one)
+                joiners.extend(joiner for one in accepted for joiner in one)
 
         if chosen := self.waiting()[: max(room, 0)]:
             channel.node.post(invite_all(chosen)).result()
 
 
-def announce(channel: Channel, guests: list[Guest], decision: Decision) -> None:
+def announce(channel: Channel, joiners: list[JoiningWorker], decision: Decision) -> None:
     """`channel` is of the old world. A guest that is not in the decision waits on, once it is dismissed."""
 
     async def tell() -> None:
         news = decision.message() | {"old_size": channel.size, "job": channel.job.identity}
-        for key, guest in enumerate(guests, channel.size):
+        for key, joiner in enumerate(joiners, channel.size):
             with contextlib.suppress(*PEER_ERRORS):  # forming will find it gone
                 if key in decision.members:
-                    await guest.peer.send(news | {"key": key})
+                    await joiner.peer.send(news | {"key": key})
 
     channel.node.post(tell()).result()
 
 
-def dismiss(guests: list[Guest]) -> None:
-    for guest in guests:
-        guest.peer.close()
+def dismiss(joiners: list[JoiningWorker]) -> None:
+    for joiner in joiners:
+        joiner.peer.close()

@@ -1,4 +1,4 @@
-"""`Succession`: one rank's way from a world to the next, in `shrink` or `grow`, or as a newcomer."""
+"""`Reconfiguration`: one rank's way from a world to the next, in `shrink` or `grow`, or as a newcomer."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from ..calls.dispatcher import Dispatcher
 from ..control.agreement import Decision
 from ..control.channel import Channel, reason_for
 from ..control.node import Node
-from .forming import Heritage, channel_for, form, renumbered
+from .forming import InheritedSettings, channel_for, form, renumbered
 
 
 def is_quorum(machines: Sequence[str], present: Sequence[bool]) -> bool:
@@ -28,15 +28,22 @@ class _Stage(NamedTuple):
     keys: list[int]  # for each rank, its number in the first decision: the old rank, or more for a newcomer
 
 
-class Succession:
+class Reconfiguration:
     """It outlasts a timeout, so that calling again goes on from there.
 
     If a rank dies while the new world forms, that world is shrunk in turn.
     """
 
-    def __init__(self, channel: Channel, options: Options, heritage: Heritage, is_elastic: bool) -> None:
+    def __init__(
+        self, channel: Channel, options: Options, inherited: InheritedSettings, is_elastic: bool
+    ) -> None:
         """`channel` is of the old world. For a newcomer it is of the first that it has a place in."""
-        self._first, self._options, self._heritage, self._is_elastic = channel, options, heritage, is_elastic
+        self._first, self._options, self._inherited, self._is_elastic = (
+            channel,
+            options,
+            inherited,
+            is_elastic,
+        )
         self._stages = [
             _Stage(channel, list(range(channel.size)))
         ]  # open, since others may ask for decisions
@@ -46,14 +53,14 @@ class Succession:
     def keys(self) -> list[int]:
         return self._stages[-1].keys
 
-    def _decide(self, guests: Sequence[Member] | None) -> Decision:
+    def _decide(self, joiners: Sequence[Member] | None) -> Decision:
         channel = self._stages[-1].channel
         try:
             self._node = self._node or Node(channel.node.endpoint)
         except (OSError, RuntimeError, MemoryError) as error:
             raise self._first.own_failure(f"it cannot listen: {reason_for(error)}").error() from error
         try:
-            decision = channel.await_survivors(self._node.member, guests)
+            decision = channel.await_survivors(self._node.member, joiners)
         except errors.RankError as error:
             raise renumbered(error, channel, self._first, self.keys) from None
         if channel.rank not in decision.members:
@@ -86,7 +93,7 @@ class Succession:
         channel.is_tentative = True
         try:
             dispatcher = form(
-                channel, self._options, self._heritage, complete=True, is_mixed=self._is_elastic
+                channel, self._options, self._inherited, complete=True, is_mixed=self._is_elastic
             )
             channel.is_tentative = False
             return dispatcher
@@ -101,24 +108,24 @@ class Succession:
     def finish(
         self,
         min_size: int | None,
-        guests: Sequence[Member] | None = None,
+        joiners: Sequence[Member] | None = None,
         announce: Callable[[Decision], None] = lambda decision: None,
     ) -> Dispatcher:
-        """With no `min_size` it needs a quorum. `grow` gives the `guests`, and has to `announce` to them."""
+        """With no `min_size` it needs a quorum. `grow` gives the `joiners`, and has to `announce` to them."""
         while True:
-            decision, (old, old_keys) = self._decide(guests), self._stages[-1]
+            decision, (old, old_keys) = self._decide(joiners), self._stages[-1]
             keys = [old_keys[rank] if rank < old.size else rank for rank in decision.members]
             self._check_enough(keys, min_size)
             assert self._node
             channel = channel_for(self._node, old.rank, decision, old, old.label)
-            old.is_succeeded, self._node = True, None
+            old.is_superseded, self._node = True, None
             self._stages.append(_Stage(channel, keys))
-            if guests:
+            if joiners:
                 announce(decision)
             if dispatcher := self.form():
                 self._first.is_replaced = True
                 return dispatcher
-            guests = None
+            joiners = None
 
     def close(self, kept: Channel | None = None) -> None:
         """The worlds that came after the first, but for one that has formed."""

@@ -131,9 +131,9 @@ def test_a_pair_reduces_whole_and_broken_chunks_in_any_layout(on_hosts, name):
 
 
 @pytest.mark.parametrize(("lends", "count"), [(True, 4_500_001), (True, 34_000_001), (False, 34_000_001)])
-def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, lends, count):
-    if not lends:
-        monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: transport.rank != 0)
+def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, is_single_copy, count):
+    if not is_single_copy:
+        monkeypatch.setattr(cross_memory, "can_read", lambda transport, rank_header: transport.rank != 0)
 
     def work(comm):
         inputs = [model.values(r, (2, count), "uint8") for r in range(2)]
@@ -248,7 +248,7 @@ def test_a_reducer_reaches_spawned_processes():
 @pytest.mark.parametrize("layout", ["aaa", "aab"])
 def test_a_world_too_large_for_sizes_to_go_with_the_check_gives_the_same_bits(on_hosts, layout):
     def work(comm):
-        comm._dispatcher.engine.ride_bytes = 100
+        comm._dispatcher.engine.piggyback_bytes = 100
         assert comm.allgather_object("x" * comm.rank) == ["", "x", "xx"]
         return random_calls(comm, 5, 40, ["float32"], 50_000)
 

@@ -157,7 +157,7 @@ _MOMENTS = {
     "on deciding": (agreement.Agreement, "_decide"),
     "before announcing": (newcomers, "announce"),
     "on being placed": (agreement.Decision, "place"),
-    "while forming": (descriptors.Handover, "share"),
+    "while forming": (descriptors.DescriptorPassing, "share"),
 }
 
 

@@ -118,12 +118,12 @@ def test_a_very_late_rank_completes_and_waiting_for_it_is_idle(start_ranks):
         comm.send(x, 0) if comm.rank else comm.recv(x, 1)
         return comm.allreduce(x).min(), time.process_time() - began
 
-    def meet(comm):
+    def host_barrier(comm):
         time.sleep(10 * comm.rank)
         began = time.process_time()
         return comm.allreduce(2), time.process_time() - began
 
-    for ranks in [start_ranks(work, 2, backend="tcp"), start_ranks(work, 2), start_ranks(meet, 2)]:
+    for ranks in [start_ranks(work, 2, backend="tcp"), start_ranks(work, 2), start_ranks(host_barrier, 2)]:
         assert all(value == 4 and busy < 1.5 for value, busy in ranks.results())
 
 

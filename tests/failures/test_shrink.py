@@ -55,7 +55,7 @@ def test_survivors_agree_though_another_dies_meanwhile(start_ranks, victim, mome
             owner, name = {
                 "before offering": (agreement.Agreement, "agree"),
                 "on deciding": (agreement.Agreement, "_decide"),
-                "while forming": (descriptors.Handover, "share"),
+                "while forming": (descriptors.DescriptorPassing, "share"),
             }[moment]
             setattr(owner, name, lambda *_: os._exit(0))
         return _recover(comm)

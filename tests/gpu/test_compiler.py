@@ -112,7 +112,7 @@ def test_combining_kernels(compiled, name, op):
     leaves = [array(dtypes.widened(dtype).name), *(array(name) for _ in range(2 if dtype.kind == "c" else 7))]
     tree = ((0, 1), 2) if dtype.kind == "c" else (((0, 1), (2, 3)), ((4, 5), (6, 7)))
     formula = ops.fold(op, dtype, tree, [x.dtype for x in leaves], dtype, divide)
-    job = jobs.Job(formula, array(name), [*leaves, *[np.float32(8)] * divide])
+    job = jobs.KernelJob(formula, array(name), [*leaves, *[np.float32(8)] * divide])
     assert_vectorised(compiled(lambda: launch.Launch(job), registers=128), len(leaves))
 
 

@@ -21,7 +21,7 @@ BLOCKS = [
     )
 ]
 RANKS = ["-m", "numbacoll", "run", "-n", "2"]
-WAYS = {
+PROTOCOLS = {
     "": RANKS,
     "gpu": RANKS,
     "torch": RANKS,
@@ -39,7 +39,7 @@ def test_a_block_runs(request, tmp_path, how, code):
     if how == "gpu":
         env["PYTHONPATH"] = str(ROOT / "tests" / "doubles")
     prefix = request.getfixturevalue("make_hosts")(1).prefix(0) if how in ("cluster", "torch") else []
-    line = [*prefix, sys.executable, *WAYS[how], "block.py"]
+    line = [*prefix, sys.executable, *PROTOCOLS[how], "block.py"]
     result = subprocess.run(line, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -9,12 +9,12 @@ import pytest
 import numbacoll as nc
 from numbacoll.transport.link import COLLECTIVES, MESSAGES
 from numbacoll.transport.shm import cross_memory
-from numbacoll.transport.shm.layout import KINDS_OF_BLOCK, LENT, WAYS
+from numbacoll.transport.shm.layout import KINDS_OF_BLOCK, PROTOCOLS, SINGLE_COPY
 
 
 def _timings(comm, costs):
     """Of the ways that this pair may take."""
-    return [costs.cached, costs.streamed, costs.lent][: 2 + comm._dispatcher.engine.cross_memory]
+    return [costs.cached, costs.non_temporal, costs.single_copy][: 2 + comm._dispatcher.engine.cross_memory]
 
 
 def _costs_in_use(comm, purpose):
@@ -58,10 +58,10 @@ def _broadcasts(comm, x, out):
     ],
 )
 def test_every_way_is_timed_and_every_block_arrives_whole(
-    on_hosts, monkeypatch, swap, purpose, size, may_lend
+    on_hosts, monkeypatch, swap, purpose, size, allows_single_copy
 ):
-    if not may_lend:
-        monkeypatch.setattr(cross_memory, "can_read", lambda transport, seat: False)
+    if not allows_single_copy:
+        monkeypatch.setattr(cross_memory, "can_read", lambda transport, rank_header: False)
 
     def work(comm):
         rng, base = random.Random(0), np.random.default_rng(0).integers(0, 200, size, np.uint8)
@@ -73,28 +73,28 @@ def test_every_way_is_timed_and_every_block_arrives_whole(
             x.fill(255)  # a block that is still on loan would show it
             assert np.array_equal(out[:length], base[:length] + (turn + 7 - 7 * comm.rank) % 50)
         in_use = _costs_in_use(comm, purpose)
-        assert may_lend or not any(costs.lent.cost for costs in in_use)
+        assert allows_single_copy or not any(costs.single_copy.cost for costs in in_use)
         return any(all(timing.cost for timing in _timings(comm, costs)) for costs in in_use)
 
     assert on_hosts("aa", work) == [True, True]
 
 
-@pytest.mark.parametrize("quickest", WAYS)
+@pytest.mark.parametrize("quickest", PROTOCOLS)
 def test_a_pair_changes_to_the_way_that_has_been_quickest(on_hosts, quickest):
     def work(comm):
-        if quickest == LENT and not comm._dispatcher.engine.cross_memory:
+        if quickest == SINGLE_COPY and not comm._dispatcher.engine.cross_memory:
             pytest.skip("ranks may not read each other's memory here")
         x, out = np.ones(3_000_000, np.uint8), np.zeros(3_000_000, np.uint8)
         _sendrecv(comm, x, out)
         comm.barrier()
         for costs in _costs_in_use(comm, MESSAGES):
-            for way, timing in enumerate(_timings(comm, costs)):
-                timing.cost, timing.last_trial = 1 if way == quickest else 10**15, 1000
-            costs.way, costs.blocks = (quickest + 1) % 2, 1000
+            for protocol, timing in enumerate(_timings(comm, costs)):
+                timing.cost, timing.last_trial = 1 if protocol == quickest else 10**15, 1000
+            costs.protocol, costs.blocks = (quickest + 1) % 2, 1000
         comm.barrier()
         for _ in range(3):
             _sendrecv(comm, x, out)
-        return {costs.way for costs in _costs_in_use(comm, MESSAGES)}
+        return {costs.protocol for costs in _costs_in_use(comm, MESSAGES)}
 
     assert on_hosts("aa", work) == [{quickest}] * 2
 

@@ -20,7 +20,7 @@ from .store import Store
 
 log = logging.getLogger("numbacoll_tracker")
 
-MAX_STRANGERS = 16_384  # connections that have not proved the token yet
+MAX_UNAUTHENTICATED = 16_384  # connections that have not proved the token yet
 GREETING_SECONDS = 10.0
 MAX_NEWCOMERS = 1024  # that wait for one job
 _REMEMBERED = 1024  # names of elastic jobs that have ended
@@ -58,7 +58,9 @@ class Registry:
         self.strangers = 0
         # Strangers never get the last quarter of the descriptors.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.max_strangers = min(MAX_STRANGERS, descriptors * 3 // 4) if descriptors > 0 else MAX_STRANGERS
+        self.max_strangers = (
+            min(MAX_UNAUTHENTICATED, descriptors * 3 // 4) if descriptors > 0 else MAX_UNAUTHENTICATED
+        )
         self.finished = threading.Event()  # a world has ended and none is running
 
     def launch(self, gathering: Gathering) -> None:

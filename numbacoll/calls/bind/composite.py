@@ -11,8 +11,8 @@ from ..call import LOCAL, OUTSIDE, Call, method, sign
 
 
 @callback
-def _call_with_turn(call: Call, function: Any) -> Any:
-    return function(call.shared.owner.value.turn(call))
+def _call_python(call: Call, function: Any) -> Any:
+    return function(call.comm_state.owner.value.python_call(call))
 
 
 @early  # `close` and `shrink` must work with no descriptor to spare
@@ -20,7 +20,7 @@ def _call_with_turn(call: Call, function: Any) -> Any:
 def _in_python(call: Call) -> None:
     """It takes a name, and a function that makes the whole call."""
     call.text, call.has_check = call.args[0], False
-    call.result = adopt(call.arena, _call_with_turn(call, call.args[1]))
+    call.result = adopt(call.arena, _call_python(call, call.args[1]))
 
 
 @early
@@ -30,7 +30,7 @@ def _agree(call: Call) -> None:
 
 
 @compiled
-def _dissent(call: Call) -> None:
+def _fail_check(call: Call) -> None:
     call.signature = 0
 
 
@@ -53,8 +53,8 @@ LOCALLY = method("a call", _in_python, LOCAL, OUTSIDE)
 AGREE = method("agree", _agree)  # takes a signature
 PROGRAM = method("program", _program, not_recordable=OUTSIDE)
 PYTHON_STEP = method("program", _python_step, not_recordable=OUTSIDE)
-DISSENT = method(
-    "dissent", _dissent
+FAIL_CHECK = method(
+    "fail check", _fail_check
 )  # takes part in the check, so that no rank is left waiting, and fails it
 
 

@@ -11,7 +11,7 @@ from ...p2p import blocking
 from ...p2p.blocking import NO_PEER, MessageStep
 from ...p2p.diagnostics import envelope_of
 from ...p2p.requests import ProbeStep, probe
-from ...p2p.state import ANY_SOURCE, ANY_TAG, AWAITS, OBJECT, OWN_TAG, PICKLED, REFUSED, office_of
+from ...p2p.state import ANY_SOURCE, ANY_TAG, AWAITS, OBJECT, OWN_TAG, PICKLED, REFUSED, matcher_of
 from ...pyobjects import capi as py
 from ...pyobjects import serialization
 from ...pyobjects.arena import adopt
@@ -21,7 +21,7 @@ from ...pyobjects.work import add_copy, add_step
 from ...transport import steps
 from .. import addressing
 from ..addressing import ANY, checked_tag, dst_of, src_of, tag_of
-from ..call import MAIL, MESSAGE, OUTSIDE, PICKLE, RECORDED, Call, checked_peer, flag, method
+from ..call import MESSAGE, OUTSIDE, PICKLE, RECORDED, REQUEST, Call, checked_peer, flag, method
 from .objects import pickled, unpickled
 from .steps import protected
 
@@ -36,7 +36,7 @@ def _waits_for_itself(rank: int) -> NoReturn:
 
 @callback
 def _unlike_itself(call: Call, step: MessageStep) -> NoReturn:
-    name = call.shared.owner.value.channel.node.name(step.dst)
+    name = call.comm_state.owner.value.channel.node.name(step.dst)
     raise errors.MismatchError(f"{name} {blocking.text_of(step)}", [step.dst])
 
 
@@ -57,17 +57,19 @@ def _needs_out() -> NoReturn:
 def add_message(call: Call, source: Buffer, dst: int, target: Buffer, src: int, tag: int) -> MessageStep:
     run = address_of(blocking.exchange)
     step = MessageStep(add_step(call, steps.MESSAGE, run, source, target, MessageStep.BYTES).address)
-    step.dst, step.src, step.sender, step.tag, step.traits = dst, src, src, tag, AWAITS
+    step.dst, step.src, step.sender, step.tag, step.flags = dst, src, src, tag, AWAITS
     call.argument = step.address
     return step
 
 
 @inline
-def has_mail_for_itself(call: Call) -> bool:
+def has_requests_for_itself(call: Call) -> bool:
     """Whether anything has ever been posted that a message from or to this rank might meet."""
-    office = office_of(call.engine)
+    matcher = matcher_of(call.engine)
     return (
-        bool(office.by_rank[call.engine.rank]) or bool(office.wildcards.first) or bool(office.deferred.first)
+        bool(matcher.by_rank[call.engine.rank])
+        or bool(matcher.wildcards.first)
+        or bool(matcher.deferred.first)
     )
 
 
@@ -90,21 +92,21 @@ def _give_new_array(call: Call) -> None:
 def _bind_arrays(call: Call, tag: int) -> None:
     args, me = call.args, call.engine.rank
     dst, src = dst_of(call, args[1]), src_of(call, args[3])
-    is_alone = (dst == me or src == me) and (call.mode == RECORDED or not has_mail_for_itself(call))
+    is_alone = (dst == me or src == me) and (call.mode == RECORDED or not has_requests_for_itself(call))
     if is_alone and dst != src and src != ANY_SOURCE:
         _waits_for_itself(me)
     source = NO_BUFFER if dst == NO_PEER else describe(call.arena, args[0], X, only_moves=True)
     makes_room = src != NO_PEER and args[2] == py.NONE
     has_target = src != NO_PEER and not makes_room
     target = writeable(describe(call.arena, args[2], OUT, only_moves=True)) if has_target else NO_BUFFER
-    call.subject, call.result = source if source else target, args[2]
+    call.first_buffer, call.result = source if source else target, args[2]
     call.has_scalars = bool(source) and source.is_scalar
-    is_carried = call.shared.has_backend or (bool(call.subject) and call.subject.device != 0)
+    via_backend = call.comm_state.has_backend or (bool(call.first_buffer) and call.first_buffer.device != 0)
     if call.mode == RECORDED and (makes_room or src == ANY_SOURCE or tag == ANY_TAG):
         _not_recordable()
-    if is_carried and (makes_room or (src == ANY_SOURCE and dst != NO_PEER)):
+    if via_backend and (makes_room or (src == ANY_SOURCE and dst != NO_PEER)):
         _needs_out()
-    call.keeps_gil = not is_carried
+    call.keeps_gil = not via_backend
     if source and target:
         require_one_device(source, target)
         source = protected(call, source, target)
@@ -135,7 +137,7 @@ def _swap(call: Call) -> None:
 
 
 @inline
-def _object_traits(call: Call) -> int:
+def _object_flags(call: Call) -> int:
     """They are part of the signature, so a rank that does not ask for it never sees a pickle."""
     call.pickles = flag(call.args[5], PICKLE)
     return OBJECT | (PICKLED if call.pickles else 0)
@@ -143,12 +145,10 @@ def _object_traits(call: Call) -> int:
 
 @compiled
 def _send_object(call: Call) -> None:
-    dst, tag, traits = dst_of(call, call.args[1]), tag_of(call.args[4], True), _object_traits(call)
+    dst, tag, flags = dst_of(call, call.args[1]), tag_of(call.args[4], True), _object_flags(call)
     if dst != NO_PEER:
         value = adopt(call.arena, pickled(call.args[0])) if call.pickles else call.args[0]
-        add_message(
-            call, serialization.encode(call.arena, value), dst, NO_BUFFER, NO_PEER, tag
-        ).traits = traits
+        add_message(call, serialization.encode(call.arena, value), dst, NO_BUFFER, NO_PEER, tag).flags = flags
 
 
 @compiled
@@ -161,10 +161,10 @@ def _decode(call: Call) -> None:
 
 @compiled
 def _recv_object(call: Call) -> None:
-    src, tag, traits = src_of(call, call.args[3]), tag_of(call.args[4], False), _object_traits(call)
+    src, tag, flags = src_of(call, call.args[3]), tag_of(call.args[4], False), _object_flags(call)
     if src != NO_PEER:
         step = add_message(call, NO_BUFFER, NO_PEER, NO_BUFFER, src, tag)
-        step.traits = traits
+        step.flags = flags
         _make_room_later(call, step, address_of(_decode))
 
 
@@ -207,7 +207,7 @@ def _refusal(call: Call) -> None:
         add_message(call, NO_BUFFER, _word(call, 0), NO_BUFFER, _word(call, 1), _word(call, 2)),
         call.args[4],
     )
-    step.traits, step.text, step.text_bytes = _word(call, 3), py.bytes_start(reason), py.bytes_size(reason)
+    step.flags, step.text, step.text_bytes = _word(call, 3), py.bytes_start(reason), py.bytes_size(reason)
 
 
 def refusal_of(call: Call, reason: str) -> tuple[int, int, int, int, bytes]:
@@ -219,8 +219,8 @@ def refusal_of(call: Call, reason: str) -> tuple[int, int, int, int, bytes]:
             tag = ANY_TAG if given_tag is ANY and dst is None else checked_tag(given_tag)
             rank = checked_peer(given, "", call.engine.size)
             peers[i] = NO_PEER if rank == call.engine.rank else rank
-    traits = REFUSED | AWAITS * (call.method.address != SEND_OBJECT)
-    return peers[0], peers[1], tag, traits, reason.encode(errors="replace")[:_REFUSAL_BYTES]
+    flags = REFUSED | AWAITS * (call.method.address != SEND_OBJECT)
+    return peers[0], peers[1], tag, flags, reason.encode(errors="replace")[:_REFUSAL_BYTES]
 
 
 SEND = method("send", _sendrecv, MESSAGE, OUTSIDE)
@@ -228,6 +228,6 @@ RECV = method("recv", _sendrecv, MESSAGE, OUTSIDE)
 SENDRECV = method("sendrecv", _sendrecv, MESSAGE)
 SEND_OBJECT = method("send_object", _send_object, MESSAGE, OUTSIDE)
 RECV_OBJECT = method("recv_object", _recv_object, MESSAGE, OUTSIDE)
-PROBE = method("probe", _probe, MAIL, OUTSIDE)  # takes `src, tag, wait`
+PROBE = method("probe", _probe, REQUEST, OUTSIDE)  # takes `src, tag, wait`
 SWAP = method("swap", _swap, MESSAGE)  # a sendrecv of NumPy arrays, apart from the user's messages
 REFUSAL = method("refusal", _refusal, MESSAGE)

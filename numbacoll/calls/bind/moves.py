@@ -41,7 +41,7 @@ def _broadcast(call: Call) -> None:
     array = describe(call.arena, x, X, only_moves=True)
     if array.is_immutable:
         return pytrees.bind_broadcast(call, x)
-    call.subject = array
+    call.first_buffer = array
     sign(call, signature_of(array))
     add_broadcast(call, array if call.engine.rank == call.root else writeable(array))
     call.result = x
@@ -105,7 +105,7 @@ def _gather_number(call: Call, x: PyObject, out: PyObject) -> None:
     if out != py.NONE:
         gathered.out = _result_with_rank_axis(call, describe(call.arena, x, X), out)
     sign(call, python_numbers.SIGNATURE)
-    call.nest = flatten(call.arena, x, X)
+    call.pytree = flatten(call.arena, x, X)
     gathered.numbers = python_numbers.add_allgather(call, mine)
     call.has_scalars, call.argument = True, gathered.address
     call.finish = address_of(_as_array) if receives(call) else 0
@@ -115,7 +115,7 @@ def _gather_number(call: Call, x: PyObject, out: PyObject) -> None:
 def _bind_gather(call: Call, x: PyObject, out: PyObject) -> None:
     if py.type_of(x) != NDARRAY and kinds.kind_of(x).is_number:
         return _gather_number(call, x, out)
-    source = call.subject = describe(call.arena, x, X, only_moves=True)
+    source = call.first_buffer = describe(call.arena, x, X, only_moves=True)
     call.has_scalars, target = source.is_scalar, NO_BUFFER
     sign(call, signature_of(source))
     if receives(call):
@@ -140,7 +140,7 @@ def _gather(call: Call) -> None:
 def _alltoall(call: Call) -> None:
     source, out = describe(call.arena, call.args[0], X, only_moves=True), call.args[1]
     needs_entry_for_each_rank(call, source)
-    call.subject, target = source, result_for(call.arena, source, out, source.ndim, source.shape)
+    call.first_buffer, target = source, result_for(call.arena, source, out, source.ndim, source.shape)
     sign(call, signature_of(source))
     add_gather(call, steps.ALLTOALL, protected(call, source, target), target)
 

@@ -97,7 +97,7 @@ def _sign_size(call: Call, buffer: Buffer) -> None:
 @compiled
 def _bind_reduction(call: Call) -> None:
     """Shapes must agree but for their axes of length 1."""
-    source = call.subject = take(call, call.args[1], _TENSOR)
+    source = call.first_buffer = take(call, call.args[1], _TENSOR)
     sign(call, source.element.signature)
     for axis in range(source.ndim):
         if source.shape[axis] != 1:
@@ -130,14 +130,14 @@ def _all_reduce_many(call: Call) -> None:
     take_op(call, call.args[2])
     call.is_for_pytorch = True
     pytrees.bind_reduction(call, call.args[1], py.NONE if call.args[0] == call.args[1] else call.args[0])
-    if call.subject and call.subject.device:
-        _not_on_the_host(call.subject)
+    if call.first_buffer and call.first_buffer.device:
+        _not_on_the_host(call.first_buffer)
 
 
 @compiled
 def _broadcast(call: Call) -> None:
     take_root(call, call.args[1])
-    buffer = call.subject = take(call, call.args[0], _TENSOR)
+    buffer = call.first_buffer = take(call, call.args[0], _TENSOR)
     _sign_size(call, buffer)
     add_broadcast(call, buffer if call.engine.rank == call.root else writeable(buffer))
 
@@ -164,7 +164,7 @@ def _bind_pairs(call: Call) -> None:
             source = source if is_own_row(call, source, target) else _protected(call, source, target)
             add_step(call, steps.GATHER, address_of(allgather.gather), source, target)
     shared_outputs.refuse_any(call)
-    call.subject = join(call.arena, blocks, count) if count else NO_BUFFER
+    call.first_buffer = join(call.arena, blocks, count) if count else NO_BUFFER
 
 
 @compiled
@@ -180,11 +180,11 @@ def _reduce_to_each(call: Call) -> None:
     target, sources = take(call, call.args[0], OUTPUT), _take_joined(call, call.args[1], INPUT)
     own = part_of(sources, call.engine.rank)
     _require(call, own, target, own.size == target.size)
-    call.subject = _protected(call, sources, target)
+    call.first_buffer = _protected(call, sources, target)
     for rank in range(call.engine.size):
-        _sign_size(call, part_of(call.subject, rank))
+        _sign_size(call, part_of(call.first_buffer, rank))
         call.root = rank
-        add_reduce(call, part_of(call.subject, rank), target if receives(call) else NO_BUFFER)
+        add_reduce(call, part_of(call.first_buffer, rank), target if receives(call) else NO_BUFFER)
     call.root = EVERY_RANK
 
 

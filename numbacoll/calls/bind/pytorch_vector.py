@@ -46,9 +46,9 @@ def _new_swap(call: Call) -> _Swap:
 @inline
 def _take_alike(call: Call, given: PyObject, label: PyObject) -> Buffer:
     buffer = take(call, given, label)
-    call.subject = call.subject if call.subject else buffer
-    if buffer.element != call.subject.element:
-        dtypes_differ(call.subject, buffer)
+    call.first_buffer = call.first_buffer if call.first_buffer else buffer
+    if buffer.element != call.first_buffer.element:
+        dtypes_differ(call.first_buffer, buffer)
     return buffer
 
 
@@ -73,13 +73,13 @@ def _cut_into_blocks(call: Call, blocks: Blocks, buffer: Buffer, rows: PyObject)
 
 @callback
 def _sizes_differ(call: Call) -> NoReturn:
-    swap, dispatcher, element = _Swap(call.argument), call.shared.owner.value, call.subject.element
+    swap, dispatcher, element = _Swap(call.argument), call.comm_state.owner.value, call.first_buffer.element
     mine = [
         [b.rows // element.size for b in side.first(call.engine.size)] for side in (swap.sends, swap.receives)
     ]
     sent, expected = zip(*dispatcher.share("sizes", mine))
     call.stage = IN_STEP
-    number, name = call.engine.standing.entered, dispatcher.channel.node.name
+    number, name = call.engine.status.entered, dispatcher.channel.node.name
     raise mismatch.of_sizes(number, call.method.name.value, sent, expected, name)
 
 
@@ -101,7 +101,7 @@ def _add_weighing(call: Call, swap: _Swap) -> None:
     for rank in range(call.engine.size):
         sent, expected = _weight(me, rank, swap.sends[rank]), _weight(rank, me, swap.receives[rank])
         Words(swap.balance.data)[0] += sent - expected
-    sign(call, call.subject.element.signature)
+    sign(call, call.first_buffer.element.signature)
     call.op = op_of(call.arena, _SUM)
     add_reduce(call, swap.balance, swap.balance).root = EVERY_RANK
     call.op, call.resume = Op(0), address_of(_move_if_balanced)

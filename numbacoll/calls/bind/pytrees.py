@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 from ...arrays import trees
-from ...buffers.buffer import NO_BUFFER, Buffer, Buffers, Element, signature_of
+from ...buffers.buffer import NO_BUFFER, Buffer, Buffers, ElementType, signature_of
 from ...buffers.overlap import coincide, overlap
 from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import address_of
@@ -15,8 +15,8 @@ from ...pyobjects import immutable, kinds, numbers, pytrees, serialization
 from ...pyobjects.arena import adopt, allocate, element_at, join, raw_bytes
 from ...pyobjects.describe import OUT, X, describe, require_one_device, writeable
 from ...pyobjects.numbers import Number, Numbers
-from ...pyobjects.pytrees import Leaf, Nest, Ranked, Ranking
-from ...pyobjects.results import result_for, scalar_in, twin
+from ...pyobjects.pytrees import Leaf, PyTree, Ranked, Ranking
+from ...pyobjects.results import result_for, scalar_in, temporary_like
 from ..call import STARTED, Call, sign
 from . import python_numbers, shared_outputs
 from .steps import add_broadcast, add_reduce, private_copy, receives
@@ -30,7 +30,7 @@ class _Leaves(Struct):
 
     ranking: Ranking
     count: int
-    results: Nest  # `out`, or else `x`
+    results: PyTree  # `out`, or else `x`
     number_count: int
     mine: Buffer  # this rank's Python numbers
     everyone: Numbers
@@ -41,8 +41,8 @@ class _Leaves(Struct):
 @compiled
 def _leaves_of(call: Call, x: PyObject) -> _Leaves:
     leaves = _Leaves(allocate(call.arena, _Leaves.BYTES))
-    call.nest = leaves.results = pytrees.flatten(call.arena, x, X)
-    leaves.ranking, leaves.count = pytrees.by_path(call.arena, call.nest), call.nest.count
+    call.pytree = leaves.results = pytrees.flatten(call.arena, x, X)
+    leaves.ranking, leaves.count = pytrees.by_path(call.arena, call.pytree), call.pytree.count
     call.argument = leaves.address
     return leaves
 
@@ -66,9 +66,9 @@ def _pair_with(call: Call, leaves: _Leaves, out: PyObject) -> None:
 
 @inline
 def _take_array(call: Call, leaf: Leaf) -> Buffer:
-    source = leaf.source = describe(call.arena, leaf.given, X, call.nest.tree, only_moves=not call.op)
-    call.subject = call.subject if call.subject else source
-    require_one_device(call.subject, source)
+    source = leaf.source = describe(call.arena, leaf.given, X, call.pytree.tree, only_moves=not call.op)
+    call.first_buffer = call.first_buffer if call.first_buffer else source
+    require_one_device(call.first_buffer, source)
     call.has_scalars |= source.is_scalar
     return source
 
@@ -80,13 +80,13 @@ def _target_in_place(call: Call, leaf: Leaf) -> Buffer:
     if not leaf.source.is_immutable:
         return leaf.source if leaf.source.is_scalar else writeable(leaf.source)
     leaf.maker, call.has_scalars = adopt(call.arena, immutable.maker_for(leaf.source)), True
-    return twin(call.arena, leaf.source)
+    return temporary_like(call.arena, leaf.source)
 
 
 @inline
 def _is_text_or_none(call: Call, leaf: Leaf) -> bool:
     """Only within a nest. Alone, it is a mistake."""
-    return bool(call.nest.tree) and kinds.kind_of(leaf.given).is_text_or_none
+    return bool(call.pytree.tree) and kinds.kind_of(leaf.given).is_text_or_none
 
 
 @inline
@@ -96,17 +96,17 @@ def _take_number(call: Call, leaves: _Leaves, leaf: Leaf) -> None:
 
 
 @callback
-def _check_op(call: Call, leaf: Leaf, element: Element) -> None:
+def _check_op(call: Call, leaf: Leaf, element: ElementType) -> None:
     try:
         ops.check(call.op.given.value, element.dtype.value)
     except TypeError as error:
-        if call.nest.tree:
-            error.args = (f"{trees.path_of(leaf.given.value, call.nest.tree.value, 'x')}: {error}",)
+        if call.pytree.tree:
+            error.args = (f"{trees.path_of(leaf.given.value, call.pytree.tree.value, 'x')}: {error}",)
         raise
 
 
 @inline
-def _require_op(call: Call, leaf: Leaf, element: Element) -> None:
+def _require_op(call: Call, leaf: Leaf, element: ElementType) -> None:
     if not call.op.reductions[element.index]:
         _check_op(call, leaf, element)
         reduction_of(call.op, element)
@@ -119,7 +119,7 @@ def _store(call: Call, leaves: _Leaves, leaf: Leaf, number: Number) -> None:
         is_none = leaf.given == py.NONE
         py.append(leaves.texts, py.NONE if is_none else adopt(call.arena, py.as_plain_string(leaf.given)))
         return
-    numbers.store(number, leaf.given, X, call.nest.tree)
+    numbers.store(number, leaf.given, X, call.pytree.tree)
     if call.op and number.kind >= numbers.FLOAT:
         index = _FLOAT64 if number.kind == numbers.FLOAT else _COMPLEX128
         if not call.op.reductions[index]:
@@ -177,7 +177,7 @@ def _find_dangers(call: Call, leaves: _Leaves) -> None:
 def _protect_sources(call: Call, leaves: _Leaves) -> None:
     """Copy those that are in danger. In place, outputs share memory only if there are some."""
     _find_dangers(call, leaves)
-    may_share = leaves.results != call.nest
+    may_share = leaves.results != call.pytree
     for i in range(leaves.count):
         may_share |= leaves.ranking[i].leaf.is_endangered
     if may_share:
@@ -252,7 +252,7 @@ def bind_reduction(call: Call, x: PyObject, out: PyObject) -> None:
         else:
             _take_for_reduction(call, leaves, leaf)
     _sign_and_store(call, leaves)
-    if call.subject:
+    if call.first_buffer:
         if receives(call):
             _protect_sources(call, leaves)
         else:
@@ -288,17 +288,17 @@ def bind_broadcast(call: Call, x: PyObject) -> None:
             else:
                 small[count], count = array, count + 1
     _sign_and_store(call, leaves)
-    if call.subject:
+    if call.first_buffer:
         shared_outputs.sign_sharing(call, leaves.ranking, call.engine.rank != call.root)
     if count:
         add_broadcast(call, join(call.arena, small, count))
     if leaves.number_count:
         add_broadcast(call, leaves.mine).internal = True
-        call.resume = address_of(_broadcast_texts) if call.nest.tree else 0
+        call.resume = address_of(_broadcast_texts) if call.pytree.tree else 0
     if leaves.texts and call.engine.rank == call.root:
         leaves.encoded = serialization.encode(call.arena, leaves.texts)
         _first_text(leaves).whole = leaves.encoded.size
-    changes = call.has_scalars and (call.engine.rank != call.root or not call.nest.tree)
+    changes = call.has_scalars and (call.engine.rank != call.root or not call.pytree.tree)
     call.result, call.finish = x, address_of(_put_scalars_back) if changes else 0
 
 
@@ -314,7 +314,7 @@ def _first_text(leaves: _Leaves) -> Number:
 @compiled
 def _broadcast_texts(call: Call) -> None:
     """Once the root's numbers have come."""
-    leaves, call.subject = _Leaves(call.argument), NO_BUFFER  # so that no back end gets this step
+    leaves, call.first_buffer = _Leaves(call.argument), NO_BUFFER  # so that no back end gets this step
     first = _first_text(leaves)
     if first:
         if not leaves.encoded:

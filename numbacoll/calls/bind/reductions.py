@@ -3,7 +3,15 @@
 from typing import Any, NoReturn
 
 from ...buffers import scales, views
-from ...buffers.buffer import MAX_DIMENSIONS, NO_BUFFER, Buffer, Element, element_of, has_shape, signature_of
+from ...buffers.buffer import (
+    MAX_DIMENSIONS,
+    NO_BUFFER,
+    Buffer,
+    ElementType,
+    element_of,
+    has_shape,
+    signature_of,
+)
 from ...collectives import reduce_scatter
 from ...collectives.tree_reduce import ReduceStep
 from ...jit.functions import callback, compiled, constant, early, inline, text
@@ -36,7 +44,7 @@ def _bind_reduction(call: Call, x: PyObject, out: PyObject) -> None:
     source = describe(call.arena, x, X)
     if source.is_immutable and out == py.NONE:
         return pytrees.bind_reduction(call, x, out)
-    call.subject = source
+    call.first_buffer = source
     if not receives(call):
         target = NO_BUFFER
     elif out == py.NONE:
@@ -104,7 +112,7 @@ def add_reduce_scatter(call: Call, source: Buffer, target: Buffer) -> None:
 
 @compiled
 def _reduce_scatter(call: Call) -> None:
-    source = call.subject = describe(call.arena, call.args[0], X)
+    source = call.first_buffer = describe(call.arena, call.args[0], X)
     take_op(call, call.args[1])
     reduction_of(call.op, source.element)
     rows, shape = needs_first_axis(source), on_stack(Words, MAX_DIMENSIONS)
@@ -145,7 +153,7 @@ def _as_number(value: Any, label: Any, x: Buffer, y: Buffer) -> Any:
 def _scale(call: Call, value: PyObject, label: PyObject, x: Buffer, y: Buffer) -> Buffer:
     key = x.element.index << 8 | y.element.index
     carrier = py.recall_by_number(_CARRIERS, key)
-    number = constant_of(call.arena, Element(carrier if carrier else _learn_carrier(key, x, y)))
+    number = constant_of(call.arena, ElementType(carrier if carrier else _learn_carrier(key, x, y)))
     kind, is_whole = kinds.kind_of(value), number.element.index == _INT64
     if kind.reader != kinds.SCALAR:
         array = scales.one_element(describe(call.arena, value, label))
@@ -182,7 +190,7 @@ def _shapes_differ(x: Buffer, y: Buffer) -> NoReturn:
 @compiled
 def _allreduce_scaled_add(call: Call) -> None:
     x, y = writeable(describe(call.arena, call.args[0], X)), describe(call.arena, call.args[1], _Y)
-    call.subject, call.result, call.has_scalars = y, x.given, y.is_scalar
+    call.first_buffer, call.result, call.has_scalars = y, x.given, y.is_scalar
     take_op(call, call.args[4])
     reduction_of(call.op, y.element)
     if not has_shape(x, y.ndim, y.shape):

@@ -24,12 +24,12 @@ class OnlyInputsDiffer(Exception):
 
 def _names(call: Call, pair: Pair) -> str:
     """Name the two leaves by their places, since they may be one object."""
-    paths = {leaf.address: path for path, leaf in pytrees.named_leaves(call.nest)}
+    paths = {leaf.address: path for path, leaf in pytrees.named_leaves(call.pytree)}
     return " and ".join(paths[call.ranking[i].leaf.address] for i in pair[:2])
 
 
 def pairs_of(call: Call) -> list[Pair]:
-    return sharing.pairs_in(call.signed_buffers.first(call.nest.count)) if call.signed_buffers else []
+    return sharing.pairs_in(call.signed_buffers.first(call.pytree.count)) if call.signed_buffers else []
 
 
 def text_of(call: Call) -> str:
@@ -54,7 +54,7 @@ def is_harmless(call: Call, everyone: Sequence[Sequence[Sequence[int]]]) -> bool
 @callback
 def _check_equal_results(call: Call, sources: Buffers, targets: Buffers) -> None:
     """Refuse a reduction whose shared outputs would get different values."""
-    inputs, outputs = sources.first(call.nest.count), targets.first(call.nest.count)
+    inputs, outputs = sources.first(call.pytree.count), targets.first(call.pytree.count)
     shared_inputs = set(sharing.pairs_in(inputs))
     for pair in sharing.pairs_in(outputs):
         first, second = outputs[pair[0]], outputs[pair[1]]
@@ -68,7 +68,7 @@ def _check_equal_results(call: Call, sources: Buffers, targets: Buffers) -> None
 @compiled
 def sign_sharing(call: Call, ranking: Ranking, writes: bool) -> None:
     """Add to the check how a nest's outputs share memory; or if this rank `writes` none, its inputs."""
-    count = call.nest.count
+    count = call.pytree.count
     sources = Buffers(allocate(call.arena, 16 * count))
     targets = Buffers(sources.address + 8 * count)
     for i in range(count):

@@ -14,7 +14,7 @@ from ...kernels.cpu.reductions import reduction_of
 from ...pyobjects import capi as py
 from ...pyobjects import kinds
 from ...pyobjects.describe import NDARRAY
-from ...pyobjects.results import twin
+from ...pyobjects.results import temporary_like
 from ...pyobjects.work import add_copy, add_step
 from ...transport import steps
 from ...transport.steps import EVERY_RANK, Step
@@ -37,7 +37,7 @@ def is_one_array(x: PyObject) -> bool:
 
 @compiled
 def private_copy(call: Call, source: Buffer) -> Buffer:
-    return add_copy(call, twin(call.arena, source), source)
+    return add_copy(call, temporary_like(call.arena, source), source)
 
 
 @inline

@@ -10,7 +10,7 @@ from ...buffers.buffer import (
     NO_BUFFER,
     OPAQUE,
     Buffer,
-    Element,
+    ElementType,
     element_of,
     row_bytes,
     signature_of,
@@ -50,20 +50,20 @@ def add_sizes(call: Call, sender: int, receiver: int, same: bool, resume: int) -
 
 @inline
 def add_data(call: Call) -> None:
-    add_step(call, steps.UNEVEN, address_of(vector.move), NO_BUFFER, NO_BUFFER).argument = call.argument
+    add_step(call, steps.VECTOR, address_of(vector.move), NO_BUFFER, NO_BUFFER).argument = call.argument
 
 
 @inline
 def _expect_second_check(call: Call, device: int) -> None:
     """Another library's work is prepared once the sizes are known, which too may fail on one rank alone."""
-    if device or call.shared.has_backend:
+    if device or call.comm_state.has_backend:
         call.stage, call.has_check = BINDING, True
 
 
 @compiled
 def _list_result(call: Call) -> None:
     """The parts are views of one array, which is quicker to make."""
-    exchange, model, size = Exchange(call.argument), call.subject, call.engine.size
+    exchange, model, size = Exchange(call.argument), call.first_buffer, call.engine.size
     _expect_second_check(call, model.device)
     add_data(call)
     if not receives(call):
@@ -88,7 +88,7 @@ def _list_result(call: Call) -> None:
 
 @compiled
 def _bind_gatherv(call: Call) -> None:
-    source = call.subject = describe(call.arena, call.args[0], X, only_moves=True)
+    source = call.first_buffer = describe(call.arena, call.args[0], X, only_moves=True)
     rows, exchange = (
         needs_first_axis(source),
         add_sizes(call, EVERY_RANK, call.root, True, address_of(_list_result)),
@@ -129,18 +129,18 @@ def _take_parts(call: Call, exchange: Exchange, given: PyObject) -> None:
     parts = adopt(call.arena, py.as_tuple(given) if is_plain else _as_parts(given, size))
     for rank in range(size):
         part = describe(call.arena, py.tuple_item(parts, rank), _PARTS, parts, only_moves=True)
-        first = call.subject = call.subject if rank else part
+        first = call.first_buffer = call.first_buffer if rank else part
         require_one_device(first, part)
         exchange.sends[rank].buffer, exchange.sends[rank].rows = part, needs_first_axis(part)
         if signature_of(part, 1) != signature_of(first, 1):
             _parts_differ(first, part, rank)
-    exchange.row_bytes = row_bytes(call.subject)
+    exchange.row_bytes = row_bytes(call.first_buffer)
 
 
 @compiled
 def _alltoallv(call: Call) -> None:
     _take_parts(call, add_sizes(call, EVERY_RANK, EVERY_RANK, False, address_of(_list_result)), call.args[0])
-    sign(call, signature_of(call.subject, 1))
+    sign(call, signature_of(call.first_buffer, 1))
 
 
 class _Note(Struct):
@@ -154,7 +154,7 @@ class _Note(Struct):
 
 @inline
 def _write_note(call: Call, exchange: Exchange) -> None:
-    model, note = call.subject, _Note(allocate(call.arena, 8 * NOTE_WORDS))
+    model, note = call.first_buffer, _Note(allocate(call.arena, 8 * NOTE_WORDS))
     note.element, note.is_tensor, note.device, note.ndim = (
         model.element.index,
         model.is_tensor,
@@ -167,15 +167,15 @@ def _write_note(call: Call, exchange: Exchange) -> None:
 
 
 @callback
-def _opaque_element(call: Call) -> Element:
+def _opaque_element(call: Call) -> ElementType:
     """Such a dtype may be of any length, so it is sent on its own, which overwrites the note."""
-    mine = call.subject.element.dtype.value if call.subject else None
-    return element_of(call.shared.owner.value.share("dtype", mine)[call.root])
+    mine = call.first_buffer.element.dtype.value if call.first_buffer else None
+    return element_of(call.comm_state.owner.value.share("dtype", mine)[call.root])
 
 
 @callback
 def _own_gpu(call: Call) -> int:
-    return call.shared.owner.value.router.device()
+    return call.comm_state.owner.value.router.device()
 
 
 @compiled
@@ -186,12 +186,14 @@ def _scattered_result(call: Call, keeps_first_axis: bool) -> Buffer:
     copy_bytes(shape.address, note.address + _Note.BYTES, 8 * note.ndim)
     like.element = _opaque_element(call) if note.element == OPAQUE else element_at(note.element)
     _expect_second_check(call, like.device)
-    like.device_index = call.subject.device_index if call.subject else _own_gpu(call) if like.device else 0
+    like.device_index = (
+        call.first_buffer.device_index if call.first_buffer else _own_gpu(call) if like.device else 0
+    )
     shape[0], exchange.row_bytes, skipped = block.rows, row_bytes(like), 0 if keeps_first_axis else 1
     block.buffer = new_array(
         call.arena, like, like.element, like.ndim - skipped, Words(shape.address + 8 * skipped)
     )
-    call.subject, call.result = block.buffer, block.buffer.given
+    call.first_buffer, call.result = block.buffer, block.buffer.given
     add_data(call)
     return block.buffer
 
@@ -203,7 +205,7 @@ def _resume_scatterv(call: Call) -> None:
 
 @compiled
 def _as_scalar(call: Call) -> None:
-    call.result = scalar_in(call.arena, call.subject)
+    call.result = scalar_in(call.arena, call.first_buffer)
 
 
 @compiled
@@ -233,7 +235,7 @@ def _scatter(call: Call) -> None:
     x, exchange = call.args[0], add_sizes(call, call.root, EVERY_RANK, False, address_of(_resume_scatter))
     if call.engine.rank == call.root:
         x = x if is_one_array(x) else adopt(call.arena, _scalars_as_array(x))
-        source = call.subject = describe(call.arena, x, X, only_moves=True)
+        source = call.first_buffer = describe(call.arena, x, X, only_moves=True)
         needs_entry_for_each_rank(call, source)
         exchange.row_bytes = row_bytes(source)
         for rank in range(call.engine.size):

@@ -1,4 +1,4 @@
-"""The door for users' Numba functions. Their code fills in the structs of `abi`, and calls `door.enter`."""
+"""The door for users' Numba functions. Their code fills in the structs of `abi`, and calls `context.enter`."""
 
 
 def register() -> None:

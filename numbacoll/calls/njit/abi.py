@@ -21,7 +21,7 @@ ERRORS: dict[int, BaseException] = {}  # by thread: what it has raised, until th
 
 class Operand(Struct):
     form: int
-    signature: int  # its `Element`'s
+    signature: int  # its `ElementType`'s
     text: int  # and that as `dtype_text` gives it, with a final 0
     data: int
     ndim: int
@@ -53,10 +53,10 @@ class Arguments(Struct):
     runtime: Runtime
 
 
-class Entrance(Struct):
+class CommHandle(Struct):
     """What compiled code has of a communicator."""
 
-    enter: int  # the address of `enter(entrance, arguments)`
+    enter: int  # the address of `enter(comm_handle, arguments)`
     rank: int
     world_size: int
     communicator: int  # the Python object
@@ -73,6 +73,6 @@ def op_word(name: str) -> int:
 def layouts() -> str:
     """It changes whenever cached code would no longer fit."""
     offsets = [
-        {name: at for name, (at, _) in layout_of(s).fields.items()} for s in (Operand, Arguments, Entrance)
+        {name: at for name, (at, _) in layout_of(s).fields.items()} for s in (Operand, Arguments, CommHandle)
     ]
     return repr((METHODS, offsets))

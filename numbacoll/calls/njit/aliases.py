@@ -12,9 +12,14 @@ from .numba_types import CommunicatorType, HandleType
 
 
 def _note_aliases(
-    line: ir.Assign, args: Any, typemap: Any, function: Any, aliases: dict[str, set[str]], shared: set[str]
+    line: ir.Assign,
+    args: Any,
+    typemap: Any,
+    function: Any,
+    aliases: dict[str, set[str]],
+    comm_state: set[str],
 ) -> None:
-    """A call's arrays become `shared`, as the function's arguments are, since a handle may give one back."""
+    """A call's arrays become `comm_state`, as the function's arguments are, since a handle may give one back."""
     call = line.value
     if not (typemap and isinstance(call, ir.Expr) and call.op == "call"):
         return
@@ -25,8 +30,8 @@ def _note_aliases(
     for name in names:
         aliases.setdefault(name, set()).update(set(names) - {name})
     while names:
-        shared.add(name := names.pop())
-        names += aliases.get(name, set()) - shared
+        comm_state.add(name := names.pop())
+        names += aliases.get(name, set()) - comm_state
 
 
 ir_utils.alias_analysis_extensions[ir.Assign] = _note_aliases

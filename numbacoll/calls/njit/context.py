@@ -1,4 +1,4 @@
-"""`Doorkeeper`: sets a communicator's door up, and makes the calls for which compiled code needs Python."""
+"""`ContextOwner`: sets a communicator's door up, and makes the calls for which compiled code needs Python."""
 
 import ctypes
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from ... import errors
 from ...arrays import dtype_text
 from ...arrays.device import CPU, DeviceArray, as_numpy
-from ...buffers.buffer import OPAQUE, Element, element_named, element_of
+from ...buffers.buffer import OPAQUE, ElementType, element_named, element_of
 from ...jit import builds
 from ...jit.structs import Array, PyObject, Words
 from ...kernels.cpu.reductions import Op, record_of
@@ -22,7 +22,7 @@ from ..call import Method
 from ..dispatcher import Dispatcher
 from . import abi, entry, handles
 from .abi import Arguments, Operand
-from .binders import BUFFER_BYTES, MAX_SLOTS, Door, Slot
+from .binders import BUFFER_BYTES, MAX_SLOTS, Context, PostedMessage
 
 _MAX_ELEMENTS = 1024
 _METHODS = (
@@ -55,7 +55,7 @@ def _word_as_given(word: int) -> Any:
     return {abi.NOBODY: None, abi.ANY: ANY}.get(word, word)
 
 
-class Doorkeeper:
+class ContextOwner:
     def __init__(self, communicator: object, dispatcher: Dispatcher) -> None:
         """The door only borrows the `communicator`, which whoever calls has."""
         if builds.IS_INTERPRETED:
@@ -64,10 +64,14 @@ class Doorkeeper:
             )
         self._dispatcher = dispatcher
         self.reducer: ops.BoundReducer | None = None  # that of the present call, which this keeps alive
-        self.door = mine = Door.new()
+        self.context = mine = Context.new()
         mine.enter, mine.transact = entry.enter.load(), entry.transact.load()
         mine.rank, mine.world_size = dispatcher.channel.rank, dispatcher.channel.size
-        mine.communicator, mine.owner, mine.shared = id(communicator), PyObject(id(self)), dispatcher.shared
+        mine.communicator, mine.owner, mine.comm_state = (
+            id(communicator),
+            PyObject(id(self)),
+            dispatcher.comm_state,
+        )
         self._tables = [
             np.array(table, np.int64)
             for table in (
@@ -79,20 +83,22 @@ class Doorkeeper:
         ]
         methods, op_words, records, elements = (table.ctypes.data for table in self._tables)
         mine.methods, mine.op_words, mine.ops = Array[Method](methods), Words(op_words), Array[Op](records)
-        mine.elements, mine.element_count = Array[Element](elements), OPAQUE
+        mine.elements, mine.element_count = Array[ElementType](elements), OPAQUE
         for name in ("bool", "int64", "float64"):
             mine.elements[element_named(name).index] = element_named(name)
         mine.scratch_bytes = 8 * BUFFER_BYTES + 2 * Number.BYTES * mine.world_size
         mine.scratch = dispatcher.connections.reserve(mine.scratch_bytes)
-        mine.slots = Array[Slot](dispatcher.connections.reserve(8 * MAX_SLOTS))
+        mine.slots = Array[PostedMessage](dispatcher.connections.reserve(8 * MAX_SLOTS))
         dispatcher.channel.before_goodbye.callback(self._close)
 
     def _close(self) -> None:
-        if self.door.slot_count and (lost := handles.clear(self.door)):
-            self._dispatcher.mailroom.note_loss(f"messages of compiled code unfinished or mismatched: {lost}")
+        if self.context.slot_count and (lost := handles.clear(self.context)):
+            self._dispatcher.request_table.note_loss(
+                f"messages of compiled code unfinished or mismatched: {lost}"
+            )
 
-    def learn_element(self, operand: Operand) -> Element:
-        mine, element = self.door, element_of(_dtype_of(operand))
+    def learn_element(self, operand: Operand) -> ElementType:
+        mine, element = self.context, element_of(_dtype_of(operand))
         if element.index != OPAQUE:
             mine.elements[element.index] = element
         elif mine.element_count < _MAX_ELEMENTS:

@@ -16,10 +16,10 @@ from ..from_python import unavailable
 from ..transaction import execute, open_call, recover
 from . import abi, binders, handles, numbers
 from .abi import NO_THREAD, Arguments
-from .binders import Door
+from .binders import Context
 
 _ERRORS = constant("errors of compiled callers", abi.ERRORS)
-_LOOK_NANOSECONDS = 4_000_000  # a loop of quick calls lets signals and the control thread in only this often
+_POLL_NANOSECONDS = 4_000_000  # a loop of quick calls lets signals and the control thread in only this often
 
 
 @inline
@@ -35,91 +35,97 @@ def _binder_for(method: int) -> int:
 
 
 @compiled
-def _conduct(door: Door, call: Call, given: Arguments) -> None:
+def _run_call(context: Context, call: Call, given: Arguments) -> None:
     """The call's stage is still OPEN afterwards if Python must make it."""
-    shared = call.shared
+    comm_state = call.comm_state
     if given.method == abi.WAIT:
-        handles.wait(door, call, given)
-    elif shared.has_backend or atomic_load(call.engine.standing.failed) or recording.is_recording():
+        handles.wait(context, call, given)
+    elif comm_state.has_backend or atomic_load(call.engine.status.failed) or recording.is_recording():
         return
     elif call.mode == POSTED:
-        if not handles.post(door, call, given):
+        if not handles.post(context, call, given):
             return
-    elif shared.has_unreported or queue.has_unjoined(shared):
+    elif comm_state.has_unreported or queue.has_unjoined(comm_state):
         return
-    elif call_at(_binder_for(given.method), door, call, given):
+    elif call_at(_binder_for(given.method), context, call, given):
         call.engine.caller = call.address
         execute(call)
     else:
         return
     call.stage = IN_STEP
     if call.has_scalars:
-        numbers.finish(door, call, given)
+        numbers.finish(context, call, given)
 
 
 @compiled
-def _conduct_with_gil(door: Door, call: Call, given: Arguments) -> None:
-    if queue.is_idle(call.shared.queue):
-        keeping_gil(call.engine, address_of(_conduct), door.address, call.address, given.address)
+def _run_call_with_gil(context: Context, call: Call, given: Arguments) -> None:
+    if queue.is_idle(call.comm_state.queue):
+        keeping_gil(call.engine, address_of(_run_call), context.address, call.address, given.address)
     else:
-        gil.without_gil(address_of(_conduct), door.address, call.address, given.address)
+        gil.without_gil(address_of(_run_call), context.address, call.address, given.address)
 
 
 @compiled
-def _settle(call: Call, raised: bool) -> None:
+def _handle_error(call: Call, raised: bool) -> None:
     """With the GIL."""
     error = recover(call) if raised else py.NULL
-    atomic_release(call.shared.holder, 0)
+    atomic_release(call.comm_state.lock, 0)
     release(call.arena)
     if error:
         py.throw(error)
 
 
 @callback
-def _call_from_python(door: Door, given: Arguments) -> None:
-    door.owner.value.call(given)
+def _call_from_python(context: Context, given: Arguments) -> None:
+    context.owner.value.call(given)
 
 
 @compiled
-def transact(door: Door, given: Arguments, thread: int) -> None:
-    shared, call, settle = door.shared, on_stack(Call), address_of(_settle)
-    if given.method != abi.WAIT and roughly_now() - door.last_look > _LOOK_NANOSECONDS:
-        door.last_look = roughly_now()
+def transact(context: Context, given: Arguments, thread: int) -> None:
+    comm_state, call, handle_error = context.comm_state, on_stack(Call), address_of(_handle_error)
+    if given.method != abi.WAIT and roughly_now() - context.last_poll > _POLL_NANOSECONDS:
+        context.last_poll = roughly_now()
         queue.hear_signals()
     may_wait = given.method != abi.ISEND and given.method != abi.IRECV
     body = (
-        address_of(_conduct_with_gil)
+        address_of(_run_call_with_gil)
         if may_wait and gil.thread_with_gil() == thread
-        else address_of(_conduct)
+        else address_of(_run_call)
     )
-    if shared.unusable or not atomic_claim(shared.holder, 1):
-        unavailable(shared)
-    open_call(call, shared, POSTED if given.method >= abi.ISEND else BLOCKING, door.methods[given.method])
-    call.arena.free, call.arena.end, call.stage = door.scratch, door.scratch + door.scratch_bytes, OPEN
-    traced = shared.trace_njit
-    raised = fails(traced, call, body, door, given) if traced else fails(body, door, call, given)
+    if comm_state.unusable or not atomic_claim(comm_state.lock, 1):
+        unavailable(comm_state)
+    open_call(
+        call, comm_state, POSTED if given.method >= abi.ISEND else BLOCKING, context.methods[given.method]
+    )
+    call.arena.free, call.arena.end, call.stage = (
+        context.scratch,
+        context.scratch + context.scratch_bytes,
+        OPEN,
+    )
+    traced = comm_state.trace_njit
+    raised = fails(traced, call, body, context, given) if traced else fails(body, context, call, given)
     if raised or call.arena.held:
-        gil.with_gil(settle, call.address, raised)
+        gil.with_gil(handle_error, call.address, raised)
     else:
-        atomic_release(shared.holder, 0)  # the next holder's claim acquires all that this one wrote
+        atomic_release(comm_state.lock, 0)  # the next holder's claim acquires all that this one wrote
     if call.stage == OPEN:
-        _call_from_python(door, given)
+        _call_from_python(context, given)
 
 
 @callback
-def _refuse_thread(door: Door) -> None:
+def _refuse_thread(context: Context) -> None:
     """It has come from a prange, through a function that was compiled before."""
-    door.shared.owner.value.channel.abort(abi.IN_PRANGE)
+    context.comm_state.owner.value.channel.abort(abi.IN_PRANGE)
     print(f"numbacoll: {abi.IN_PRANGE}", file=sys.stderr)
 
 
 @compiled
-def enter(door: Door, given: Arguments) -> int:
+def enter(context: Context, given: Arguments) -> int:
     thread = gil.this_thread()
     if not thread:  # an exception would have nowhere to be kept
-        _refuse_thread(door)
+        _refuse_thread(context)
         return NO_THREAD
-    if not fails(door.transact, door, given, thread):
+    if not fails(context.transact, context, given, thread):
         return abi.DONE
     state = gil.ensure_gil()
     error, key = py.take_exception(), py.new_int(gil.thread_number())

@@ -18,12 +18,12 @@ from .numba_types import COMMUNICATOR, REDUCER, place_of, read
 _PYTHON_NUMBERS = (types.boolean, types.int64, types.float64, types.complex128)
 
 
-class Typed(NamedTuple):
+class TypedValue(NamedTuple):
     kind: Any
     value: Any
 
 
-NONE, ZERO = Typed(types.none, None), Typed(types.int64, I64(0))
+NONE, ZERO = TypedValue(types.none, None), TypedValue(types.int64, I64(0))
 
 
 class Raised(Exception):
@@ -56,7 +56,7 @@ def _store(b: ir.IRBuilder, struct: StructType, address: ir.Value, **fields: Any
         b.store(word, pointer(b, place_of(b, struct, address, name)))
 
 
-def _describe(context: Any, b: ir.IRBuilder, operand: ir.Value, given: Typed) -> ir.Value:
+def _describe(context: Any, b: ir.IRBuilder, operand: ir.Value, given: TypedValue) -> ir.Value:
     """Fill in an `Operand`, and give where its elements are."""
     kind = given.kind
     if kind == types.none:
@@ -77,18 +77,18 @@ def _describe(context: Any, b: ir.IRBuilder, operand: ir.Value, given: Typed) ->
     return data
 
 
-def word_of(context: Any, b: ir.IRBuilder, given: Typed) -> ir.Value:
+def word_of(context: Any, b: ir.IRBuilder, given: TypedValue) -> ir.Value:
     """A rank, a tag or a flag."""
     if given.kind == types.none:
         return I64(abi.NOBODY)
     if isinstance(given.kind, types.Optional):
         optional = context.make_helper(b, given.kind, given.value)
-        word = word_of(context, b, Typed(given.kind.type, optional.data))
+        word = word_of(context, b, TypedValue(given.kind.type, optional.data))
         return b.select(cgutils.as_bool_bit(b, optional.valid), word, I64(abi.NOBODY))
     return context.cast(b, given.value, given.kind, types.int64)
 
 
-def _op_fields(context: Any, b: ir.IRBuilder, op: Typed) -> dict[str, Any]:
+def _op_fields(context: Any, b: ir.IRBuilder, op: TypedValue) -> dict[str, Any]:
     if op.kind == REDUCER:
         return {"op": 0, "reducer": op.value}
     if op.kind == types.unicode_type:
@@ -105,12 +105,12 @@ def enter(
     comm: ir.Value,
     method: str,
     *,
-    op: Typed = NONE,
-    rank: Typed = NONE,
-    src: Typed = NONE,
-    tag: Typed = ZERO,
-    x: Typed = NONE,
-    out: Typed = NONE,
+    op: TypedValue = NONE,
+    rank: TypedValue = NONE,
+    src: TypedValue = NONE,
+    tag: TypedValue = ZERO,
+    x: TypedValue = NONE,
+    out: TypedValue = NONE,
     result: Any = types.int64,
 ) -> ir.Value:
     """Make a call, and give the scalar of the type `result` that the door has left for it."""
@@ -119,13 +119,13 @@ def enter(
     _store(b, Arguments, arguments, method=abi.METHODS.index(method), **words, **_op_fields(context, b, op))
     if method in ("isend", "irecv"):
         _store(b, Arguments, arguments, runtime=context.nrt.get_nrt_api(b))
-    operands = {"x": x, "out": out, "result": Typed(result, context.get_constant_null(result))}
+    operands = {"x": x, "out": out, "result": TypedValue(result, context.get_constant_null(result))}
     *_, place = [
         _describe(context, b, place_of(b, Arguments, arguments, name), given)
         for name, given in operands.items()
     ]
-    door = pointer(b, read(context, b, comm, "enter"), ir.FunctionType(I64, [I64, I64]))
-    status = b.call(door, [context.make_helper(b, COMMUNICATOR, comm).entrance, arguments])
+    entry = pointer(b, read(context, b, comm, "enter"), ir.FunctionType(I64, [I64, I64]))
+    status = b.call(entry, [context.make_helper(b, COMMUNICATOR, comm).comm_handle, arguments])
     _raise_if(context, b, b.icmp_signed("==", status, I64(abi.RAISED)), Raised)
     _raise_if(context, b, b.icmp_signed("==", status, I64(NO_THREAD)), RuntimeError, abi.IN_PRANGE)
     return context.unpack_value(b, result, place)

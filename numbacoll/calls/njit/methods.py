@@ -19,7 +19,7 @@ from numba.np.numpy_support import as_dtype
 from ...jit.intrinsics import I64
 from ...numerics import ops
 from . import abi
-from .lowering import NONE, ZERO, Typed, enter, word_of
+from .lowering import NONE, ZERO, TypedValue, enter, word_of
 from .numba_types import REDUCER, CommunicatorType, HandleType, read
 
 _PARAMETERS: dict[str, Callable[..., None]] = {
@@ -111,7 +111,7 @@ def _result(method: str, kinds: Kinds) -> Any:
     return types.Optional(written) if method in _ON_ROOT else written
 
 
-class _Method(types.BoundFunction):
+class _BoundMethod(types.BoundFunction):
     def get_call_type(self, context: Any, args: Any, kwargs: Any) -> Any:
         if any("parfor_gufunc" in frame.func_id.func_name for frame in context.callstack):
             raise errors.TypingError(abi.IN_PRANGE)
@@ -128,8 +128,8 @@ class _Method(types.BoundFunction):
         return templates.signature(result, *kinds.values(), recvr=self.this).replace(pysig=python)
 
 
-@register_model(_Method)
-def _model_of_method(manager: Any, method: _Method) -> Any:
+@register_model(_BoundMethod)
+def _model_of_method(manager: Any, method: _BoundMethod) -> Any:
     return manager[method.this]
 
 
@@ -156,7 +156,7 @@ class _CommunicatorAttributes(templates.AttributeTemplate):
         if name not in _PARAMETERS or name == "wait":
             names = ", ".join([*_FIELDS, *_PARAMETERS][:-1])
             raise errors.TypingError(f"compiled code cannot use a communicator's {name}; it has {names}")
-        return _Method(_template(name), kind)
+        return _BoundMethod(_template(name), kind)
 
 
 @templates.infer_getattr
@@ -166,7 +166,7 @@ class _HandleAttributes(templates.AttributeTemplate):
     def generic_resolve(self, kind: HandleType, name: str) -> Any:
         if name != "wait":
             raise errors.TypingError(f"compiled code cannot use a handle's {name}; it has wait")
-        return _Method(_template(name), kind)
+        return _BoundMethod(_template(name), kind)
 
 
 # Compiling
@@ -177,7 +177,9 @@ def _read_field(context: Any, b: ir.IRBuilder, kind: CommunicatorType, comm: ir.
     return read(context, b, comm, name)
 
 
-def _rows(context: Any, b: ir.IRBuilder, method: str, comm: ir.Value, given: Mapping[str, Typed]) -> ir.Value:
+def _rows(
+    context: Any, b: ir.IRBuilder, method: str, comm: ir.Value, given: Mapping[str, TypedValue]
+) -> ir.Value:
     """Of a new result. Off the root, `gather` needs none."""
     rank, size = (read(context, b, comm, name) for name in _FIELDS)
     if method in _STACKING:
@@ -188,7 +190,7 @@ def _rows(context: Any, b: ir.IRBuilder, method: str, comm: ir.Value, given: Map
     return rows if method == "alltoall" else b.add(b.sdiv(rows, size), extra)
 
 
-def _new_array(context: Any, b: ir.IRBuilder, kind: types.Array, rows: ir.Value, x: Typed) -> ir.Value:
+def _new_array(context: Any, b: ir.IRBuilder, kind: types.Array, rows: ir.Value, x: TypedValue) -> ir.Value:
     """Its other axes are the last of `x`."""
     lengths, dtype = [rows], as_dtype(kind.dtype)
     if kind.ndim > 1:
@@ -199,13 +201,15 @@ def _new_array(context: Any, b: ir.IRBuilder, kind: types.Array, rows: ir.Value,
     return context.compile_internal(b, lambda shape: np.empty(shape, dtype), kind(shape_kind), arguments)
 
 
-def _call(context: Any, b: ir.IRBuilder, method: str, comm: ir.Value, given: dict[str, Typed]) -> ir.Value:
+def _call(
+    context: Any, b: ir.IRBuilder, method: str, comm: ir.Value, given: dict[str, TypedValue]
+) -> ir.Value:
     """It gives a new reference to what was written; or for isend and irecv, the handle."""
     written = _written(method, {name: argument.kind for name, argument in given.items()})
     x, out = given.get("x", NONE), given.get("out", NONE)
     is_new = out.kind == types.none and method in (*_STACKING, *_SPLITTING)
     if is_new:
-        out = Typed(written, _new_array(context, b, written, _rows(context, b, method, comm, given), x))
+        out = TypedValue(written, _new_array(context, b, written, _rows(context, b, method, comm, given), x))
     is_scalar = isinstance(written, types.Number | types.Boolean)
     scalar = enter(
         *(context, b, comm, method),
@@ -231,7 +235,7 @@ def _call(context: Any, b: ir.IRBuilder, method: str, comm: ir.Value, given: dic
 
 def _lower(method: str, context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
     names = inspect.signature(_PARAMETERS[method]).parameters
-    comm, given = args[0], dict(zip(names, map(Typed, signature.args[1:], args[1:])))
+    comm, given = args[0], dict(zip(names, map(TypedValue, signature.args[1:], args[1:])))
     value = _call(context, b, method, comm, given)
     if method not in _ON_ROOT:
         return value
@@ -252,5 +256,5 @@ for _name in list(_PARAMETERS)[:-1]:
 def _wait(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
     handle = context.make_helper(b, signature.args[0], args[0])
     with b.if_then(b.icmp_signed("!=", handle.number, I64(0))):
-        enter(context, b, handle.comm, "wait", rank=Typed(types.int64, handle.number))
+        enter(context, b, handle.comm, "wait", rank=TypedValue(types.int64, handle.number))
     return imputils.impl_ret_borrowed(context, b, signature.return_type, handle.result)

@@ -16,7 +16,7 @@ from ...jit.intrinsics import I8, I64, pointer
 from ...jit.structs import PyObject, StructType, layout_of
 from ...numerics import ops
 from . import abi
-from .abi import Entrance
+from .abi import CommHandle
 
 
 class CommunicatorType(types.Type):
@@ -53,7 +53,7 @@ typeof_impl.register(ops.Reducer)(lambda value, context: REDUCER)
 class _CommunicatorModel(models.StructModel):
     def __init__(self, manager: Any, kind: CommunicatorType) -> None:
         super().__init__(
-            manager, kind, [("meminfo", types.MemInfoPointer(types.voidptr)), ("entrance", types.int64)]
+            manager, kind, [("meminfo", types.MemInfoPointer(types.voidptr)), ("comm_handle", types.int64)]
         )
 
 
@@ -76,9 +76,9 @@ def place_of(b: ir.IRBuilder, struct: StructType, address: ir.Value, name: str) 
 
 
 def read(context: Any, b: ir.IRBuilder, comm: ir.Value, name: str) -> ir.Value:
-    """A field of a communicator's `Entrance`."""
-    entrance = context.make_helper(b, COMMUNICATOR, comm).entrance
-    return b.load(pointer(b, place_of(b, Entrance, entrance, name)))
+    """A field of a communicator's `CommHandle`."""
+    comm_handle = context.make_helper(b, COMMUNICATOR, comm).comm_handle
+    return b.load(pointer(b, place_of(b, CommHandle, comm_handle, name)))
 
 
 def _word_from(c: Any, new_object: ir.Value) -> ir.Value:
@@ -93,7 +93,7 @@ def _word_from(c: Any, new_object: ir.Value) -> ir.Value:
 @unbox(CommunicatorType)
 def _unbox_communicator(kind: CommunicatorType, thing: ir.Value, c: Any) -> NativeValue:
     comm = c.context.make_helper(c.builder, kind)
-    comm.entrance = _word_from(c, c.pyapi.object_getattr_string(thing, "_entrance"))
+    comm.comm_handle = _word_from(c, c.pyapi.object_getattr_string(thing, "_njit_handle"))
     comm.meminfo = c.pyapi.nrt_meminfo_new_from_pyobject(cgutils.get_null_value(I8.as_pointer()), thing)
     return NativeValue(comm._getvalue(), is_error=c.pyapi.c_api_error())
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...buffers.buffer import Buffer
-from ...collectives.tree_reduce import fold, set_value
+from ...collectives.tree_reduce import set_value, tree_reduce
 from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import address_of, copy_bytes
 from ...jit.structs import layout_of
@@ -18,7 +18,7 @@ from ..bind.steps import receives
 from ..call import Call, sign
 from . import abi
 from .abi import Arguments, Operand
-from .binders import Door
+from .binders import Context
 
 BOOL, INT64, FLOAT64 = (dtypes.NAMES.index(name) for name in ("bool", "int64", "float64"))
 _WHOLE, _REAL = (layout_of(Number).fields[name][0] for name in ("whole", "real"))
@@ -58,12 +58,12 @@ def add_allgather(call: Call, given: Arguments) -> None:
 
 
 @callback
-def _give(door: Door, given: Arguments, value: Any) -> None:
-    door.owner.value.give(given, value)
+def _give(context: Context, given: Arguments, value: Any) -> None:
+    context.owner.value.give(given, value)
 
 
 @compiled
-def _finish_in_python(door: Door, call: Call, given: Arguments) -> None:
+def _finish_in_python(context: Context, call: Call, given: Arguments) -> None:
     everyone = Numbers(call.argument)
     if call.op:
         value = python_numbers.combine(call, everyone[0], 1)
@@ -71,7 +71,7 @@ def _finish_in_python(door: Door, call: Call, given: Arguments) -> None:
         value = adopt(call.arena, numbers.load(everyone[0]))
     else:
         value = python_numbers.listed(call, everyone)
-    _give(door, given, value)
+    _give(context, given, value)
 
 
 @inline
@@ -88,7 +88,7 @@ def _combines_alike(call: Call, everyone: Numbers, kind: int) -> bool:
 
 
 @compiled
-def finish(door: Door, call: Call, given: Arguments) -> None:
+def finish(context: Context, call: Call, given: Arguments) -> None:
     """It needs Python only for mixed types, a reducer, a complex number or a huge integer."""
     if not receives(call) and given.method != abi.BROADCAST:
         return
@@ -101,13 +101,13 @@ def finish(door: Door, call: Call, given: Arguments) -> None:
     if not alike or (
         call.op and not (_kind_of(given.result) == kind and _combines_alike(call, everyone, kind))
     ):
-        gil.with_gil(address_of(_finish_in_python), door.address, call.address, given.address)
+        gil.with_gil(address_of(_finish_in_python), context.address, call.address, given.address)
     elif call.op:
         for rank in range(count):
             set_value(call.engine, rank, _value_in(everyone[rank]))
-        reduction = reduction_of(call.op, door.elements[given.result.signature])
+        reduction = reduction_of(call.op, context.elements[given.result.signature])
         if count:
-            fold(call.engine, reduction, count, 1, given.result.data, _bytes_of(kind), 0, count)
+            tree_reduce(call.engine, reduction, count, 1, given.result.data, _bytes_of(kind), 0, count)
         else:
             copy_bytes(given.result.data, reduction.identity, _bytes_of(kind))
     elif given.method == abi.BROADCAST:

@@ -12,7 +12,7 @@ from ...numerics import elements
 from ...numerics.dtypes import DType, is_bfloat16
 from ...numerics.elements import F32, I32, I64
 from ...numerics.formulas import Formula
-from .frames import CONSTANT, CONTIGUOUS, ECHOED, Operand
+from .frames import CONSTANT, CONTIGUOUS, ECHOED, KernelOperand
 
 WORD = numba.int64
 _TARGET = numba.types.UniTuple(WORD, 2)  # the head of a row: the output's pointer and step
@@ -72,8 +72,12 @@ class Access:
                 words = []
                 for k in range(len(self.modes)):
                     start, step, row_step = (
-                        b.load(b.inttoptr(b.add(args[0], I64(k * Operand.BYTES + offset)), I64.as_pointer()))
-                        for offset, _ in layout_of(Operand).fields.values()
+                        b.load(
+                            b.inttoptr(
+                                b.add(args[0], I64(k * KernelOperand.BYTES + offset)), I64.as_pointer()
+                            )
+                        )
+                        for offset, _ in layout_of(KernelOperand).fields.values()
                     )
                     words += [b.add(start, b.mul(args[1], row_step)), step]
                 return cgutils.pack_array(b, words)

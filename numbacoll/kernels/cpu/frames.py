@@ -10,10 +10,10 @@ ECHOED = "e"  # a contiguous output that is also stored `step` bytes further on
 BLOCK_BYTES = 256  # what is streamed at a time
 
 
-class Operand(Struct):
+class KernelOperand(Struct):
     pointer: int
     step: int
     row_step: int
 
 
-Frame = Array[Inline[Operand]]
+Frame = Array[Inline[KernelOperand]]

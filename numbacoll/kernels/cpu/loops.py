@@ -8,7 +8,7 @@ from ...jit.intrinsics import (
     copy_bytes,
     copy_line,
     stack_block,
-    stream_whole_line,
+    store_line_non_temporal,
 )
 from ...numerics import scalar
 from ...numerics.elements import inlined
@@ -25,7 +25,7 @@ def _send_lines(target: int, source: int, count: int) -> int:
     head = min(-target & LINE_MASK, count)
     copy_bytes(target, source, head)
     for offset in range(head, count - LINE_MASK, CACHE_LINE):
-        stream_whole_line(target + offset, source + offset)
+        store_line_non_temporal(target + offset, source + offset)
     return count - ((count - head) & LINE_MASK)
 
 
@@ -72,7 +72,7 @@ def rows_kernel(formula: Formula, modes: str) -> Callable[[int, int, int], int]:
                 if count == block_length and not target & LINE_MASK:
                     compute(row, start, block_length, block)
                     for offset in range(0, f.BLOCK_BYTES, CACHE_LINE):
-                        stream_whole_line(target + offset, block - waiting + offset)
+                        store_line_non_temporal(target + offset, block - waiting + offset)
                     copy_line(block - CACHE_LINE, block + f.BLOCK_BYTES - CACHE_LINE)
                     target += f.BLOCK_BYTES
                 else:

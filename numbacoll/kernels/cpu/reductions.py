@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...buffers.buffer import Element, element_of
+from ...buffers.buffer import ElementType, element_of
 from ...jit import linker
 from ...jit.functions import callback, inline
 from ...jit.structs import Array, PyObject, Struct, Words
@@ -20,7 +20,7 @@ LEFT_WIDE, RIGHT_WIDE, RESULT_WIDE, DIVIDES, ECHOES, ALONE = (1 << bit for bit i
 
 class Reduction(Struct):
     op: "Op"
-    element: Element
+    element: ElementType
     is_double: bool  # the divisor of an average is float64, and not float32
     identity: int  # its address, if the op has one
     kernels: Words
@@ -78,7 +78,7 @@ def record_of(op: ops.BoundOp) -> Op:
 
 
 @callback
-def _learn_reduction(op: Op, element: Element) -> Reduction:
+def _learn_reduction(op: Op, element: ElementType) -> Reduction:
     given, dtype = op.given.value, element.dtype.value
     ops.check(given, dtype)
     reduction = _owned(given, Reduction.new())
@@ -92,7 +92,7 @@ def _learn_reduction(op: Op, element: Element) -> Reduction:
 
 
 @inline
-def reduction_of(op: Op, element: Element) -> Reduction:
+def reduction_of(op: Op, element: ElementType) -> Reduction:
     """It raises if the op does not take the dtype."""
     reduction = op.reductions[element.index]
     return reduction if reduction else _learn_reduction(op, element)

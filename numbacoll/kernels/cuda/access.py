@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from ...numerics import elements
 from ...numerics.dtypes import DType
 from ...numerics.elements import I32, I64
-from .indexing import Group
+from .indexing import ElementGroup
 from .plans import NUMBER, VECTOR, VECTOR_BYTES, Variant
 
 WORD = numba.int64
@@ -65,7 +65,7 @@ def _vectors(b: ir.IRBuilder, address: ir.Value, size: int) -> list[ir.Value]:
     return [pointer(b, b.add(address, I64(start)), QUAD) for start in range(0, size, VECTOR_BYTES)]
 
 
-def _load(b: ir.IRBuilder, group: Group, k: int, dtype: DType) -> list[ir.Value]:
+def _load(b: ir.IRBuilder, group: ElementGroup, k: int, dtype: DType) -> list[ir.Value]:
     """Load an input's stored elements: one for each lane, or one for all."""
     mode, addresses = group.mode(k), group.addresses(k)
     if mode == VECTOR:
@@ -127,7 +127,7 @@ def computer(variant: Variant, function: Any, lanes: int) -> Any:
         scalar = _Function(typing, variant, function)
 
         def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-            group, inputs = Group(b, variant, lanes, *args), []
+            group, inputs = ElementGroup(b, variant, lanes, *args), []
             for k, (dtype, kind) in enumerate(zip(formula.inputs, scalar.kinds), 1):
                 if dtype is None:
                     values = group.addresses(k)

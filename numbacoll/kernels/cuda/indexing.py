@@ -1,4 +1,4 @@
-"""`Group`: the LLVM code that finds a thread's elements in every operand, as `plans` lays them out."""
+"""`ElementGroup`: the LLVM code that finds a thread's elements in every operand, as `plans` lays them out."""
 
 import functools
 
@@ -24,7 +24,7 @@ from .plans import (
 _TRUE = ir.Constant(ir.IntType(1), 1)
 
 
-class Group:
+class ElementGroup:
     """The elements of one turn; or, with fewer `lanes` than the variant's, one edge element.
 
     `exist` says which lanes are within the job. The others get the first element's addresses, so that they

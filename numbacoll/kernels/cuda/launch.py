@@ -8,7 +8,7 @@ import numpy as np
 from ...arrays import gpu
 from ...arrays.device import DeviceArray
 from ...jit import cache
-from ..jobs import Job
+from ..jobs import KernelJob
 from . import alarms, packing, plans, streams
 from .alarms import Alarm
 from .packing import Packing
@@ -91,7 +91,7 @@ class PackingLaunch(_Kernel):
 
 
 class Launch(_Kernel):
-    def __init__(self, job: Job, alarm: Alarm | None = None) -> None:
+    def __init__(self, job: KernelJob, alarm: Alarm | None = None) -> None:
         """An exception in a user's function sets the `alarm` off, which by default is that of the device."""
         assert isinstance(job.out, DeviceArray)
         self.variant, words = plans.plan(job)

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...numerics.formulas import Formula
-from ..jobs import Job, Walk
+from ..jobs import KernelJob, Walk
 
 ENTRY = "numbacoll_kernel"
 BLOCK, WARP = 256, 32  # threads
@@ -103,7 +103,7 @@ def _transposed_axis(axes: Axes, sizes: list[int]) -> int:
 class _Planner:
     """Its lists have an entry for each operand. The size of the element's index is 0."""
 
-    def __init__(self, job: Job, walk: Walk) -> None:
+    def __init__(self, job: KernelJob, walk: Walk) -> None:
         self.operands = [job.out, *job.inputs]
         self.sizes = [dtype.itemsize if dtype else 0 for dtype in (job.formula.output, *job.formula.inputs)]
         self.numbers = {k: x for k, x in enumerate(self.operands) if isinstance(x, np.generic)}
@@ -176,7 +176,7 @@ class _Planner:
         return [turns, head, edges, *tile], lengths
 
 
-def plan(job: Job) -> tuple[Variant, list[int]]:
+def plan(job: KernelJob) -> tuple[Variant, list[int]]:
     """Give the variant and its words. In a `SPREAD` one, the edges' word has the count of all numbers."""
     planner = _Planner(job, job.walk())
     axes, operands = planner.axes, range(len(planner.sizes))

@@ -14,7 +14,7 @@ from ...system.linux import create_shared
 from .memory import Mapping
 
 
-class Handover:
+class DescriptorPassing:
     def __init__(self, channel: Channel) -> None:
         self._channel, self._node = channel, channel.node
         self._offers: dict[int, asyncio.Future[tuple[int, asyncio.Queue[None]]]] = {}

@@ -8,24 +8,24 @@ so one of the two sees the other.
 from ...jit.functions import inline
 from ...jit.intrinsics import atomic_add, atomic_load
 from ...system.linux import futex_wake
-from .layout import Bell
+from .layout import EventCount
 
 
 @inline
-def get_drowsy(bell: Bell) -> int:
+def prepare_wait(event: EventCount) -> int:
     """Gives what to pass to `futex_wait`."""
-    rung = atomic_load(bell.rung)
-    atomic_add(bell.sleepers, 1)
-    return rung
+    epoch = atomic_load(event.epoch)
+    atomic_add(event.waiters, 1)
+    return epoch
 
 
 @inline
-def get_up(bell: Bell) -> None:
-    atomic_add(bell.sleepers, -1)
+def finish_wait(event: EventCount) -> None:
+    atomic_add(event.waiters, -1)
 
 
 @inline
-def ring(bell: Bell) -> None:
-    if atomic_load(bell.sleepers):
-        atomic_add(bell.rung, 1)
-        futex_wake(bell.rung)
+def notify(event: EventCount) -> None:
+    if atomic_load(event.waiters):
+        atomic_add(event.epoch, 1)
+        futex_wake(event.epoch)

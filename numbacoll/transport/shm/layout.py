@@ -3,30 +3,30 @@
 from ...jit.structs import LINE, Array, Atomic, Inline, OnNewLine, Struct, round_up
 
 
-class Bell(Struct):
+class EventCount(Struct):
     """A futex to sleep on; see `bells`."""
 
-    rung: Inline[Atomic]
-    sleepers: Inline[Atomic]
+    epoch: Inline[Atomic]
+    waiters: Inline[Atomic]
 
 
 class Segment(Struct):
     """The head of a host's shared memory."""
 
-    bell: OnNewLine[Inline[Bell]]  # for syncs
+    event: OnNewLine[Inline[EventCount]]  # for syncs
     abandoned: OnNewLine[Inline[Atomic]]  # a rank gave up in the middle of a call
 
 
-class Seat(Struct):
+class RankHeader(Struct):
     """What the host's other ranks know of one."""
 
-    bell: OnNewLine[Inline[Bell]]  # for its rings
+    event: OnNewLine[Inline[EventCount]]  # for its rings
     pid: int
     pid_namespace: int
     proof: int  # a random word, and where that process has it; see `cross_memory`
     proof_address: int
     can_read: bool
-    correspondents: Inline[Atomic]  # the host's ranks that have begun to use their message rings with it
+    active_peers: Inline[Atomic]  # the host's ranks that have begun to use their message rings with it
 
 
 class Slot(Struct):
@@ -40,7 +40,7 @@ class Slot(Struct):
 INLINE_BYTES = 40
 SLOT_BYTES = 512 << 10  # for a payload that starts a LINE in
 SLOT_STRIDE = SLOT_BYTES + 9 * LINE  # an odd count keeps the slots in different cache sets
-DESK_BYTES = (128 << 10) + 9 * LINE
+PAIR_BUFFER_BYTES = (128 << 10) + 9 * LINE
 
 
 class Ring(Struct):
@@ -48,13 +48,13 @@ class Ring(Struct):
 
     written: OnNewLine[Inline[Atomic]]
     taken: OnNewLine[Inline[Atomic]]
-    loans_returned: Inline[Atomic]
+    single_copies_done: Inline[Atomic]
     unread: int  # the bytes of the last loan that the reader was not allowed to take; the writer clears it
     is_used: Inline[Atomic]
     report: Inline[Atomic]  # the reader's nanoseconds for a timed block; the writer clears it
 
 
-CACHED, STREAMED, LENT = WAYS = range(3)  # how a large block travels; see `ways`
+CACHED, NON_TEMPORAL, SINGLE_COPY = PROTOCOLS = range(3)  # how a large block travels; see `ways`
 
 
 class Timing(Struct):
@@ -68,12 +68,12 @@ class Costs(Struct):
     """Of sending one kind of block between two ranks."""
 
     cached: Inline[Timing]  # in the order of the ways
-    streamed: Inline[Timing]
-    lent: Inline[Timing]
-    way: int  # the quickest
+    non_temporal: Inline[Timing]
+    single_copy: Inline[Timing]
+    protocol: int  # the quickest
     is_busy: bool
     blocks: int  # so far
-    trial_way: int
+    trial_protocol: int
     trial_blocks: int  # that are still to go that way
 
 

@@ -12,16 +12,16 @@ update those with no lock: a frame says whether its block is lent, so a lost upd
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_load, atomic_release
 from ...system.linux import is_in_a_huge_page
-from ..link import TIMED, Queue, Transfer
+from ..link import TIMED, Direction, Transfer
 from ..state import PAGE_KINDS, Transport
-from .layout import CACHED, LENT, SIZE_CLASSES, STREAMED, Costs, Timing
+from .layout import CACHED, NON_TEMPORAL, SINGLE_COPY, SIZE_CLASSES, Costs, Timing
 
 LEAST_BYTES = 32 << 10  # from here, the cached way alone lost to loans between distant cores
 _SHORT_BYTES = 128 << 10  # the first class of size ends here, and each further one at four times as much
 _CACHED_BYTES = 2 << 20  # below this, reading the clock at every step would cost a few percent
 _TIMING_GAP = 17  # so only one such block in this many is timed; a prime, unlike most programs' periods
 _FIRST_GAP, _LEAST_GAP = 8, 128  # blocks before a way's first trial, and between later ones
-_PATIENCE = 1024  # so four blocks that go a slower way add at most 1/256 to the time
+_TRIAL_RATIO = 1024  # so four blocks that go a slower way add at most 1/256 to the time
 _HUGE_PAGE_BITS = 21
 
 
@@ -32,8 +32,8 @@ def has_choice(transfer: Transfer, length: int) -> bool:
 
 
 @inline
-def timing_of(costs: Costs, way: int) -> Timing:
-    return Timing(costs.cached.address + way * Timing.BYTES)
+def timing_of(costs: Costs, protocol: int) -> Timing:
+    return Timing(costs.cached.address + protocol * Timing.BYTES)
 
 
 @inline
@@ -57,18 +57,21 @@ def _costs_for(transport: Transport, transfer: Transfer, middle: int, length: in
         size_class += 1
     costs = transfer.link.costs[4 * size_class + 2 * is_huge + is_busy]
     if not costs.blocks:  # until the first trial, the way that was quickest on most machines
-        lends = (is_busy and is_huge and size_class > 1) or size_class == SIZE_CLASSES - 1
-        costs.is_busy, costs.way = is_busy, LENT if lends and transport.cross_memory else CACHED
+        is_single_copy = (is_busy and is_huge and size_class > 1) or size_class == SIZE_CLASSES - 1
+        costs.is_busy, costs.protocol = (
+            is_busy,
+            SINGLE_COPY if is_single_copy and transport.cross_memory else CACHED,
+        )
     return costs
 
 
 @inline
-def _is_due_for_a_trial(costs: Costs, way: int) -> bool:
+def _is_due_for_a_trial(costs: Costs, protocol: int) -> bool:
     """Early ones come each time the count has grown fourfold, since the first timings include page faults."""
-    present, other = timing_of(costs, costs.way), timing_of(costs, way)
+    present, other = timing_of(costs, costs.protocol), timing_of(costs, protocol)
     quicker, slower = min(present.cost, other.cost), max(present.cost, other.cost)
     since = costs.blocks - other.last_trial
-    is_affordable = since >= _LEAST_GAP and since * quicker >= _PATIENCE * (slower - quicker)
+    is_affordable = since >= _LEAST_GAP and since * quicker >= _TRIAL_RATIO * (slower - quicker)
     return is_affordable or since >= 3 * other.last_trial + _FIRST_GAP
 
 
@@ -76,10 +79,10 @@ def _is_due_for_a_trial(costs: Costs, way: int) -> bool:
 def _plan_a_trial(transport: Transport, costs: Costs, length: int) -> bool:
     """It says whether any way was due for one."""
     # For a short block, a sender that is not busy would only wait for its loan to come back.
-    may_lend = transport.cross_memory and (costs.is_busy or length >= _SHORT_BYTES)
-    for way in range(LENT + may_lend):
-        if way != costs.way and _is_due_for_a_trial(costs, way):
-            timing_of(costs, way).last_trial, costs.trial_way = costs.blocks, way
+    allows_single_copy = transport.cross_memory and (costs.is_busy or length >= _SHORT_BYTES)
+    for protocol in range(SINGLE_COPY + allows_single_copy):
+        if protocol != costs.protocol and _is_due_for_a_trial(costs, protocol):
+            timing_of(costs, protocol).last_trial, costs.trial_protocol = costs.blocks, protocol
             # Both ends of an exchange take part, and of blocks that stay in a cache, the first is cold.
             costs.trial_blocks = (1 + costs.is_busy) * (1 + (length < _CACHED_BYTES))
             return True
@@ -93,34 +96,34 @@ def _updated(cost: int, measured: int) -> int:
 
 
 @inline
-def _take_report(queue: Queue) -> None:
+def _take_report(queue: Direction) -> None:
     """Once the receiver has copied the block that was timed. A sender that idles copies at the same time."""
     costs, reported = queue.timed, atomic_load(queue.ring.report)
     if not reported:
         return
     spent = reported + queue.copy_time if costs.is_busy else max(reported, queue.copy_time)
-    timing = timing_of(costs, queue.timed_way)
+    timing = timing_of(costs, queue.timed_protocol)
     timing.cost = _updated(timing.cost, (spent << 20) // queue.timed_bytes + 1)
-    for way in range(LENT + 1):
-        cost = timing_of(costs, way).cost
-        if cost and cost + cost // 16 < timing_of(costs, costs.way).cost:
-            costs.way = way
+    for protocol in range(SINGLE_COPY + 1):
+        cost = timing_of(costs, protocol).cost
+        if cost and cost + cost // 16 < timing_of(costs, costs.protocol).cost:
+            costs.protocol = protocol
     queue.timed, queue.ring.report.value = Costs(0), 0  # the next timed frame releases that
 
 
 @inline
-def _next_way(transport: Transport, costs: Costs) -> int:
-    way = costs.trial_way if costs.trial_blocks > 0 else costs.way
-    return CACHED if way == LENT and not transport.cross_memory else way
+def _next_protocol(transport: Transport, costs: Costs) -> int:
+    protocol = costs.trial_protocol if costs.trial_blocks > 0 else costs.protocol
+    return CACHED if protocol == SINGLE_COPY and not transport.cross_memory else protocol
 
 
 @compiled
 def choose(
-    transport: Transport, transfer: Transfer, start: int, length: int, is_busy: bool, lasts: bool
+    transport: Transport, transfer: Transfer, start: int, length: int, is_busy: bool, is_on_heap: bool
 ) -> int:
-    """Set whether a block `streams`, and give the `loan` of its frame.
+    """Set whether a block `non_temporal`, and give the `source_address` of its frame.
 
-    The sender `is_busy` if it has copies of its own to make meanwhile. Only a transfer that `lasts` until
+    The sender `is_busy` if it has copies of its own to make meanwhile. Only a transfer that `is_on_heap` until
     the receiver is through can lend.
     """
     if not start:
@@ -129,11 +132,15 @@ def choose(
     costs = _costs_for(transport, transfer, middle, length, is_busy)
     if queue.timed:
         _take_report(queue)
-    is_trial, way, queue.untimed = costs.trial_blocks > 0, _next_way(transport, costs), queue.untimed + 1
-    way = CACHED if way == LENT and not lasts else way
-    transfer.streams, loan = way == STREAMED, start if way == LENT else 0
+    is_trial, protocol, queue.untimed = (
+        costs.trial_blocks > 0,
+        _next_protocol(transport, costs),
+        queue.untimed + 1,
+    )
+    protocol = CACHED if protocol == SINGLE_COPY and not is_on_heap else protocol
+    transfer.non_temporal, source_address = protocol == NON_TEMPORAL, start if protocol == SINGLE_COPY else 0
     if not is_trial and length < _CACHED_BYTES and queue.untimed < _TIMING_GAP:
-        return loan
+        return source_address
     costs.blocks += queue.untimed
     queue.untimed = 0
     if is_trial:
@@ -141,17 +148,20 @@ def choose(
     elif _plan_a_trial(transport, costs, length):
         transport.page_kinds[_place_of(middle)] = 0  # Linux may have changed its pages
     if queue.timed:
-        return loan
-    queue.timed, queue.timed_bytes, queue.timed_way, queue.copy_time = costs, length, way, 0
-    return loan | TIMED
+        return source_address
+    queue.timed, queue.timed_bytes, queue.timed_protocol, queue.copy_time = costs, length, protocol, 0
+    return source_address | TIMED
 
 
 @inline
-def would_lend(transport: Transport, transfer: Transfer, start: int, length: int) -> bool:
+def would_single_copy(transport: Transport, transfer: Transfer, start: int, length: int) -> bool:
     """A busy sender's next block."""
     if not start or not has_choice(transfer, length):
         return False
-    return _next_way(transport, _costs_for(transport, transfer, start + length // 2, length, True)) == LENT
+    return (
+        _next_protocol(transport, _costs_for(transport, transfer, start + length // 2, length, True))
+        == SINGLE_COPY
+    )
 
 
 @inline

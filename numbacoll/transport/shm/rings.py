@@ -6,7 +6,7 @@ other end's load acquires them.
 
 import errno
 
-from ...buffers.copies import PAGE, address_in, consume, is_just_past, read, stream_memory, write
+from ...buffers.copies import PAGE, address_in, consume, copy_non_temporal, is_just_past, read, write
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import (
     CACHE_LINE,
@@ -21,26 +21,26 @@ from ...jit.intrinsics import (
 )
 from ...system.linux import IoVector, last_error, now, read_process
 from .. import callbacks
-from ..link import TIMED, Queue, Transfer
+from ..link import TIMED, Direction, Transfer
 from ..state import Transport
 from . import abort_flag, protocols
-from .event_count import ring
+from .event_count import notify
 from .layout import Ring
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
 SHORT_STEP = 16 << 10  # the least; a message of 64 KiB took a quarter less time
 _AHEAD_BYTES = 2 << 10  # lines of a small transfer, that cross between the cores together and early
-_LOAN_STEP = 4 << 20
+_SINGLE_COPY_STEP = 4 << 20
 _STAGED_STEP = 128 << 10  # it stays in the L2 cache
 
 
 @inline
-def _is_on_loan(transfer: Transfer) -> bool:
-    return bool(transfer.frame) and transfer.frame.loan & ~TIMED != 0
+def _is_single_copy(transfer: Transfer) -> bool:
+    return bool(transfer.frame) and transfer.frame.source_address & ~TIMED != 0
 
 
 @inline
-def _address(transport: Transport, queue: Queue, position: int) -> int:
+def _address(transport: Transport, queue: Direction, position: int) -> int:
     return queue.ring.address + Ring.BYTES + (position & (transport.ring_bytes - 1))
 
 
@@ -72,16 +72,18 @@ def pass_over(transport: Transport, transfer: Transfer, count: int) -> None:
     assert 0 <= count <= queue.limit - queue.position
     queue.position += count
     has_more = transfer.sends and transfer.left > 0 and queue.position < queue.limit
-    if has_more and not transfer.streams and not _is_on_loan(transfer):  # streaming needs the full fence
+    if (
+        has_more and not transfer.non_temporal and not _is_single_copy(transfer)
+    ):  # streaming needs the full fence
         # This does not wait for the line, so it may miss a reader that is falling asleep. But a further
         # step is sure to follow before this rank waits, and the last one misses none.
         atomic_release(queue.ring.written, queue.position)
-        ring(transfer.link.seat.bell)
+        notify(transfer.link.rank_header.event)
     # A writer waits only once the ring seems full, so it need not hear of every few bytes.
     elif transfer.sends or queue.position - queue.told >= transport.ring_bytes >> 3:
         queue.told = queue.position
         atomic_store(queue.ring.written if transfer.sends else queue.ring.taken, queue.position)
-        ring(transfer.link.seat.bell)
+        notify(transfer.link.rank_header.event)
     if transfer.sends and count <= _AHEAD_BYTES:
         for place in range(queue.position + CACHE_LINE, queue.position + count + 2 * CACHE_LINE, CACHE_LINE):
             prefetch_to_write(_address(transport, queue, place))
@@ -94,41 +96,41 @@ def step_for(length: int, is_busy: bool) -> int:
 
 
 @inline
-def _return_loan(transfer: Transfer) -> None:
-    atomic_add(transfer.queue.ring.loans_returned, 1)  # which releases `unread`
-    ring(transfer.link.seat.bell)
+def _finish_single_copy(transfer: Transfer) -> None:
+    atomic_add(transfer.queue.ring.single_copies_done, 1)  # which releases `unread`
+    notify(transfer.link.rank_header.event)
 
 
 @inline
-def _stop_lending(transport: Transport, transfer: Transfer) -> None:
+def _fall_back_to_ring(transport: Transport, transfer: Transfer) -> None:
     """Go on through the ring, at either end of a loan that Linux has refused.
 
     It is inline, since a rank that has become another user may not be able to load more code.
     """
-    transfer.frame.loan &= TIMED
+    transfer.frame.source_address &= TIMED
     transport.cross_memory = False
-    callbacks.loan_refused(transport)
+    callbacks.single_copy_refused(transport)
 
 
 @inline
 def _ask_for_the_rest(transport: Transport, transfer: Transfer) -> int:
-    _stop_lending(transport, transfer)
+    _fall_back_to_ring(transport, transfer)
     transfer.queue.ring.unread = transfer.left
-    _return_loan(transfer)
+    _finish_single_copy(transfer)
     return 1
 
 
 @compiled
-def _borrow(transport: Transport, transfer: Transfer) -> int:
+def _read_from_sender(transport: Transport, transfer: Transfer) -> int:
     """Read the next part of a payload from the sender's memory."""
     here, there, count = on_stack(IoVector), on_stack(IoVector), transfer.left
     if transfer.buffer or transfer.offset:
-        target, source = address_in(transfer.buffer, transfer.offset), transfer.frame.loan & ~TIMED
+        target, source = address_in(transfer.buffer, transfer.offset), transfer.frame.source_address & ~TIMED
         staged = not target or is_just_past(target, source)  # the kernel uses the string copy too
         here.start = transport.staging + ((source + PAGE // 2) & (PAGE - 1)) if staged else target
         there.start = source
-        here.length = there.length = min(count, _STAGED_STEP if staged else _LOAN_STEP)
-        count = read_process(transfer.link.seat.pid, here, 1, there, 1, 0)
+        here.length = there.length = min(count, _STAGED_STEP if staged else _SINGLE_COPY_STEP)
+        count = read_process(transfer.link.rank_header.pid, here, 1, there, 1, 0)
         error = last_error() if count < 0 else 0
         if error == errno.EPERM or error == errno.EACCES or error == errno.ENOSYS:
             return _ask_for_the_rest(transport, transfer)
@@ -137,17 +139,17 @@ def _borrow(transport: Transport, transfer: Transfer) -> int:
         if staged:
             write(transfer.buffer, transfer.offset, here.start, count)
         transfer.offset += count
-        transfer.frame.loan += count
+        transfer.frame.source_address += count
     transfer.left -= count
     if not transfer.left:
-        _return_loan(transfer)
+        _finish_single_copy(transfer)
     return count
 
 
 @inline
 def _fill(transport: Transport, transfer: Transfer, flat: int, count: int) -> None:
-    if transfer.streams:
-        stream_memory(flat, address_in(transfer.buffer, transfer.offset), count, 0)
+    if transfer.non_temporal:
+        copy_non_temporal(flat, address_in(transfer.buffer, transfer.offset), count, 0)
     else:
         read(transfer.buffer, transfer.offset, flat, count)
     transport.next_to_send = (
@@ -158,27 +160,27 @@ def _fill(transport: Transport, transfer: Transfer, flat: int, count: int) -> No
 @inline
 def _drain(transport: Transport, transfer: Transfer, flat: int, count: int) -> None:
     """Memory is read for the next send while it is written for this: a tenth less time at 16 MiB."""
-    consume(transfer.buffer, transfer.offset, flat, count, transfer.streams, transport.next_to_send)
+    consume(transfer.buffer, transfer.offset, flat, count, transfer.non_temporal, transport.next_to_send)
     transport.next_to_send = 0
 
 
 @inline
 def _advance(transport: Transport, transfer: Transfer) -> int:
     queue, frame_left = transfer.queue, transfer.frame_left
-    if not frame_left and _is_on_loan(transfer):
+    if not frame_left and _is_single_copy(transfer):
         if not transfer.sends:
-            return _borrow(transport, transfer)
-        if atomic_load(queue.ring.loans_returned) < queue.loans:
+            return _read_from_sender(transport, transfer)
+        if atomic_load(queue.ring.single_copies_done) < queue.single_copies:
             return 0
         unread = queue.ring.unread
         transfer.offset, transfer.left = transfer.offset + transfer.left - unread, unread
         if unread:
             queue.ring.unread = 0  # the bytes that follow release that
-            _stop_lending(transport, transfer)
+            _fall_back_to_ring(transport, transfer)
         return 1
 
     # A receiver cannot tell what follows a frame until it has all of it.
-    payload = 0 if frame_left and (_is_on_loan(transfer) or not transfer.sends) else transfer.left
+    payload = 0 if frame_left and (_is_single_copy(transfer) or not transfer.sends) else transfer.left
     count = passable(
         transport, transfer, frame_left + min(payload, transfer.step if transfer.sends else RING_STEP)
     )
@@ -190,7 +192,7 @@ def _advance(transport: Transport, transfer: Transfer) -> int:
         frame = transfer.frame_end - frame_left
         copy_bytes(flat if transfer.sends else frame, frame if transfer.sends else flat, framed)
         transfer.frame_left -= framed
-        queue.loans += not transfer.frame_left and _is_on_loan(transfer)
+        queue.single_copies += not transfer.frame_left and _is_single_copy(transfer)
     if count > framed and (transfer.buffer or transfer.offset):
         if transfer.sends:
             _fill(transport, transfer, flat + framed, count - framed)
@@ -206,7 +208,7 @@ def _advance(transport: Transport, transfer: Transfer) -> int:
 def advance(transport: Transport, transfer: Transfer) -> int:
     """Move what can be moved without waiting, and give the count of bytes."""
     has_frame = bool(transfer.frame) and (transfer.sends or not transfer.frame_left)
-    began = now() if has_frame and transfer.frame.loan & TIMED else 0
+    began = now() if has_frame and transfer.frame.source_address & TIMED else 0
     count = _advance(transport, transfer)
     if began and count:
         protocols.note_copy(transfer, now() - began)

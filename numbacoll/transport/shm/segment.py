@@ -6,18 +6,18 @@ from ...jit.functions import compiled, early
 from ...jit.structs import round_up
 from ..link import MESSAGES
 from ..state import Transport
-from .layout import COSTS_BYTES, DESK_BYTES, SLOT_STRIDE, CostsByKind, Ring, Seat, Segment
+from .layout import COSTS_BYTES, PAIR_BUFFER_BYTES, SLOT_STRIDE, CostsByKind, RankHeader, Ring, Segment
 from .slots import local_rank
 
 
-class Layout:
+class SegmentLayout:
     def __init__(self, local_size: int) -> None:
         self._count = local_size
         # 512 KiB was fastest for a pair; many ranks share 2 MiB each way.
         self._ring_bytes = max(4096, min(512 << 10, 1 << ((2 << 20) // local_size).bit_length() - 1))
-        self._boards = round_up(Segment.BYTES + local_size * Seat.BYTES, mmap.PAGESIZE)
-        self._desks = self._boards + 2 * local_size * SLOT_STRIDE
-        self._rings = round_up(self._desks + 2 * DESK_BYTES, mmap.PAGESIZE)
+        self._slot_arrays = round_up(Segment.BYTES + local_size * RankHeader.BYTES, mmap.PAGESIZE)
+        self._pair_buffers = self._slot_arrays + 2 * local_size * SLOT_STRIDE
+        self._rings = round_up(self._pair_buffers + 2 * PAIR_BUFFER_BYTES, mmap.PAGESIZE)
         self.size = self._rings + (MESSAGES + 1) * local_size**2 * (
             COSTS_BYTES + Ring.BYTES + self._ring_bytes
         )
@@ -25,9 +25,9 @@ class Layout:
     def install(self, transport: Transport, start: int) -> None:
         """Point the transport at a segment that this process has mapped at `start`."""
         transport.segment = Segment(start)
-        transport.next_board = start + self._boards
-        transport.last_board = transport.next_board + self._count * SLOT_STRIDE
-        transport.desks, transport.ring_bytes = start + self._desks, self._ring_bytes
+        transport.next_slots = start + self._slot_arrays
+        transport.last_slots = transport.next_slots + self._count * SLOT_STRIDE
+        transport.pair_buffers, transport.ring_bytes = start + self._pair_buffers, self._ring_bytes
         _link_up(transport, start + self._rings)
 
 
@@ -40,12 +40,12 @@ def _link_up(transport: Transport, rings: int) -> None:
         transport.index,
         Ring.BYTES + transport.ring_bytes + COSTS_BYTES,
     )
-    seats = transport.segment.address + Segment.BYTES
-    transport.seat = Seat(seats + mine * Seat.BYTES)
+    rank_headers = transport.segment.address + Segment.BYTES
+    transport.rank_header = RankHeader(rank_headers + mine * RankHeader.BYTES)
     for purpose in range(MESSAGES + 1):
         for index in range(count):
             link = transport.links[purpose * transport.size + local_rank(transport, index)]
-            link.seat = Seat(seats + index * Seat.BYTES)
+            link.rank_header = RankHeader(rank_headers + index * RankHeader.BYTES)
             link.outgoing.ring = Ring(rings + ((purpose * count + mine) * count + index) * stride)
             link.incoming.ring = Ring(rings + ((purpose * count + index) * count + mine) * stride)
             first = min(link.outgoing.ring.address, link.incoming.ring.address)

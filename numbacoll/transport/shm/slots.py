@@ -3,20 +3,20 @@
 from ...jit.functions import compiled, early, inline
 from ...jit.intrinsics import atomic_load, atomic_store
 from ...jit.structs import LINE
-from ..callbacks import look_around
+from ..callbacks import poll_events
 from ..progress import wait_until
 from ..state import Transport
-from .event_count import ring
+from .event_count import notify
 from .layout import INLINE_BYTES, SLOT_BYTES, SLOT_STRIDE, Slot
 
 
 @inline
-def _slot(transport: Transport, board: int, epoch: int, index: int) -> int:
+def _slot(transport: Transport, slot_array: int, epoch: int, index: int) -> int:
     """Two ranks trade slots at each use of a board, so each writes the lines that it has read last.
 
     An exchange of 16 KiB took a fifth less time.
     """
-    return board + (index ^ (epoch >> 1 & transport.is_pair)) * SLOT_STRIDE
+    return slot_array + (index ^ (epoch >> 1 & transport.is_pair)) * SLOT_STRIDE
 
 
 @inline
@@ -27,19 +27,19 @@ def _payload(slot: int, length: int) -> int:
 @inline
 def outbox(transport: Transport, length: int = SLOT_BYTES) -> int:
     """Where to put that many bytes for the next sync to publish."""
-    return _payload(_slot(transport, transport.next_board, transport.epoch + 1, transport.index), length)
+    return _payload(_slot(transport, transport.next_slots, transport.epoch + 1, transport.index), length)
 
 
 @inline
 def inbox(transport: Transport, index: int, length: int = SLOT_BYTES) -> int:
     """Where a rank of this host put them before the last sync. They can be read until the next one."""
-    return _payload(_slot(transport, transport.last_board, transport.epoch, index), length)
+    return _payload(_slot(transport, transport.last_slots, transport.epoch, index), length)
 
 
 @inline
 def announced_length(transport: Transport, index: int) -> int:
     """What that rank passed to the last sync."""
-    return Slot(_slot(transport, transport.last_board, transport.epoch, index)).length
+    return Slot(_slot(transport, transport.last_slots, transport.epoch, index)).length
 
 
 @inline
@@ -55,22 +55,22 @@ def sync(transport: Transport, signature: int, length: int = 0) -> bool:
     The boards then swap. A rank writes a board again only after the next sync, which every other rank
     enters only once it has finished reading that board.
     """
-    epoch, board = transport.epoch + 1, transport.next_board
-    mine = Slot(_slot(transport, board, epoch, transport.index))
+    epoch, slot_array = transport.epoch + 1, transport.next_slots
+    mine = Slot(_slot(transport, slot_array, epoch, transport.index))
     mine.signature, mine.length = signature, length
     atomic_store(mine.epoch, epoch)  # releases the rest of the slot
     agreed, last = signature != 0, True
     for index in range(transport.local_size):
-        slot = Slot(_slot(transport, board, epoch, index))
+        slot = Slot(_slot(transport, slot_array, epoch, index))
         if index != transport.index:
             if atomic_load(slot.epoch) < epoch:  # acquires it
                 last = False
                 wait_until(transport, slot.epoch, epoch, local_rank(transport, index))
             agreed &= slot.signature == signature
     if last:  # the stores have one order, and whoever made the last of them saw all the others
-        ring(transport.segment.bell)
+        notify(transport.segment.event)
     transport.epoch, transport.progress = epoch, transport.progress + 1
-    transport.next_board, transport.last_board = transport.last_board, board
+    transport.next_slots, transport.last_slots = transport.last_slots, slot_array
     if epoch & 63 == 0:  # so that Ctrl-C is heard in a long call too
-        look_around(transport, transport.rank)
+        poll_events(transport, transport.rank)
     return agreed

@@ -22,7 +22,7 @@ class Sockets:
     def __init__(self, node: Node, transport: Transport) -> None:
         self._node, self._transport = node, transport
         self._sockets: list[socket.socket] = []
-        node.handlers["data"], node.handlers["knock"] = self._on_data, self._on_knock
+        node.handlers["data"], node.handlers["connect"] = self._on_data, self._on_connection_request
 
     def _state(self, purpose: int, peer: int) -> Atomic:
         return self._transport.links[purpose * self._node.size + peer].socket
@@ -34,16 +34,16 @@ class Sockets:
             if self._node.rank < peer:
                 self._node.spawn(self._dial(purpose, peer, state))
             elif purpose == MESSAGES:  # the peer may have no reason of its own to dial
-                self._node.spawn(self._knock(peer, state))
+                self._node.spawn(self._request_connection(peer, state))
 
-    async def _knock(self, peer: int, state: Atomic) -> None:
+    async def _request_connection(self, peer: int, state: Atomic) -> None:
         with contextlib.suppress(*PEER_ERRORS):
-            await self._node.ask(peer, "knock")
+            await self._node.ask(peer, "connect")
             return
         if state.value == CONNECTING:
             state.value = LOST
 
-    async def _on_knock(self, peer: Wire, request: Message) -> None:
+    async def _on_connection_request(self, peer: Wire, request: Message) -> None:
         await self.open(MESSAGES, self._node.caller(request))
         await peer.send({})
 

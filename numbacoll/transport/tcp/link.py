@@ -69,7 +69,7 @@ def note_wait(transport: Transport, transfer: Transfer) -> None:
         entry.descriptor, entry.events = state - 1, _WRITABLE if transfer.sends else _READABLE
         transport.poll_count += 1
     elif not transfer.has_ended:
-        transport.must_nap = True
+        transport.must_poll = True
 
 
 @compiled
