@@ -13,7 +13,7 @@ from ..buffers.buffer import MAX_DIMENSIONS, Buffer, ElementType, element_of, ta
 from ..buffers.views import Label
 from ..jit.functions import callback, compiled, constant, early, inline, text
 from ..jit.intrinsics import on_stack
-from ..jit.structs import Array, Int32, PyObject, Words
+from ..jit.structs import Int32, PyObject, Words
 from ..numerics import dtypes
 from . import capi as py
 from . import kinds, tensors
@@ -31,9 +31,6 @@ _CUDA = number_of(CUDA)
 
 _by_dtype: dict[Any, int] = {}
 _BY_DTYPE = constant("elements by dtype", _by_dtype)
-# In front of that table, by the dtype's address. An element keeps its own dtype alive.
-_Elements, _RECENT_COUNT = Array[ElementType], 61
-_RECENT = constant("recent elements", bytearray(8 * _RECENT_COUNT))
 
 
 class _NdArray(py.ObjectHeader):
@@ -74,10 +71,7 @@ def _learn_dtype(buffer: Buffer, dtype: Any) -> ElementType:
 
 @inline
 def _set_element(buffer: Buffer, dtype: PyObject) -> None:
-    recent, place = _Elements(py.bytearray_start(_RECENT)), (dtype.address >> 4) % _RECENT_COUNT
-    element = recent[place]
-    if not element or element.dtype != dtype:
-        element = recent[place] = ElementType(py.recall(_BY_DTYPE, dtype))
+    element = ElementType(py.recall(_BY_DTYPE, dtype))
     buffer.element = element if element and takes(buffer, element) else _learn_dtype(buffer, dtype)
 
 

@@ -9,11 +9,11 @@ from ..arrays import trees
 from ..arrays.intake import NUMBERS
 from ..jit import linker
 from ..jit.functions import callback, constant, inline
-from ..jit.structs import Inline, PyObject, Struct
+from ..jit.structs import PyObject, Struct
 from ..kernels.cpu.reductions import OPS_BY_NAME, Op, record_of
 from ..numerics import ops
 from . import capi as py
-from . import dlpack, tensor_fields
+from . import dlpack
 from .arena import Arena, adopt
 
 # How `describe` gets at an argument's memory.
@@ -26,14 +26,11 @@ class Kind(Struct):
     reader: int
     is_tensor: bool
     table: dlpack.ExchangeTable  # for a tensor, if it has one
-    fields: Inline[tensor_fields.Fields]
     increment_version: PyObject  # for a tensor: PyTorch's functions of these names
     is_grad_enabled: PyObject
     is_record_array: bool  # so an attribute named `mask` is only a field
     is_opaque_tensor: bool  # a subclass that may give its memory any meaning
     is_immutable: bool  # whatever it says through DLPack
-    last_gpu: int  # for another exporter: 1 more than the GPU that its last array was on, or 0
-    current_stream: PyObject  # and then, CuPy's function that gives it
     is_number: bool  # NumPy's float64 and complex128 are Python numbers too
     is_numpy_scalar: bool
     is_container: bool
@@ -63,7 +60,6 @@ def _classify(cls: Any) -> Kind:
     kind.is_float = issubclass(cls, float | np.float32 | np.float16)
     if torch and cls in (torch.Tensor, torch.nn.Parameter):  # other subclasses may redefine their values
         kind.table = dlpack.table_of(cls)
-        tensor_fields.find(torch, kind.fields)
     if torch and issubclass(cls, torch.Tensor):
         kind.is_tensor = True
         kind.increment_version = PyObject(linker.keep_for_ever(_version_raiser(torch)))

@@ -8,7 +8,6 @@ from ..arrays.device import HOST
 from ..arrays.gpu import LEGACY, PER_THREAD
 from ..buffers.buffer import Buffer, ElementType, element_named, takes
 from ..buffers.views import Label
-from ..jit import linker
 from ..jit.functions import callback, compiled, constant, inline, text
 from ..jit.intrinsics import call_c, on_stack, unwind
 from ..jit.structs import PyObject, Words
@@ -18,13 +17,10 @@ from . import dlpack
 from .arena import Arena, adopt, lay_out
 from .dlpack import COMPLEX, ON_CPU, ON_CUDA, ON_MANAGED, ON_PINNED, Tensor, Versioned
 from .kinds import Kind
-from .tensor_fields import is_ordinary
 
 _IS_NEG, _IS_CONJ = text("is_neg"), text("is_conj")
 _STORAGE, _START, _LENGTH = text("untyped_storage"), text("data_ptr"), text("nbytes")
-EXPORT, _PTR, _EXCEPTION = text("__dlpack__"), text("ptr"), constant("Exception", Exception)
-_KEYWORDS = constant("keywords of __dlpack__", ("stream", "max_version"))
-_VERSION, _LEGACY = constant("DLPack's version", (1, 0)), constant("the legacy stream", LEGACY)
+EXPORT, _EXCEPTION = text("__dlpack__"), constant("Exception", Exception)
 _elements: dict[int, int] = {}
 _ELEMENTS = constant("elements by DLPack", _elements)
 
@@ -100,7 +96,7 @@ def read_tensor(arena: Arena, buffer: Buffer, kind: Kind) -> bool:
         buffer.stream = stream[0] if stream[0] else LEGACY
     buffer.writeable = True
     _hold_storage(arena, buffer)
-    if buffer.is_new or is_ordinary(kind.fields, x, buffer.high):
+    if buffer.is_new:
         return True
     return _lies_in_its_storage(buffer) and not (
         py.method_word(x, _IS_NEG) or (tensor.code == COMPLEX and py.method_word(x, _IS_CONJ))
@@ -144,29 +140,6 @@ def _export(x: Any, is_tensor: int, address: int) -> Any:
         is_sparse = "sparse" in str(getattr(x, "layout", ""))
         reason = "it is sparse; pass its .to_dense()" if is_sparse else error
         raise TypeError(f"{Label(buffer)} cannot be used without a copy: {reason}") from error
-
-
-@inline
-def _export_as_before(arena: Arena, x: PyObject, kind: Kind) -> PyObject:
-    """`_capsule_for_cupy` on the GPU of the type's last array, or null if the exporter refuses that.
-
-    Asking where an array is would cost as much as exporting it, and going through Python half as much.
-    """
-    args = on_stack(py.Objects, 3)
-    owner = py.call_with(kind.current_stream, adopt(arena, py.new_int(kind.last_gpu - 1)))
-    stream = adopt(arena, py.get_attribute(adopt(arena, owner), _PTR))
-    args[0], args[1], args[2] = x, stream if py.as_word(stream) > PER_THREAD else _LEGACY, _VERSION
-    capsule = py.try_method(EXPORT, args, 1, _KEYWORDS)
-    if not capsule:
-        _clear_error()
-    return capsule
-
-
-@callback
-def _remember_gpu(kind: Kind, last_gpu: int) -> None:
-    if last_gpu:
-        kind.current_stream = PyObject(linker.keep_for_ever(gpu.cuda().get_current_stream))
-    kind.last_gpu = last_gpu
 
 
 @callback
@@ -223,9 +196,7 @@ def read_capsule(arena: Arena, buffer: Buffer, kind: Kind) -> None:
     """The capsule is never marked as consumed, so it releases the memory when it dies."""
     if kind.is_opaque_tensor:
         _refuse_subclass(buffer)
-    x, guess = buffer.given, kind.last_gpu
-    guessed = _export_as_before(arena, x, kind) if guess else py.NULL
-    capsule = buffer.array = adopt(arena, guessed if guessed else _export(x, kind.is_tensor, buffer.address))
+    capsule = buffer.array = adopt(arena, _export(buffer.given, kind.is_tensor, buffer.address))
     tensor = _tensor_in(buffer, capsule)
     if kind.is_tensor:
         _hold_storage(arena, buffer)
@@ -235,8 +206,3 @@ def read_capsule(arena: Arena, buffer: Buffer, kind: Kind) -> None:
     if kind.is_immutable or (may_be_a_copy and _is_a_copy(arena, buffer)):
         buffer.writeable = False
     buffer.is_immutable = not buffer.writeable
-    found = buffer.device_index + 1 if buffer.device == ON_CUDA and not kind.is_tensor else 0
-    if found != guess:
-        _remember_gpu(kind, found)
-        if guessed:  # it was given another device's stream
-            read_capsule(arena, buffer, kind)

@@ -65,17 +65,6 @@ def test_a_tensor_whose_memory_is_not_its_value_is_refused(comm, name):
             comm.broadcast_object(tensor)
 
 
-def test_ordinary_tensors_are_told_from_pytorchs_structs_without_asking_a_method(comm, monkeypatch):
-    import torch
-
-    with torch.inference_mode():
-        inferred = torch.ones(3)
-    tensors = [torch.ones(4, 3)[1:, ::2], torch.nn.Parameter(torch.ones(3)), inferred]
-    comm.allreduce(tensors)
-    monkeypatch.setattr(torch.Tensor, "is_neg", None)
-    assert [comm.allgather(tensor).sum() for tensor in tensors] == [6, 3, 3]
-
-
 def test_writing_a_lazy_clone_leaves_its_original(comm):
     import torch
 
