@@ -16,7 +16,7 @@ from numbacoll_tracker.client import Reminder
 from numbacoll_tracker.handshake import world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import name_ranks, plain
-from numbacoll_tracker.release import __version__
+from numbacoll_tracker.release import RELEASE
 
 from ..backends.routing import Options
 from ..communicator import Communicator
@@ -137,7 +137,7 @@ def join(
     load_early(backwards=rank % 2 == 1)
     rounds = _Rounds(store, rank, identity, timeout)
 
-    hello = _Hello(__version__, os.urandom(16), size, host.identity(), chosen or _route_to_store(store))
+    hello = _Hello(RELEASE, os.urandom(16), size, host.identity(), chosen or _route_to_store(store))
     heard = rounds.share("hello", hello, size)
     _require_same(
         "release", [entry[0] for entry in heard], identity, "; install the same numbacoll everywhere"

@@ -103,8 +103,8 @@ def test_a_newcomer_that_does_not_fit_is_refused_with_the_reason(monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(nc.RendezvousError, match="which is the limit"):
             patch.setattr(server, "MAX_NEWCOMERS", 0)
             nc.init(**given)
-        monkeypatch.setattr(client, "__version__", "9.9")
-        with pytest.raises(nc.RendezvousError, match=f"'{nc.__version__}' .* and '9.9'"):
+        monkeypatch.setattr(client, "RELEASE", "9.9")
+        with pytest.raises(nc.RendezvousError, match=f"'{nc.__version__}, .* and '9.9'"):
             nc.init(**given)
         assert comm.grow() is comm and comm.allreduce(1) == 1
 

@@ -73,7 +73,7 @@ def test_ranks_of_two_releases_are_refused_with_both_named(monkeypatch):
 
     monkeypatch.setattr(rendezvous, "_Hello", hello)
     for error in _meet(dist.HashStore(), [0, 1]):
-        assert f"differ in release: '{nc.__version__}' and '9.9'" in str(error)
+        assert f"differ in release: '{rendezvous.RELEASE}' and '9.9'" in str(error)
 
 
 def test_a_rank_that_cannot_listen_is_named_by_all(monkeypatch):

@@ -20,6 +20,7 @@ from numbacoll_tracker.client import Client
 
 JOIN = {
     "op": "join",
+    "release": "any",
     "member": ["h", 1, "m", "", 1],
     "job": "j",
     "world_size": 1,

@@ -168,6 +168,7 @@ def test_memory_stays_flat_over_ten_thousand_jobs(daemon):
             client.send(
                 {
                     "op": "join",
+                    "release": "any",
                     "member": ["h", 1, "", "", 0],
                     "job": f"abandoned {number}",
                     "world_size": 2,

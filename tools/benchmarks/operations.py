@@ -219,6 +219,7 @@ async def _join_all(env: dict[str, str], count: int, pid: int) -> list[float]:
         await wire.send(
             {
                 "op": "join",
+                "release": "any",
                 "member": member,
                 "job": "j",
                 "world_size": count,

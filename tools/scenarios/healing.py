@@ -68,7 +68,7 @@ def _worker(stage: Stage, seed: int, settings: dict[str, Any], misfit: str | Non
     if misfit == "token":
         os.environ["NUMBACOLL_TOKEN"] = "wrong"
     elif misfit == "release":
-        client.__version__ = "another"
+        client.RELEASE = "another"
     try:
         nc.elastic(step, state, **settings)
         assert (state["sum"] == state["steps"] * (state["steps"] + 1)).all(), "a wrong final state"

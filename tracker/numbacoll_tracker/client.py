@@ -12,7 +12,7 @@ from . import protocol, sockets
 from .handshake import Responder
 from .membership import Member, Newcomer
 from .protocol import Message, ProtocolError, Refused, accepted, field
-from .release import UNSTATED, __version__
+from .release import RELEASE
 from .store import check_entry
 
 REPLY_SECONDS = 30.0  # for an answer that depends on the tracker alone
@@ -86,8 +86,6 @@ class Client:
             responder.verify(welcome)
             self._reader.limit = protocol.MAX_FRAME
             self.wildcard: str | None = field(welcome, "wildcard", str, None)
-            self._is_recent = "release" in welcome  # or else it is of the first release
-            self._knows_elastic = "elastic" in welcome
             self._news = select.poll()
             self._news.register(self._sock, select.POLLIN)
             self.local_host = sockets.unmapped(self._sock.getsockname()[0])
@@ -117,9 +115,7 @@ class Client:
         deadline, reminder = time.monotonic() + (timeout or float("inf")), Reminder()
         while (now := time.monotonic()) < deadline:
             if reminder.is_due():
-                self.send({"op": "progress"}) if self._is_recent else reminder.say(
-                    "not all workers have arrived"
-                )
+                self.send({"op": "progress"})
             try:
                 return self._next_reply(min(deadline, reminder.due) - now)
             except TimeoutError as error:
@@ -144,11 +140,7 @@ class Client:
         self, member: Member, timeout: float | None, backend: str, **terms: Any
     ) -> Place | bytes:
         """If the job is elastic and running already, it gives a newcomer's ticket."""
-        if terms.get("elastic") and not self._knows_elastic:
-            raise Refused(f"it is too old for elastic jobs; start one of release {__version__}")
-        if not self._is_recent:  # it compares no releases, but does quote back ends that differ
-            backend += f" in release {__version__}, where one that names none is in {UNSTATED}"
-        self.send({"op": "join", "member": member, "release": __version__, "backend": backend, **terms})
+        self.send({"op": "join", "member": member, "release": RELEASE, "backend": backend, **terms})
         reply = self._await_place(timeout)
         if "ticket" in accepted(reply):
             return field(reply, "ticket", bytes)

@@ -2,4 +2,8 @@
 
 __version__ = "0.3.0"
 
-UNSTATED = "0.1.0"  # its workers and its tracker send no release
+DATA_FORMAT = 2
+"""The version of the bytes that ranks exchange over links and in shared memory."""
+
+RELEASE = f"{__version__}, data format {DATA_FORMAT}"
+"""What workers compare before any of those bytes move, since two installs of one version may differ."""

@@ -15,7 +15,7 @@ from .handshake import Challenger
 from .membership import DEFAULT_JOB, Conflict, Gathering, Member, Newcomer, Terms, check_newcomer, neighbours
 from .protocol import Message, ProtocolError, Refused
 from .protocol import field as get
-from .release import UNSTATED, __version__
+from .release import __version__
 from .store import Store
 
 log = logging.getLogger("numbacoll_tracker")
@@ -222,7 +222,7 @@ class Session(asyncio.Protocol):
             raise ProtocolError("a connection joins once")
         job, rank = get(request, "job", str), get(request, "rank", int, None)
         size, member = get(request, "world_size", int, None), Member.parse(request.get("member"))
-        release, backend = get(request, "release", str, None) or UNSTATED, get(request, "backend", str)
+        release, backend = get(request, "release", str), get(request, "backend", str)
         exact, elastic = get(request, "exact", bool), bool(get(request, "elastic", bool, None))
         terms = Terms(release, size or 0, backend, exact, rank is not None, elastic)
         if world := self.registry.elastic.get(job):
