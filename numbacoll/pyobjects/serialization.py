@@ -1,227 +1,259 @@
-"""Plain data to bytes and back. Decoding builds only these types, and never more than the bytes hold.
+"""Converts plain data to msgpack and back. Decoding builds only these types, and never runs a peer's code.
 
-Each value is a tag, a word, and for some, bytes or values behind them. Compiled code walks the common
-types, and `rare_objects` has the rest.
+What msgpack lacks is an extension type. A tuple or set is a list whose first item is an empty one of those.
 """
 
+import math
+import struct
+import sys
 from typing import Any, NoReturn
 
+import msgpack
+import numpy as np
+
+from ..arrays import dtype_text
 from ..buffers.buffer import Buffer
 from ..jit.functions import callback, compiled, constant, inline
-from ..jit.intrinsics import copy_bytes, on_stack
-from ..jit.structs import Array, PyObject, Struct, UInt8, Words
+from ..jit.intrinsics import on_stack
+from ..jit.structs import PyObject, Struct
+from ..numerics import dtypes
+from ..numerics.dtypes import DType
 from . import capi as py
-from . import rare_objects
-from .arena import Arena, adopt, allocate, keep, raw_bytes
-from .rare_objects import MAX_BYTES
+from .arena import Arena, adopt, raw_bytes
 
+MAX_BYTES = 1 << 30
 MAX_DEPTH = 64
-_NONE, _BOOL, _INT, _FLOAT, _TEXT, _BYTES, _RARE, _LIST, _TUPLE, _SET, _FROZEN_SET, _DICT = range(12)
-_HEAD = 9  # the bytes of a tag and its word
-_FIRST_BYTES = 512
-_SET_TYPE, _FROZEN_SET_TYPE = constant("set", set), constant("frozenset", frozenset)
-_Tags, _Floats = Array[UInt8], Array[float]
+
+_CONTAINERS = (tuple, set, frozenset)  # their codes are their indices
+_INTEGER, _COMPLEX, _BYTEARRAY, _ARRAY, _SCALAR, _DTYPE, _SCALAR_TYPE, _TENSOR, _TORCH_DTYPE = range(3, 12)
+_MARKS = {kind: msgpack.ExtType(code, b"") for code, kind in enumerate(_CONTAINERS)}
+_TWO_DOUBLES = struct.Struct("<dd")
+_ARRAY_HEAD = struct.Struct("<IB")  # the length of the dtype's text, and the number of axes
+_ARRAY_TYPES = (np.ndarray, np.memmap, np.recarray)  # other subclasses hold more than their elements
+_BYTEARRAY_TYPE, _MEMORYVIEW_TYPE = constant("bytearray", bytearray), constant("memoryview", memoryview)
 
 
-class _Cursor(Struct):
-    arena: Arena
-    start: int
-    position: int
-    end: int
-    storage: PyObject  # a bytearray, once the first bytes are too few
+# Limits. msgpack has none of its own, so a walk in compiled code comes first.
+
+
+class _Measure(Struct):
+    size: int  # at least
+    has_buffers: bool  # which msgpack would take for bytes
+
+
+def _too_large() -> ValueError:
+    return ValueError(f"the object is past the limit of {MAX_BYTES} bytes; send large arrays as arrays")
+
+
+@callback
+def _refuse(size: int) -> NoReturn:
+    if size > MAX_BYTES:
+        raise _too_large()
+    raise ValueError(f"the object is nested past the limit of {MAX_DEPTH} levels, or contains itself")
+
+
+@inline
+def _measure_item(measure: _Measure, item: PyObject, depth: int) -> None:
+    kind = py.type_of(item)
+    if kind == py.STR or kind == py.BYTES:
+        measure.size += py.length_of(item)
+    elif kind != py.FLOAT and kind != py.INT:
+        measure.has_buffers |= kind == _BYTEARRAY_TYPE or kind == _MEMORYVIEW_TYPE
+        _measure(measure, item, depth)
+
+
+@compiled
+def _measure(measure: _Measure, node: PyObject, depth: int) -> None:
+    """Add a container's items to the measure, and raise once that is past a limit. It needs the GIL."""
+    kind, cursor = py.type_of(node), on_stack(py.DictCursor)
+    is_list, is_dict = py.is_subtype(kind, py.LIST) != 0, py.is_subtype(kind, py.DICT) != 0
+    if not (is_list or is_dict or py.is_subtype(kind, py.TUPLE)):
+        return
+    count = py.dict_size(node) if is_dict else py.list_size(node) if is_list else py.tuple_size(node)
+    measure.size += 8 * count
+    if depth == MAX_DEPTH or measure.size > MAX_BYTES:
+        _refuse(measure.size)
+    while is_dict and py.advance_cursor(node, cursor):
+        _measure_item(measure, cursor.key, depth + 1)
+        _measure_item(measure, cursor.item, depth + 1)
+    for i in range(0 if is_dict else count):
+        _measure_item(measure, py.list_item(node, i) if is_list else py.tuple_item(node, i), depth + 1)
 
 
 # Encoding
 
 
-@callback
-def _too_large() -> NoReturn:
-    raise rare_objects.too_large()
+def _not_plain(what: str, remedy: str = "") -> TypeError:
+    remedy = remedy or "use None, numbers, text, bytes, arrays, dtypes, and containers of them"
+    return TypeError(f"{what} is not plain data; {remedy}, or pass pickle=True on every rank")
+
+
+def _dtype_bytes(dtype: DType) -> bytes:
+    if not (text := dtype_text.encode(dtype)):
+        raise _not_plain(f"the dtype {dtype}")
+    return text.encode()
+
+
+def _array_bytes(array: np.ndarray, room: int) -> bytes:
+    if array.dtype.hasobject or not array.itemsize:
+        raise _not_plain(f"an array of dtype {array.dtype}", "use its .tolist()")
+    if array.nbytes > room:
+        raise _too_large()
+    text, shape = _dtype_bytes(array.dtype), struct.pack(f"<{array.ndim}Q", *array.shape)
+    return b"".join((_ARRAY_HEAD.pack(len(text), array.ndim), text, shape, array.tobytes()))
+
+
+def _tensor_bytes(torch: Any, tensor: Any, room: int) -> bytes:
+    name = str(tensor.dtype).removeprefix("torch.")
+    is_known = name in dtypes.TABLE or name in dtypes.FLOAT8_BY_DLPACK.values()
+    if not (is_known and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested):
+        raise _not_plain(
+            f"a {name} tensor on {tensor.device}, in {tensor.layout},", "use a dense one's .cpu()"
+        )
+    if tensor.nbytes > room:
+        raise _too_large()
+    reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+    if (
+        tensor.numel()
+        and (tensor.storage_offset() + reach) * tensor.itemsize >= tensor.untyped_storage().nbytes()
+    ):
+        raise TypeError("a tensor has no memory of its own, or too little")
+    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    values.view(tensor.shape).copy_(tensor.detach())  # which resolves lazy views
+    array = values.view(torch.uint8).numpy().view(dtypes.named(name))
+    return _array_bytes(array.reshape(tensor.shape), room)
+
+
+def _extension(item: Any, room: int) -> tuple[int, bytes]:
+    """Give the code and bytes of what is no container, and no type of msgpack's own."""
+    kind, torch = type(item), sys.modules.get("torch")
+    if kind is int:
+        return _INTEGER, item.to_bytes(item.bit_length() // 8 + 1, "little", signed=True)
+    if kind is complex:
+        return _COMPLEX, _TWO_DOUBLES.pack(item.real, item.imag)
+    if kind is bytearray:
+        if len(item) > room:
+            raise _too_large()
+        return _BYTEARRAY, bytes(item)
+    if kind in _ARRAY_TYPES or isinstance(item, np.generic):
+        return _ARRAY if kind in _ARRAY_TYPES else _SCALAR, _array_bytes(np.asarray(item), room)
+    if isinstance(item, np.dtype):
+        return _DTYPE, _dtype_bytes(item)
+    if kind is type and issubclass(item, np.generic):
+        return _SCALAR_TYPE, _dtype_bytes(np.dtype(item))
+    if torch and kind in (torch.Tensor, torch.nn.Parameter):
+        return _TENSOR, _tensor_bytes(torch, item, room)
+    if torch and kind is torch.dtype:
+        return _TORCH_DTYPE, str(item).removeprefix("torch.").encode()
+    raise _not_plain(f"an object of type {kind.__name__}")
 
 
 @callback
-def _too_deep() -> NoReturn:
-    raise ValueError(f"the object is nested past the limit of {MAX_DEPTH} levels, or contains itself")
+def _pack(value: Any, room: int, has_buffers: int) -> Any:
+    def convert(item: Any) -> Any:
+        nonlocal room
+        if isinstance(item, dict | list):
+            return dict(item.items()) if isinstance(item, dict) else list(item)
+        for kind, mark in _MARKS.items():
+            if isinstance(item, kind):
+                return [mark, *item]
+        code, data = _extension(item, room)
+        room -= len(data)
+        return msgpack.ExtType(code, data)
 
+    def without_buffers(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: without_buffers(own) for key, own in item.items()}
+        if isinstance(item, list | tuple) and not isinstance(item, msgpack.ExtType):
+            return list(map(without_buffers, convert(item)))
+        return convert(item) if isinstance(item, bytearray | memoryview) else item
 
-@compiled
-def _grow(out: _Cursor, more: int) -> None:
-    used = out.position - out.start
-    if used + more > MAX_BYTES:
-        _too_large()
-    size = min(used + more + (used + more) // 2, MAX_BYTES)
-    if out.storage:
-        py.resize_bytearray(out.storage, size)
-    else:
-        out.storage = adopt(out.arena, py.new_bytearray(0, size))
-        copy_bytes(py.bytearray_start(out.storage), out.start, used)
-    out.start = py.bytearray_start(out.storage)
-    out.position, out.end = out.start + used, out.start + size
-
-
-@inline
-def _put(out: _Cursor, tag: int, word: int, room: int = 0) -> None:
-    """`room` is for what will follow."""
-    if out.position + _HEAD + room > out.end:
-        _grow(out, _HEAD + room)
-    _Tags(out.position)[0], Words(out.position + 1)[0] = tag, word
-    out.position += _HEAD
-
-
-@inline
-def _put_bytes(out: _Cursor, tag: int, start: int, size: int) -> None:
-    _put(out, tag, size, size)
-    copy_bytes(out.position, start, size)
-    out.position += size
-
-
-@callback
-def _simplify(item: Any, room: int) -> Any:
-    """A dict, list or tuple for one of their subclasses, and a tuple for a set; otherwise its bytes."""
-    if isinstance(item, dict):
-        return dict(item.items())
-    if isinstance(item, list | tuple | set | frozenset):
-        return list(item) if isinstance(item, list) else tuple(item)
-    return rare_objects.encode(item, room)
-
-
-@compiled
-def _encode_container(out: _Cursor, node: PyObject, depth: int) -> None:
-    if depth == MAX_DEPTH:
-        _too_deep()
-    keep(out.arena, node)  # another thread may take it out of its own container meanwhile
-    if py.type_of(node) == py.DICT:
-        cursor, count, head = on_stack(py.DictCursor), 0, out.position - out.start
-        _put(out, _DICT, 0)
-        while py.advance_cursor(node, cursor):
-            item = keep(out.arena, cursor.item)
-            _encode(out, cursor.key, depth + 1)
-            _encode(out, item, depth + 1)
-            count += 1
-        Words(out.start + head + 1)[0] = count
-        return
-    is_list = py.type_of(node) == py.LIST
-    count = py.list_size(node) if is_list else py.tuple_size(node)
-    _put(out, _LIST if is_list else _TUPLE, count, count * _HEAD)
-    for i in range(count):
-        _encode(out, py.list_item(node, i) if is_list else py.tuple_item(node, i), depth + 1)
-
-
-@compiled
-def _encode(out: _Cursor, item: PyObject, depth: int) -> None:
-    kind, size, overflow = py.type_of(item), on_stack(Words, 1), on_stack(py.Int32s, 1)
-    if kind == py.FLOAT:
-        _put(out, _FLOAT, 0)
-        _Floats(out.position - 8)[0] = py.as_float(item)
-        return
-    if kind == py.INT:
-        word = py.as_checked_word(item, overflow)
-        if not overflow[0]:
-            return _put(out, _INT, word)
-    elif kind == py.STR:
-        start = py.as_utf8(item, size)
-        if start:
-            return _put_bytes(out, _TEXT, start, size[0])
-        py.clear_exception()
-    elif kind == py.BYTES:
-        return _put_bytes(out, _BYTES, py.bytes_start(item), py.bytes_size(item))
-    elif kind == py.BOOL or item == py.NONE:
-        return _put(out, _BOOL if kind == py.BOOL else _NONE, item == py.TRUE)
-    elif kind == py.DICT or kind == py.LIST or kind == py.TUPLE:
-        return _encode_container(out, item, depth)
-    simple = adopt(out.arena, _simplify(item, MAX_BYTES - (out.position - out.start)))
-    if py.type_of(simple) == py.BYTES:
-        return _put_bytes(out, _RARE, py.bytes_start(simple), py.bytes_size(simple))
-    head = out.position - out.start
-    _encode_container(out, simple, depth)
-    if py.is_subtype(kind, _SET_TYPE) or py.is_subtype(kind, _FROZEN_SET_TYPE):
-        _Tags(out.start + head)[0] = _SET if py.is_subtype(kind, _SET_TYPE) else _FROZEN_SET
-    return None
+    packer = msgpack.Packer(default=convert, strict_types=True, unicode_errors="surrogatepass")
+    return packer.pack(without_buffers(value) if has_buffers else value)
 
 
 @compiled
 def encode(arena: Arena, value: PyObject) -> Buffer:
-    out = on_stack(_Cursor)
-    out.arena, out.start = arena, allocate(arena, _FIRST_BYTES)
-    out.position, out.end = out.start, out.start + _FIRST_BYTES
-    _encode(out, value, 0)
-    return raw_bytes(arena, out.start, out.position - out.start)
+    """Give a value's bytes, which the arena keeps. It needs the GIL."""
+    measure = on_stack(_Measure)
+    _measure_item(measure, value, 0)
+    if measure.size > MAX_BYTES:
+        _refuse(measure.size)
+    data = adopt(arena, _pack(value, MAX_BYTES - measure.size, measure.has_buffers))
+    return raw_bytes(arena, py.bytes_start(data), py.bytes_size(data))
 
 
 # Decoding
 
 
-@callback
-def _malformed() -> NoReturn:
-    raise ValueError("malformed object")
+def _array(data: memoryview) -> np.ndarray:
+    length, ndim = _ARRAY_HEAD.unpack_from(data)
+    dtype, rest = (
+        dtype_text.decode(str(data[_ARRAY_HEAD.size :][:length], "ascii")),
+        data[_ARRAY_HEAD.size + length :],
+    )
+    shape, body = struct.unpack_from(f"<{ndim}Q", rest), rest[8 * ndim :]
+    if len(body) != math.prod(shape) * dtype.itemsize:
+        raise ValueError("an array's size and shape differ")
+    return np.frombuffer(body, dtype).reshape(shape).copy()
+
+
+def _torch_dtype(name: str) -> Any:
+    import torch
+
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"PyTorch has no dtype {name[:40]!r}")
+    return dtype
+
+
+def _tensor(array: np.ndarray) -> Any:
+    import torch
+
+    tensor = torch.empty(array.shape, dtype=_torch_dtype(array.dtype.name), device="cpu")
+    tensor.view(-1).view(torch.uint8).numpy()[:] = array.reshape(-1).view(np.uint8)
+    return tensor
+
+
+_DECODERS: dict[int, Any] = {
+    **{code: lambda data, kind=kind: kind for code, kind in enumerate(_CONTAINERS)},
+    _INTEGER: lambda data: int.from_bytes(data, "little", signed=True),
+    _COMPLEX: lambda data: complex(*_TWO_DOUBLES.unpack(data)),
+    _BYTEARRAY: bytearray,
+    _ARRAY: _array,
+    _SCALAR: lambda data: _array(data)[()],
+    _DTYPE: lambda data: dtype_text.decode(str(data, "ascii")),
+    _SCALAR_TYPE: lambda data: dtype_text.decode(str(data, "ascii")).type,
+    _TENSOR: lambda data: _tensor(_array(data)),
+    _TORCH_DTYPE: lambda data: _torch_dtype(str(data, "ascii")),
+}
+
+
+def _from_extension(code: int, data: bytes) -> Any:
+    return _DECODERS[code](memoryview(data))
+
+
+def _from_list(items: list[Any]) -> Any:
+    return items[0](items[1:]) if items and type(items[0]) is type and items[0] in _CONTAINERS else items
+
+
+_READ_ONLY = 0x100
 
 
 @callback
-def _decode_rare(start: int, size: int) -> Any:
-    return rare_objects.decode(start, size)
-
-
-@callback
-def _as_set(kind: Any, items: Any) -> Any:
+def _unpack(data: Any) -> Any:
     try:
-        return kind(items)
-    except TypeError:
-        _malformed()
-
-
-@compiled
-def _decode_container(data: _Cursor, tag: int, count: int, depth: int) -> PyObject:
-    if depth == MAX_DEPTH or not 0 <= count <= (data.end - data.position) // _HEAD:
-        _malformed()
-    if tag != _DICT:
-        node = adopt(data.arena, py.new_list(count))
-        for i in range(count):
-            py.fill_list(node, i, _decode(data, depth + 1))
-        if tag == _SET or tag == _FROZEN_SET:
-            return _as_set(_SET_TYPE if tag == _SET else _FROZEN_SET_TYPE, node)
-        return py.new_reference(node) if tag == _LIST else py.as_tuple(node)
-    node = adopt(data.arena, py.new_dict())
-    for _ in range(count):
-        key = adopt(data.arena, _decode(data, depth + 1))
-        item = _decode(data, depth + 1)
-        unhashable = py.set_dict_item(node, key, item)
-        py.decref(item)
-        if unhashable:
-            py.clear_exception()
-            _malformed()
-    return py.new_reference(node)
-
-
-@compiled
-def _decode(data: _Cursor, depth: int) -> PyObject:
-    """A new reference."""
-    start = data.position + _HEAD
-    if start > data.end:
-        _malformed()
-    tag, word = _Tags(data.position)[0], Words(start - 8)[0]
-    data.position = start
-    if tag == _FLOAT:
-        return py.new_float(_Floats(start - 8)[0])
-    if tag == _INT:
-        return py.new_int(word)
-    if tag <= _BOOL:
-        return py.new_reference(py.NONE if tag == _NONE else py.TRUE if word else py.FALSE)
-    if _LIST <= tag <= _DICT:
-        return _decode_container(data, tag, word, depth)
-    if tag > _DICT or not 0 <= word <= data.end - start:
-        _malformed()
-    data.position += word
-    if tag == _TEXT:
-        return py.new_string(start, word)
-    return py.new_bytes(start, word) if tag == _BYTES else _decode_rare(start, word)
+        return msgpack.unpackb(
+            data,
+            ext_hook=_from_extension,
+            list_hook=_from_list,
+            strict_map_key=False,
+            unicode_errors="surrogatepass",
+        )
+    except (ValueError, TypeError, KeyError, OverflowError, SystemError, struct.error) as error:
+        raise ValueError(f"malformed object: {error}") from None
 
 
 @compiled
 def decode(arena: Arena, start: int, size: int) -> PyObject:
-    """The arena owns the result."""
-    data = on_stack(_Cursor)
-    data.arena, data.position, data.end = arena, start, start + size
-    value = adopt(arena, _decode(data, 0))
-    if data.position != data.end:
-        _malformed()
-    return value
+    """Give the value in those bytes, which the arena keeps. It needs the GIL."""
+    return adopt(arena, _unpack(adopt(arena, py.new_memoryview(start, size, _READ_ONLY))))

@@ -145,7 +145,7 @@ def test_mutated_objects_give_a_value_or_an_error():
     importlib.import_module("torch")  # nor is this, which a tag that has become a tensor's would do
     with _at_most(8 << 20):
         for data in (
-            (bytes([serialization._LIST]) + (1).to_bytes(8, "little")) * 9999,
+            b"\x91" * 9999,
             *_mutations(sample, 2, 10_000),
         ):
             with contextlib.suppress(ValueError):
