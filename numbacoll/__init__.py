@@ -22,8 +22,8 @@ if os.environ.get("NUMBACOLL_BUILD") == "interpreted":
     from .jit import interpreter as _interpreter  # noqa: F401
 
 if TYPE_CHECKING:
-    from .calls.addressing import ANY
     from .calls.background import Handle
+    from .calls.bind.addressing import ANY
     from .calls.programs import Program, record
     from .calls.requests import wait_all, wait_any
     from .communicator import Communicator
@@ -31,15 +31,15 @@ if TYPE_CHECKING:
     from .fused.custom import elementwise
     from .launch.processes import spawn
     from .numerics.ops import reducer
-    from .p2p.diagnostics import Envelope
+    from .p2p.descriptions import Envelope
     from .world.elastic import elastic
     from .world.joining import init
 
 # They are imported when the first is used, since launchers and Numba import this package and need none.
 _MODULES = {
-    "calls.addressing": ["ANY"],
-    "calls.many_handles": ["wait_all", "wait_any"],
-    "transport.mail.post": ["Envelope"],
+    "calls.bind.addressing": ["ANY"],
+    "calls.requests": ["wait_all", "wait_any"],
+    "p2p.descriptions": ["Envelope"],
     "calls.background": ["Handle"],
     "calls.programs": ["Program", "record"],
     "communicator": ["Communicator"],

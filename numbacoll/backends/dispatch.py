@@ -11,7 +11,8 @@ from ..jit.structs import Array, PyObject, Struct, Words
 from ..kernels.cuda import streams
 from ..numerics import dtypes
 from ..p2p.blocking import MessageStep
-from ..p2p.state import RECEIVES, Header, Request
+from ..p2p.protocol import RECEIVES, Header
+from ..p2p.state import Request
 from ..pyobjects import capi as py
 from ..pyobjects.arena import Arena, adopt
 from ..pyobjects.dlpack import ON_CUDA

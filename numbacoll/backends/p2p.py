@@ -63,7 +63,7 @@ class BackendTransfer:
         self._values, self._owners = [*self._values, slot.pointer], [*self._owners, room]
         return DeviceArray(slot, slot.pointer, target.shape, None, target.dtype, target.device)
 
-    def carry(self, sends: bool, receives: bool, holds: bool) -> None:
+    def run(self, sends: bool, receives: bool, holds: bool) -> None:
         """If it `holds`, what arrives waits for `deliver`. That needs a device that we can allocate on."""
         step, holds = self._step, holds and receives and self._is_ours
         if holds and self._aside is None:
@@ -93,6 +93,6 @@ class BackendTransfer:
         """Take what has been received in that way to its array."""
         self._staged.pop(True).upload()
 
-    def carry_both(self) -> None:
+    def run_both(self) -> None:
         """For a graph, whose messages are known to match."""
-        self.carry(bool(self._step.source), bool(self._step.target), False)
+        self.run(bool(self._step.source), bool(self._step.target), False)

@@ -1,13 +1,14 @@
 """Which back end a name means, and which one a call's arrays go to."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import errors
 from ..arrays import gpu
 from ..arrays.device import CPU, CUDA
 from ..buffers import views
 from ..buffers.buffer import Buffer
+from ..collectives import catalogue
 from ..kernels.cuda import alarms
 from .driver import Driver
 from .gpu_driver import GpuDriver
@@ -26,6 +27,7 @@ class Options:
     backend: str
     device: int | None
     exact: bool | None
+    algorithms: catalogue.Overrides = field(default_factory=catalogue.overrides_in)
 
 
 def load(name: str) -> type[Backend]:
@@ -113,7 +115,7 @@ class Router:
         if not isinstance(driver, GpuDriver):
             if buffer.device:
                 kind = driver.kind.device_kind
-                raise TypeError(f"isend and irecv cannot copy arrays on {kind}; use send, recv or sendrecv")
+                raise TypeError(f"this call cannot copy arrays on {kind} to the host; use its blocking form")
             return None
         route = driver.route([buffer.stream] if buffer.stream else None)
         return Staged(driver.channel, buffer, route.for_any_thread() if receives else route, receives)

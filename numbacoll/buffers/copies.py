@@ -1,6 +1,8 @@
-"""Copying a range of a buffer's bytes, whether it is contiguous, strided or joined."""
+"""Copies ranges of a buffer's bytes, whether it is contiguous, strided or joined. None of it needs the GIL.
 
-from ..jit import linker
+Offsets and lengths are in bytes. `flat` is the address of bytes that lie together.
+"""
+
 from ..jit.functions import compiled, early, inline
 from ..jit.intrinsics import (
     CACHE_LINE,
@@ -8,27 +10,22 @@ from ..jit.intrinsics import (
     copy_in_bulk,
     copy_line,
     on_stack,
-    prefetch,
     store_line_non_temporal,
 )
-from ..jit.structs import Array, UInt8, Words
+from ..jit.structs import Words
 from .buffer import MAX_DIMENSIONS, Buffer
 
-STREAM_BYTES = 8 << 20  # streaming halved the time of a copy of 16 MiB, and added half at 4 MiB
+NON_TEMPORAL_BYTES = 8 << 20  # a target this large would not stay in the cache anyway
 _BULK_BYTES = 1 << 10  # below this, starting a string copy costs what it saves
 PAGE = 4096
 _DETOUR_BYTES = 4 * PAGE  # it stays in the L1 cache
 _DETOUR_WORDS = (_DETOUR_BYTES + PAGE) // 8
 _STAGED_WORDS = 1024
-_MARKS_LINES = int(linker.target()[0] == "znver4")  # on Zen 5 it costs 5%; no other core was measured
-# On a Xeon of model 85, which has these names, the string copy slowed alltoall and allgatherv by 10 to 20%.
-_COPIES_IN_BULK = int(linker.target()[0] not in ("skylake-avx512", "cascadelake", "cooperlake"))
-_Bytes = Array[UInt8]
 
 
 @inline
 def is_just_past(target: int, source: int) -> bool:
-    """To such a place in its page, the string copy was four times slower on Zen 5, and five on Zen 3."""
+    """Tell whether the target is just past the source within their pages, which slows a string copy."""
     return 0 < (target - source) & (PAGE - 1) < CACHE_LINE
 
 
@@ -43,40 +40,36 @@ def _copy_by_detour(target: int, source: int, count: int) -> None:
 
 @early
 @compiled
-def _copy_lines(target: int, source: int, count: int, ahead: int) -> None:
-    """Into lines that a distant core had read, the string copy was four times as fast as the loop."""
-    if _COPIES_IN_BULK and count >= _BULK_BYTES and not ahead:
+def _copy_lines(target: int, source: int, count: int) -> None:
+    """Copy a cache line or more. A string copy does not fetch the lines that it fills from other cores."""
+    if count >= _BULK_BYTES:
         if is_just_past(target, source):
             return _copy_by_detour(target, source, count)
         return copy_in_bulk(target, source, count)
     copy_line(target, source)
     for offset in range(-target & (CACHE_LINE - 1), count - CACHE_LINE, CACHE_LINE):
-        if ahead:
-            prefetch(ahead + offset)
         copy_line(target + offset, source + offset)
     copy_line(target + count - CACHE_LINE, source + count - CACHE_LINE)
     return None
 
 
 @inline
-def copy_memory(target: int, source: int, count: int, ahead: int = 0) -> None:
-    """Meanwhile fetch as many bytes from `ahead`, unless that is 0. The two are the same or apart."""
+def copy_memory(target: int, source: int, count: int) -> None:
+    """Copy between two ranges that are the same or apart."""
     if count < CACHE_LINE:
         copy_bytes(target, source, count)
     elif target != source:
-        _copy_lines(target, source, count, ahead)
+        _copy_lines(target, source, count)
 
 
 @compiled
-def copy_non_temporal(target: int, source: int, count: int, ahead: int) -> None:
-    """Past the cache. The stores are weakly ordered until the next atomic update, as in any sync or lock."""
+def copy_non_temporal(target: int, source: int, count: int) -> None:
+    """Copy past the cache. The stores are weakly ordered until the next atomic update, as in any lock."""
     assert count >= 0
     head = min(count, -target & (CACHE_LINE - 1))
     end = count - ((count - head) & (CACHE_LINE - 1))
     copy_bytes(target, source, head)
     for offset in range(head, end, CACHE_LINE):
-        if ahead:
-            prefetch(ahead + offset)
         store_line_non_temporal(target + offset, source + offset)
     copy_bytes(target + end, source + end, count - end)
 
@@ -155,7 +148,7 @@ def _move_joined(buffer: Buffer, position: int, flat: int, length: int, inward: 
 
 @inline
 def address_in(buffer: Buffer, offset: int) -> int:
-    """0 if its bytes do not lie together."""
+    """Give the address of a buffer's byte, or 0 if its bytes do not lie together."""
     return offset if not buffer else buffer.data + offset if buffer.contiguous else 0
 
 
@@ -167,7 +160,7 @@ def _lies_in(buffer: Buffer, offset: int, length: int) -> bool:
 @early
 @compiled
 def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
-    """Copy its bytes to `flat`."""
+    """Copy a buffer's bytes to `flat`."""
     assert _lies_in(buffer, offset, length)
     if not buffer or buffer.contiguous:
         copy_memory(flat, address_in(buffer, offset), length)
@@ -179,12 +172,13 @@ def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
 
 @early
 @compiled
-def write(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -> None:
-    """The opposite of `read`. Meanwhile fetch its bytes that lie `ahead` bytes further on."""
+def write(buffer: Buffer, offset: int, flat: int, length: int, non_temporal: bool = False) -> None:
+    """Copy bytes from `flat` into a buffer. Only a contiguous one is written past the cache."""
     assert _lies_in(buffer, offset, length)
-    if not buffer or buffer.contiguous:
-        target = address_in(buffer, offset)
-        copy_memory(target, flat, length, target + ahead if ahead else 0)
+    if non_temporal and address_in(buffer, offset):
+        copy_non_temporal(address_in(buffer, offset), flat, length)
+    elif not buffer or buffer.contiguous:
+        copy_memory(address_in(buffer, offset), flat, length)
     elif buffer.part_count:
         _move_joined(buffer, offset, flat, length, True)
     else:
@@ -193,57 +187,13 @@ def write(buffer: Buffer, offset: int, flat: int, length: int, ahead: int = 0) -
 
 @inline
 def wants_non_temporal(target: Buffer) -> bool:
-    """Not into new pages, which the kernel brings into the cache as it clears them."""
-    return bool(target) and target.size >= STREAM_BYTES and not target.is_untouched
-
-
-@inline
-def write_result(
-    buffer: Buffer, offset: int, flat: int, length: int, non_temporal: bool, ahead: int = 0
-) -> None:
-    """`write`. If it `non_temporal`, it goes past the cache, and meanwhile fetches from any `ahead`."""
-    if non_temporal and address_in(buffer, offset):
-        copy_non_temporal(address_in(buffer, offset), flat, length, ahead)
-    else:
-        write(buffer, offset, flat, length)
-
-
-@compiled
-def _consume_lines(target: int, source: int, count: int, non_temporal: bool) -> None:
-    """Writing to each line takes it out of the producer's cache, which makes it quick to fill again.
-
-    On Zen 4, 1 MiB went through a ring in 45 us and not 115; between distant cores, in 65 and not 540.
-    """
-    copy_line(target, source)
-    copy_line(target + count - CACHE_LINE, source + count - CACHE_LINE)
-    for offset in range(-target & (CACHE_LINE - 1), count - CACHE_LINE, CACHE_LINE):
-        if non_temporal:
-            store_line_non_temporal(target + offset, source + offset)
-        else:
-            copy_line(target + offset, source + offset)
-        _Bytes(source)[offset] = 0
-
-
-@inline
-def consume(buffer: Buffer, offset: int, flat: int, length: int, non_temporal: bool, ahead: int = 0) -> None:
-    """`write_result`, for the only reader of bytes that another rank wrote. It may overwrite them."""
-    if _MARKS_LINES and length >= _BULK_BYTES and address_in(buffer, offset):
-        _consume_lines(address_in(buffer, offset), flat, length, non_temporal)
-    else:
-        write_result(buffer, offset, flat, length, non_temporal, ahead)
-
-
-@compiled
-def trade(target: int, place: int, source: int, count: int) -> None:
-    """Empty each line at `place` into `target`, and refill it from `source`. The count is of whole lines."""
-    for offset in range(0, count, CACHE_LINE):
-        copy_line(target + offset, place + offset)
-        copy_line(place + offset, source + offset)
+    """Tell whether to write a buffer past the cache. Linux brings new pages into it as it clears them."""
+    return bool(target) and target.size >= NON_TEMPORAL_BYTES and not target.is_untouched
 
 
 @inline
 def flatten(buffer: Buffer, offset: int, length: int, spare: int) -> int:
-    """The address of its bytes: where they lie, or else gathered at `spare`."""
+    """Give the address of a buffer's bytes: where they lie, or else gathered at `spare`."""
     address = address_in(buffer, offset)
     if address:
         return address
@@ -256,7 +206,7 @@ def copy(
     target: Buffer, at: int, source: Buffer, offset: int, length: int, non_temporal: bool = False
 ) -> None:
     if address_in(source, offset):
-        write_result(target, at, address_in(source, offset), length, non_temporal)
+        write(target, at, address_in(source, offset), length, non_temporal)
     elif address_in(target, at):
         read(source, offset, address_in(target, at), length)
     else:

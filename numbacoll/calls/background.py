@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..control.channel import Channel
 from ..jit.structs import PyObject
+from ..p2p.descriptions import Envelope
 from . import queue
 from .call import Call, CommState
 
@@ -28,6 +29,18 @@ class Handle(Generic[T]):
 
     def _timeout(self) -> float | None:
         return self._owner.channel.timeout
+
+    def cancel(self) -> bool:
+        """Take back a posted receive that no message has matched, and tell whether it is cancelled.
+
+        Its `wait` then gives None. A send or a collective cannot be cancelled.
+        """
+        return False
+
+    @property
+    def envelope(self) -> "Envelope | None":
+        """The sender, tag, shape and dtype of a finished receive's message; otherwise None."""
+        return None
 
     def done(self) -> bool:
         """Tell whether the call has finished, on the GPU too if it has work there."""

@@ -2,12 +2,13 @@
 
 import operator
 import sys
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..buffers.buffer import Buffer, Buffers
 from ..collectives.engine import Engine
 from ..jit import linker
-from ..jit.functions import callback, compiled, inline, text
+from ..jit.functions import Function, callback, compiled, inline, text
 from ..jit.intrinsics import mix, on_stack
 from ..jit.structs import Atomic, Inline, PyObject, Struct
 from ..kernels.cpu.reductions import Op
@@ -18,8 +19,9 @@ from ..pyobjects.pytrees import PyTree, Ranking
 from ..pyobjects.work import StepList
 from ..tracing.events import Lane
 from ..transport.shm.layout import EventCount
+from ..transport.state import Waiter
 
-# What a method is to the other ranks. None of them is waiting for a call that only looks after the MAIL.
+# What an operation is to the other ranks. None of them waits for one that only posts or awaits a REQUEST.
 COLLECTIVE, MESSAGE, REQUEST, LOCAL = range(4)
 
 # How far a call has come, which decides what an exception does.
@@ -34,13 +36,30 @@ ROOT, PICKLE = text("root"), text("pickle")
 OUTSIDE = "; call it outside the record() block"
 
 
-class Method(Struct):
+class Operation(Struct):
+    """A row of the table of operations, or one of numbacoll's own, as compiled code sees it."""
+
     name: PyObject  # interned
     signature: int
     scope: int
-    binder: PyObject  # the compiled `bind(call)`
-    bind: int  # and its address, once it has been loaded
+    kind: int  # of its step, for a binder that serves several
+    bind: Function[["Call"], None]
     not_recordable: PyObject  # the rest of the error's sentence, or None
+
+    # The places of its parameters, from 1, for `argument`; 0 for those that it lacks
+    x: int  # also for `parts`, `obj` and `objs`
+    y: int
+    a: int
+    b: int
+    op: int
+    root: int
+    exclusive: int
+    out: int
+    dst: int
+    src: int
+    tag: int
+    pickle: int
+    wait: int
 
 
 class StartedCalls(Struct):
@@ -52,6 +71,7 @@ class StartedCalls(Struct):
     started: Inline[Atomic]
     finished: Inline[Atomic]
     awaited: int  # a thread is waiting until that many have finished
+    after_programs: int  # once that many have finished, no program is left
     runner: Inline[Atomic]
     work: Inline[EventCount]  # the background thread sleeps here
     done: Inline[EventCount]  # and threads that wait for it, here
@@ -70,23 +90,26 @@ class CommState(Struct):
     unjoined: PyObject  # and its list of that name
     engine: Engine
     lock: Inline[Atomic]  # a thread is inside a call
+    visitors: Inline[Atomic]  # the threads that are inside calls on requests, which take no lock
     unusable: bool
     has_backend: bool  # another library takes the host's arrays too
     has_unreported: bool  # a started call failed, and nobody has been told
     queue: Inline[StartedCalls]
 
-    # While there is a trace: the addresses of what `tracing` has for each door
+    # While there is a trace: the addresses of what `tracing` has for each entry point
     trace_python: int
     trace_queue: int
     trace_njit: int
-    lane: Lane  # for the holder
+    lane: Lane  # for the users' threads
     background_lane: Lane  # for the queue's runner
 
     # Messages that have been posted, and not waited for
     request_table: PyObject
     handle_type: PyObject
+    allocating_handle_type: PyObject
     sent: PyObject  # the one handle of all sends that have finished at once; it has no call
     posted: "Call"  # the newest; each holds a reference to its own arena
+    posted_lock: Inline[Atomic]
     posted_receives: int
     posted_bytes: int  # that they keep alive
     review_at: int  # past that many, look for those whose handles are gone
@@ -95,9 +118,11 @@ class CommState(Struct):
 class Call(StepList):
     comm_state: CommState
     engine: Engine
-    method: Method
+    operation: Operation
+    waiter: Waiter  # the engine, or else its own
+    own_waiter: Inline[Waiter]
     mode: int
-    is_on_heap: bool  # beyond its door's return
+    is_on_heap: bool  # so it outlasts its entry point
     stage: int
     args: py.Objects
     uncounted: bool  # it is a collective that `entered` does not include yet
@@ -106,7 +131,7 @@ class Call(StepList):
     signature: int
     keeps_gil: bool  # see `keeping_gil`
     has_check: bool  # its steps run as a collective
-    resume: int  # for an uneven call: the address of `resume(call)`, which binds the second steps
+    resume: int  # the address of `resume(call)`, which binds its second phase, if it has one
     finish: int  # the address of `finish(call)`, if the result is not known until the steps have run
     result: PyObject  # borrowed
     argument: int  # for those two
@@ -114,14 +139,15 @@ class Call(StepList):
     root: int
     scans: bool
     ranks: int  # its result is of that many, from the first
-    first_buffer: Buffer  # its first array
+    first_buffer: Buffer
+    takes_own_links: bool  # even if another library would take its arrays
     pytree: PyTree
     has_scalars: bool  # or anything else whose result is a new object
     pickles: bool
     is_for_pytorch: bool  # as with PyTorch's own back ends, it leaves the graph as it is
-    ranking: Ranking  # of the nest's leaves
-    signed_buffers: Buffers  # one for each of those, if the signature has how they share memory
-    trusts_sharing: bool  # the ranks have found out that theirs is harmless
+    ranking: Ranking  # of the pytree's leaves
+    signed_buffers: Buffers  # one for each of those, if the check has how they share memory
+    sharing: int  # a hash of that, until the ranks have found out that it is harmless
     text: PyObject  # if the fields above do not say what it is
 
     # For a started call, or a posted message
@@ -130,22 +156,46 @@ class Call(StepList):
     previous: "Call"
     weight: int  # the bytes that it keeps alive
     is_listed: bool  # among the posted
+    is_taken: bool  # its caller has had the result
     handle: PyObject  # a weak reference; of messages, only for a send that had to wait
     error: PyObject
     staged: PyObject  # for a message of a GPU array: its `Staged`, which `finish` takes to the array
 
 
-def method(
-    name: str, binder: compiled[[Call], None], scope: int = COLLECTIVE, not_recordable: str | None = None
+def operation(
+    name: str,
+    binder: compiled[[Call], None],
+    scope: int = COLLECTIVE,
+    not_recordable: str | None = None,
+    parameters: Sequence[str] = (),
+    kind: int = 0,
 ) -> int:
-    """What a door takes as its first argument."""
-    record = Method.new()
-    record.name, record.binder, record.not_recordable = (
-        PyObject(linker.keep_for_ever(thing)) for thing in (sys.intern(name), binder, not_recordable)
+    """Make an `Operation`, and give its address, which an entry point takes as its first argument."""
+    linker.keep_for_ever(record := Operation.new())
+    record.name, record.not_recordable = (
+        PyObject(linker.keep_for_ever(x)) for x in (sys.intern(name), not_recordable)
     )
-    record.signature, record.scope = ops.signature(name), scope
-    linker.keep_for_ever(record)
+    record.signature, record.scope, record.kind, record.bind = (
+        ops.signature(name),
+        scope,
+        kind,
+        binder.pointer,
+    )
+    for place, parameter in enumerate(parameters, 1):
+        setattr(record, "x" if parameter in ("parts", "obj", "objs") else parameter, place)
     return record.address
+
+
+@inline
+def argument(call: Call, place: int) -> PyObject:
+    """Give the argument at one of the operation's places, or None if it has no such parameter."""
+    return call.args[place - 1] if place else py.NONE
+
+
+@inline
+def is_foreign(call: Call, buffer: Buffer) -> bool:
+    """Tell whether that array is one that another library takes."""
+    return bool(buffer) and (call.comm_state.has_backend or buffer.device != 0)
 
 
 @callback

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,17 +16,20 @@ from ..fused import recording
 from ..jit.functions import load_with_callees
 from ..jit.structs import PyObject
 from ..numerics.ops import signature
+from ..p2p import polling
 from ..p2p.blocking import MessageDisagreement, exchange
+from ..p2p.messenger import Messenger
 from ..pyobjects.arena import keep
+from ..pyobjects.pytrees import PyTree
 from ..pyobjects.work import add_python
 from ..system.resources import is_shortage
 from ..tracing.recorder import OwnedLane
 from ..transport import steps
-from ..transport.connections import Connections
 from ..transport.shm import abort_flag
-from . import from_python, handles, mismatch, posting, queue, tracing
+from ..transport.state import Waiter
+from . import from_python, handles, mismatch, operations, queue, tracing
 from .background import Background, Handle
-from .bind import composite, messages, moves, objects, reductions, shared_outputs
+from .bind import composite, messages, objects, shared_outputs
 from .call import (
     BINDING,
     COLLECTIVE,
@@ -33,23 +37,16 @@ from .call import (
     MESSAGE,
     OPEN,
     OUTSIDE,
-    POSTED,
     STARTED,
     Call,
     CommState,
-    Method,
+    Operation,
 )
 from .requests import RequestTable
 
 T = TypeVar("T")
 
-_ON_HOST = {
-    "allreduce": reductions.ALLREDUCE,
-    "reduce": reductions.REDUCE,
-    "reduce_scatter": reductions.REDUCE_SCATTER,
-    "allgather": moves.ALLGATHER,
-    "broadcast": moves.BROADCAST,
-}
+_CLOSING_SECONDS = 0.1  # for other threads to leave their calls on requests
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -93,7 +90,7 @@ class PythonCall:
 
 class Dispatcher:
     def __init__(
-        self, engine: Engine, connections: Connections, options: Options, first_local_rank: int
+        self, engine: Engine, connections: Messenger, options: Options, first_local_rank: int
     ) -> None:
         self.engine, self.connections, self.channel = engine, connections, connections.channel
         self.comm_state = comm_state = CommState.new()
@@ -108,11 +105,16 @@ class Dispatcher:
         self.request_table = RequestTable(comm_state, connections, self.background)
         self.call = from_python.blocking.builtin(comm_state.address)
         self.inner = from_python.inner.builtin(comm_state.address)
-        self.post: Callable[..., Handle[Any]] = handles.post.lazy_builtin(comm_state.address, self, "post")
-        self.send: Callable[..., Handle[None]] = handles.send.lazy_builtin(comm_state.address, self, "send")
         self.unusable: str | None = None
         self.communicator: Callable[[], object] = lambda: None  # a weak reference; see `lifetime`
-        connections.describe_call, connections.caller_is_waiting = self.describe_call, self._caller_is_waiting
+        connections.describe_call, connections.caller_is_waiting = (
+            self._describe_wait,
+            self._caller_is_waiting,
+        )
+        connections.has_background_messages = lambda: (
+            comm_state.queue.finished.value < comm_state.queue.after_programs
+        )
+        self.channel.waits.called = self._called
         _dispatchers.add(self)
 
     def trace_into(self, lanes: list[OwnedLane]) -> None:
@@ -122,13 +124,21 @@ class Dispatcher:
     # Making calls
 
     @functools.cached_property
+    def post(self) -> Callable[..., Handle[Any]]:
+        return handles.post.builtin(self.comm_state.address)
+
+    @functools.cached_property
+    def send(self) -> Callable[..., Handle[None]]:
+        return handles.send.builtin(self.comm_state.address)
+
+    @functools.cached_property
     def _started(self) -> Callable[..., list[Any]]:
         return from_python.started.builtin(self.comm_state.address)
 
-    def start(self, method: int, *args: Any) -> Handle[Any]:
+    def start(self, operation: int, *args: Any) -> Handle[Any]:
         handle: Handle[Any] = Handle()
         handle._owner, handle._communicator = self.background, self.communicator()
-        handle._call = self._started(method, *args, weakref.ref(handle))
+        handle._call = self._started(operation, *args, weakref.ref(handle))
         return handle
 
     def collectively(self, name: str, function: Callable[[PythonCall], T]) -> T:
@@ -157,7 +167,7 @@ class Dispatcher:
 
     def on_host(self, name: str, *args: Any) -> Any:
         """Make that collective on NumPy arrays over our own links, whatever the back end."""
-        return self.inner(_ON_HOST[name], *args)
+        return self.inner(operations.TABLE[name].address, *args)
 
     # What a back end asks for
 
@@ -172,21 +182,35 @@ class Dispatcher:
     def prepare_for_messages(self) -> None:
         """Root may yet become a user who cannot read the cache, so it loads their rare paths now."""
         if os.geteuid() == 0:
-            load_with_callees(exchange, Method(posting.POLL).binder.value)
+            load_with_callees(
+                exchange,
+                polling.advance,
+                *(Operation(x).bind.declaration.value for x in (handles.POLL, messages.REFUSAL)),
+            )
+            load_with_callees(*self.connections.link_functions())
 
     def describe_call(self) -> str:
-        call = Call(self.engine.caller)
-        return mismatch.text_of(call) if call else "joining"
+        return self._describe_wait(self.engine)[0]
 
-    def _caller_is_waiting(self) -> bool:
-        """Otherwise it may yet post the message that another rank is waiting for."""
+    def _describe_wait(self, waiter: Waiter) -> tuple[str, str | None]:
+        """Give the text of a call that has stalled, and the name of any algorithm that it has chosen."""
+        call, algorithm = Call(waiter.caller), self.engine.algorithm
+        return mismatch.text_of(call) if call else "joining", algorithm.value if algorithm else None
+
+    def _caller_is_waiting(self, waiter: Waiter) -> bool:
+        """Tell whether the user's thread is held up by a wait. Otherwise it may yet post a message."""
         return (
             not self.background.is_its_thread()
             or Call(self.engine.caller).number < self.comm_state.queue.awaited
         )
 
+    def _called(self) -> int:
+        """Count the collectives that have been called, or more while a started one is running."""
+        unfinished = self.comm_state.queue.started.value - self.comm_state.queue.finished.value
+        return unfinished + self.channel.status.entered
+
     def check_recordable(self, call: Call) -> None:
-        name, reason = composite.name_of(call), call.method.not_recordable.value
+        name, reason = composite.name_of(call), call.operation.not_recordable.value
         if call.mode == STARTED:
             name, reason = f"a non-blocking {name}", OUTSIDE
         if reason:
@@ -198,7 +222,7 @@ class Dispatcher:
 
     def record(self, call: Call) -> None:
         if call.has_scalars:
-            name = call.method.name.value
+            name = call.operation.name.value
             raise TypeError(
                 f"{name} of a scalar cannot be recorded, since it would be frozen, nor of an immutable "
                 "array; use an array that can be written"
@@ -221,6 +245,7 @@ class Dispatcher:
         if not self.unusable:
             abort_flag.declare(self.engine)
             self.channel.give_up(error)
+            self.connections.stop()
 
     def handle_error(
         self, error: BaseException, address: int, is_queued: bool, interrupted: bool
@@ -241,26 +266,38 @@ class Dispatcher:
             self.give_up(error)
             if is_shortage(error):  # as when the call's code could not be read from the cache
                 error = self.failure()
-        if call.mode not in (STARTED, POSTED) or is_queued:  # otherwise another thread may be running a call
-            self.channel.status.stalled = False
+        if call.mode != STARTED or is_queued:  # otherwise another thread may be using its waiter
+            self.connections.end_stall(call.waiter)
+        self.channel.job.spread_failures()
+        if self.channel.liveness.failure and not self.unusable:
+            self._stop_messages()  # the caller may now reuse its arrays
         if is_queued:
             own = isinstance(error, errors.Error) or self.background.is_its_thread()
             self.background.failed(call, error if own else self.failure())
         elif self.channel.liveness.failure:
             self.background.failure_is_known = True
-            if (
-                not self.unusable and self.connections.diagnostics.has_single_copy_pending()
-            ):  # the caller may now reuse the array
-                abort_flag.declare(self.engine)
         return error
+
+    def _stop_messages(self) -> None:
+        self.connections.stop()
+        if self.connections.has_single_copy_pending():
+            abort_flag.declare(self.engine)
+
+    def raise_unless_harmless(self, call: Call, error: BaseException) -> None:
+        """Raise a rooted call's error, unless the ranks differ only in sharing that harms no output."""
+        if not isinstance(error, Disagreement):
+            raise error
+        if mismatched := self._explain(call):
+            call.stage = IN_STEP
+            raise mismatched
 
     def _bring_in_step(self, call: Call, error: BaseException) -> tuple[BaseException, bool]:
         """The error for the caller, and whether the other ranks can go on."""
         if isinstance(error, Disagreement):
-            return self._explain(call), True
+            return self._explain(call) or error, True
         if isinstance(error, MessageDisagreement):
             error = mismatch.of_message(error.args[0], self.channel.node.name)
-            if call.method.scope != COLLECTIVE:
+            if call.operation.scope != COLLECTIVE:
                 return error, True
             self.give_up(error)  # in a program, whose earlier steps have written their results
             return self.failure(), False
@@ -272,14 +309,15 @@ class Dispatcher:
     def _descriptions(self, mine: _Description) -> list[_Description]:
         return [_Description(*description) for description in self.share("accounts", tuple(mine))]
 
-    def _explain(self, call: Call) -> Exception:
+    def _explain(self, call: Call) -> Exception | None:
+        """Compare the ranks' calls after a failed check. Give None if they differ only in harmless sharing."""
         sharing = shared_outputs.text_of(call), shared_outputs.pairs_of(call)
         descriptions = self._descriptions(_Description(mismatch.without_sharing(call), False, *sharing))
         is_one_call = len({description.text for description in descriptions}) == 1
         if is_one_call and shared_outputs.is_harmless(
             call, [description.pairs for description in descriptions]
         ):
-            return shared_outputs.OnlyInputsDiffer()
+            return None
         refused = [rank for rank, description in enumerate(descriptions) if description.refuses]
         texts = [description.text + description.sharing for description in descriptions]
         return mismatch.explain(self.channel.status.entered, texts, refused, self.channel.node.name)
@@ -287,10 +325,10 @@ class Dispatcher:
     def _refuse(self, call: Call, error: Exception) -> None:
         """Tell the ranks that are waiting for this call why it will not come."""
         reason = f"{type(error).__name__}: {error}"
-        if call.method.scope == MESSAGE:
+        if call.operation.scope == MESSAGE:
             with contextlib.suppress(MessageDisagreement):
                 self.inner(messages.REFUSAL, *messages.refusal_of(call, reason))
-        if call.method.scope != COLLECTIVE:
+        if call.operation.scope != COLLECTIVE:
             return
         text = f"{composite.name_of(call)}: {reason}"
 
@@ -299,7 +337,8 @@ class Dispatcher:
                 self.inner(composite.FAIL_CHECK)
             self._descriptions(_Description(text, refuses=True))
 
-        call.first, call.has_check, call.finish, call.text = steps.Step(0), False, 0, PyObject(id(text))
+        call.first, call.has_check, call.text = steps.Step(0), False, PyObject(id(text))
+        call.resume, call.finish, call.pytree = 0, 0, PyTree(0)
         keep(call.arena, call.text)
         if call.mode == STARTED:
             add_python(call, PyObject(id(fail_check)))
@@ -311,19 +350,29 @@ class Dispatcher:
     # The end
 
     def close(self) -> None:
-        """For the holder."""
+        """Close it, on the thread that has its lock. It raises `Busy` if another is waiting for a message."""
+        self._exclude_visitors()
         self._read_last_messages()
         self._disown("is closed")
         self.background.close()
+        self._stop_messages()
         self.request_table.close()
         self.router.close()
         self.channel.close()
 
+    def _exclude_visitors(self) -> None:
+        self.comm_state.unusable, began = True, time.monotonic()
+        while self.comm_state.visitors.value:
+            if not self.channel.status.failed.value and time.monotonic() - began > _CLOSING_SECONDS:
+                self.comm_state.unusable = False
+                raise self.unavailable()
+            time.sleep(0.001)
+
     def _read_last_messages(self) -> None:
         """So that the close can tell of those that were never received."""
-        if self.connections.diagnostics.has_active_peers() and not self.channel.status.failed.value:
+        if self.connections.has_callers() and not self.channel.status.failed.value:
             with contextlib.suppress(errors.Error, OSError):
-                self.inner(posting.POLL)
+                self.inner(handles.POLL)
 
     def _disown(self, reason: str) -> None:
         self.unusable, self.comm_state.unusable = reason, True

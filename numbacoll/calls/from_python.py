@@ -1,4 +1,4 @@
-"""The builtins through which Python calls come in: `context(method, *arguments)`, bound to a `CommState`."""
+"""The builtins through which Python's calls come in, as `entry(operation, *arguments)` on a `CommState`."""
 
 from typing import NoReturn
 
@@ -6,6 +6,7 @@ from ..fused import recording
 from ..jit.functions import callback, compiled, early, inline
 from ..jit.intrinsics import (
     address_of,
+    atomic_add,
     atomic_claim,
     atomic_load,
     atomic_release,
@@ -13,13 +14,30 @@ from ..jit.intrinsics import (
     fails,
     on_stack,
     unwind,
+    zero_bytes,
 )
-from ..jit.structs import PyObject, Words
+from ..jit.structs import PyObject, Words, round_up
 from ..pyobjects import capi as py
 from ..pyobjects.arena import STACK_WORDS, Arena, allocate, begin_with, keep, release
 from . import queue
-from .call import BLOCKING, IN_STEP, INNER, OPEN, RECORDED, STARTED, Call, CommState
-from .transaction import begin, bind, lower_if_needed, recover, run_call
+from .call import (
+    BLOCKING,
+    COLLECTIVE,
+    INNER,
+    LOCAL,
+    MESSAGE,
+    OPEN,
+    RECORDED,
+    REQUEST,
+    STARTED,
+    Call,
+    CommState,
+    is_foreign,
+)
+from .transaction import begin, bind, lower_if_needed, recover, run_from_python, tell_autograd
+
+_ARENA_OFFSET = round_up(Call.BYTES, 16)
+CALL_WORDS = _ARENA_OFFSET // 8 + STACK_WORDS
 
 
 @callback
@@ -28,18 +46,39 @@ def unavailable(comm_state: CommState) -> NoReturn:
 
 
 @inline
-def transact(call: Call, body: int) -> PyObject:
-    """Hold the communicator for `body(call)`, and release the call's arena.
+def _enter(call: Call) -> bool:
+    """Take the communicator's lock. A call on requests only counts itself in, so that `close` sees it."""
+    comm_state = call.comm_state
+    if call.operation.scope != REQUEST:
+        return not comm_state.unusable and atomic_claim(comm_state.lock, 1)
+    atomic_add(comm_state.visitors, 1)  # and only then look; `Dispatcher.close` does the reverse
+    if comm_state.unusable:
+        atomic_add(comm_state.visitors, -1)
+        return False
+    return True
 
-    It gives the result; or for a call that lasts, the list that keeps it alive.
+
+@inline
+def _leave(call: Call) -> None:
+    if call.operation.scope == REQUEST:
+        atomic_add(call.comm_state.visitors, -1)
+    else:
+        atomic_release(call.comm_state.lock, 0)  # the next owner's claim acquires all that this one wrote
+
+
+@inline
+def transact(call: Call, body: int) -> PyObject:
+    """Run `body(call)` as one transaction, and release the call's arena.
+
+    It gives the result; or for a call on the heap, the list that keeps that alive.
     """
     comm_state = call.comm_state
-    if comm_state.unusable or not atomic_claim(comm_state.lock, 1):
+    if not _enter(call):
         release(call.arena)
         unavailable(comm_state)
     raised = fails(comm_state.trace_python, call, body) if comm_state.trace_python else fails(body, call)
     error = recover(call) if raised else py.NULL
-    atomic_release(comm_state.lock, 0)  # the next holder's claim acquires all that this one wrote
+    _leave(call)
     result = py.NULL if error else py.new_reference(call.arena.held if call.is_on_heap else call.result)
     release(call.arena)
     if error:
@@ -56,55 +95,19 @@ def _without_transaction(call: Call, body: int) -> PyObject:
     return result
 
 
-@early
-@compiled
-def _after_started_calls(call: Call) -> None:
-    started = call.comm_state.queue
-    if queue.has_unjoined(call.comm_state):
-        call.stage = OPEN  # they cannot be taken back
-        queue.await_finished(call.comm_state, atomic_load(started.started))
-        call.stage = IN_STEP
-    call.engine.caller = call.address
-    run_call(call)
-
-
-@early
-@compiled
-def blocking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    if recording.is_recording():
-        return recorded(owner, args, count)
-    call = on_stack(Call)
-    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-    begin(call, CommState(py.as_word(owner)), BLOCKING, args)
-    return transact(call, address_of(_after_started_calls))
-
-
-@early
-@compiled
-def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """For a part of a call that is under way. Its exceptions are that call's."""
-    call = on_stack(Call)
-    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-    begin(call, CommState(py.as_word(owner)), INNER, args)
-    engine = call.engine
-    signature, checked = engine.signature, engine.checked
-    result = _without_transaction(call, address_of(run_call))
-    engine.signature, engine.checked = signature, checked
-    return result
-
-
-@compiled
-def validate(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """It only checks the arguments, which any thread may do at any time."""
-    call = on_stack(Call)
-    begin_with(call.arena, on_stack(Words, STACK_WORDS).address)
-    begin(call, CommState(py.as_word(owner)), INNER, args)
-    return _without_transaction(call, address_of(bind))
+@inline
+def begin_on_stack(room: Words, owner: PyObject, mode: int, args: py.Objects) -> Call:
+    """Begin a call in `CALL_WORDS` of the caller's stack, which also hold the start of its arena."""
+    call = Call(room.address)
+    zero_bytes(call.address, Call.BYTES)
+    begin_with(call.arena, call.address + _ARENA_OFFSET)
+    begin(call, CommState(py.as_word(owner)), mode, args)
+    return call
 
 
 @compiled
 def heap_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Call:
-    """One that lives as long as its arena's list, at the start of the first item there."""
+    """Begin a call that lasts as long as its arena's list, at the start of the first item there."""
     arena = on_stack(Arena)
     call = Call(allocate(arena, Call.BYTES))
     copies = py.Objects(allocate(arena, 8 * count))
@@ -114,6 +117,66 @@ def heap_call(owner: PyObject, mode: int, args: py.Objects, count: int) -> Call:
     begin(call, CommState(py.as_word(owner)), mode, copies)
     call.is_on_heap = True
     return call
+
+
+@inline
+def _await_started_calls(call: Call) -> None:
+    if queue.has_unjoined(call.comm_state):
+        stage, call.stage = call.stage, OPEN  # they cannot be taken back
+        queue.await_finished(call.comm_state, atomic_load(call.comm_state.queue.started))
+        call.stage = stage
+    call.engine.caller = call.address  # for a back end, which names its work
+
+
+@early
+@compiled
+def _run_blocking(call: Call) -> None:
+    """Run a call in its turn. A message waits only for what may have messages too, or another library's."""
+    scope = call.operation.scope
+    if scope == COLLECTIVE or scope == LOCAL:
+        _await_started_calls(call)
+    bind(call)
+    if scope == MESSAGE and (is_foreign(call, call.first_buffer) or queue.has_program(call.comm_state.queue)):
+        _await_started_calls(call)
+    run_from_python(call)
+
+
+@early
+@compiled
+def blocking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    if recording.is_recording():
+        return recorded(owner, args, count)
+    return transact(
+        begin_on_stack(on_stack(Words, CALL_WORDS), owner, BLOCKING, args), address_of(_run_blocking)
+    )
+
+
+@early
+@compiled
+def _run_inner(call: Call) -> None:
+    bind(call)
+    run_from_python(call)
+
+
+@early
+@compiled
+def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """Make a part of a call that is under way. Its exceptions are that call's."""
+    call = begin_on_stack(on_stack(Words, CALL_WORDS), owner, INNER, args)
+    engine, is_collective = call.engine, call.has_check
+    signature, checked = engine.signature, engine.checked
+    result = _without_transaction(call, address_of(_run_inner))
+    if is_collective:
+        engine.signature, engine.checked = signature, checked
+    return result
+
+
+@compiled
+def validate(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """Only check the arguments, which any thread may do at any time."""
+    return _without_transaction(
+        begin_on_stack(on_stack(Words, CALL_WORDS), owner, INNER, args), address_of(bind)
+    )
 
 
 @callback
@@ -143,12 +206,14 @@ def recorded(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 @compiled
 def _bind_and_start(call: Call) -> None:
     bind(call)
+    lower_if_needed(call)
+    tell_autograd(call)
     queue.add(call)
 
 
 @compiled
 def started(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """Its last argument is a weak reference to the handle."""
+    """Put a call into the queue. The last argument is a weak reference to its handle."""
     is_recording = recording.is_recording()
     body = address_of(_bind_and_record) if is_recording else address_of(_bind_and_start)
     call = heap_call(owner, STARTED, args, count)

@@ -10,7 +10,7 @@ from ..pyobjects import pytrees
 from ..pyobjects.pytrees import Leaf, PyTree
 from ..transport.steps import EVERY_RANK
 from .bind import shared_outputs
-from .call import Call
+from .call import STARTED, Call
 
 _WIDTH = 200
 _MAX_LINES = 20
@@ -90,19 +90,19 @@ def text_of(call: Call) -> str:
 def without_sharing(call: Call) -> str:
     if call.text:
         return call.text.value
-    name = call.method.name.value
+    name = "i" * (call.takes_own_links and call.mode == STARTED) + call.operation.name.value
     settings = [str(call.op.given.value)] if call.op else []
     settings += [] if call.root == EVERY_RANK else [f"root={call.root}"]
     settings += ["exclusive=True"] * (call.scans and call.ranks == call.engine.rank)
     settings += ["pickle=True"] * call.pickles
     if call.pytree:
-        first_buffer = _pytree_text(call.pytree)
+        subject = _pytree_text(call.pytree)
     elif call.first_buffer and call.first_buffer.part_count:
-        first_buffer = f"[{', '.join(map(views.text_of, views.parts_of(call.first_buffer)))}]"
-    elif call.first_buffer and not name.startswith("scatter"):  # only the root of a scatter has an array
-        first_buffer = (views.pattern_of if call.resume else views.text_of)(call.first_buffer)
+        subject = f"[{', '.join(map(views.text_of, views.parts_of(call.first_buffer)))}]"
+    elif call.first_buffer and "scatter" not in name[:8]:  # only the root of a scatter has an array
+        subject = (views.pattern_of if call.resume else views.text_of)(call.first_buffer)
     elif call.has_scalars:
-        first_buffer = "number"
+        subject = "number"
     else:
         return f"{name}({', '.join(settings)})"
-    return f"{name}({', '.join(settings)}) {first_buffer}" if settings else f"{name} {first_buffer}"
+    return f"{name}({', '.join(settings)}) {subject}" if settings else f"{name} {subject}"

@@ -167,7 +167,7 @@ class Program:
             elif step.kind == steps.COMPUTE:
                 yield on_gpu.function_of(step)
             elif step.kind == steps.MESSAGE and (transfer := MessageStep(step.address).transfer):
-                yield transfer.value.carry_both
+                yield transfer.value.run_both
 
     def _routes(self) -> list[Route]:
         routes = []

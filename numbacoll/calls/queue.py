@@ -26,7 +26,7 @@ from ..system.linux import SECOND, futex_wait, futex_wake, lock, now, yield_core
 from ..transport.progress import YIELD_NANOSECONDS
 from ..transport.shm.event_count import finish_wait, notify, prepare_wait
 from .call import IN_STEP, Call, CommState, StartedCalls
-from .transaction import execute, raise_failure, recover
+from .transaction import raise_failure, recover, run_phases, tell_autograd
 
 _SLEEP_NANOSECONDS = 500_000
 _SHORT_SLEEPS = 20  # with no new call, before it sleeps until it is woken
@@ -49,6 +49,11 @@ def is_idle(queue: StartedCalls) -> bool:
     return atomic_load(queue.finished) == atomic_load(queue.started)
 
 
+@inline
+def has_program(queue: StartedCalls) -> bool:
+    return atomic_load(queue.finished) < queue.after_programs
+
+
 @compiled
 def wake(queue: StartedCalls) -> None:
     atomic_add(queue.work.epoch, 1)
@@ -66,7 +71,7 @@ def add(call: Call) -> None:
     queue = call.comm_state.queue
     if not queue.has_thread:
         _start_thread(call.comm_state)
-    waker, is_brief = address_of(wake), are_brief(call.engine, call.first)
+    waker, is_brief = address_of(wake), not call.resume and are_brief(call.engine, call.first)
     _drop_finished(queue)
     py.append(queue.owners, call.arena.held)
     call.stage, call.number = IN_STEP, atomic_load(queue.started)
@@ -84,11 +89,9 @@ def add(call: Call) -> None:
 
 @compiled
 def _run(call: Call) -> None:
-    call.engine.caller = call.address
     if atomic_load(call.engine.status.failed):
         raise_failure(call.comm_state)
-    execute(call)
-    call.stage = IN_STEP
+    run_phases(call)
 
 
 @compiled
@@ -231,6 +234,9 @@ def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
         py.throw(py.new_reference(call.error))
     if atomic_load(comm_state.engine.status.failed):
         _raise_if_lost(comm_state)
+    if call.resume and not call.is_taken:
+        tell_autograd(call)
+    call.is_taken = True
     if call.finish:
         call_at(call.finish, call)
         call.finish = 0

@@ -20,7 +20,7 @@ from .call import COLLECTIVE, MESSAGE, Call
 
 def has_scope(recorded: Recorded, scope: int) -> bool:
     """An elementwise call has none."""
-    return isinstance(recorded.work, Call) and recorded.work.method.scope == scope
+    return isinstance(recorded.work, Call) and recorded.work.operation.scope == scope
 
 
 def _dependencies(calls: Sequence[Recorded]) -> list[set[int]]:

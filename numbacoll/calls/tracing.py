@@ -5,11 +5,12 @@ from typing import Any
 from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import atomic_load, atomic_release, call_at, fails, unwind
 from ..pyobjects import capi as py
-from ..system.linux import now
+from ..system.linux import lock, now
 from ..tracing.events import EVENTS, NO_PEER, Lane
 from ..transport import steps
 from .call import COLLECTIVE, IN_STEP, MESSAGE, OPEN, POSTED, REQUEST, STARTED, Call, CommState
 
+_SPARE_EVENTS = 256
 _POLL, _NAMED_BY_ARGUMENT = text("done"), text("a call")
 
 
@@ -19,11 +20,17 @@ def _flush(function: Any) -> None:
 
 
 @inline
-def _begin(lane: Lane, call: Call) -> int:
-    if atomic_load(lane.written) - atomic_load(lane.taken) == EVENTS:
+def _make_room(lane: Lane, call: Call) -> None:
+    """Have a lane written out if it is nearly full. What is left is for the calls of other threads."""
+    if atomic_load(lane.written) - atomic_load(lane.taken) >= EVENTS - _SPARE_EVENTS:
         stage, call.stage = call.stage, OPEN  # a signal's exception may come here
         _flush(lane.flush)
         call.stage = stage
+
+
+@inline
+def _begin(lane: Lane, call: Call) -> int:
+    _make_room(lane, call)
     return now()
 
 
@@ -44,40 +51,43 @@ def _size_of(call: Call) -> int:
 
 
 @inline
-def _record(lane: Lane, call: Call, began: int, waited_before: int, failed: bool) -> None:
-    engine, scope, written = call.engine, call.method.scope, atomic_load(lane.written)
-    event = lane.events[written & (EVENTS - 1)]
-    event.began, event.ended, event.failed = began, now(), failed
-    event.name = call.args[0] if call.method.name == _NAMED_BY_ARGUMENT else call.method.name
-    event.size = _size_of(call)
-    event.number = engine.status.entered if scope == COLLECTIVE and not failed else 0
-    event.waited = engine.waited - waited_before if scope == MESSAGE or scope == REQUEST else 0
-    event.peer = NO_PEER if engine.waited_for == engine.rank else engine.waited_for
-    engine.lead = 0
-    atomic_release(lane.written, written + 1)
+def _record(lane: Lane, call: Call, began: int, failed: bool) -> None:
+    engine, waiter, scope, ended = call.engine, call.waiter, call.operation.scope, now()
+    lock(lane.lock)
+    written = atomic_load(lane.written)
+    if written - atomic_load(lane.taken) < EVENTS:
+        event = lane.events[written & (EVENTS - 1)]
+        event.began, event.ended, event.failed, event.size = began, ended, failed, _size_of(call)
+        event.name = call.args[0] if call.operation.name == _NAMED_BY_ARGUMENT else call.operation.name
+        event.number = engine.status.entered if scope == COLLECTIVE and not failed else 0
+        event.algorithm = engine.algorithm if event.number and call.first else py.NULL
+        event.waited = waiter.waited if scope == MESSAGE or scope == REQUEST else 0
+        event.peer = NO_PEER if waiter.waited_for == engine.rank else waiter.waited_for
+        atomic_release(lane.written, written + 1)
+    atomic_release(lane.lock, 0)
 
 
 @compiled
 def _of_python(call: Call, body: int) -> None:
     """A started call is timed when it runs, and an isend that does not go at once, when it is posted."""
-    if call.mode == STARTED or call.method.name == _POLL:
+    if call.mode == STARTED or call.operation.name == _POLL:
         call_at(body, call)
         return
-    lane, waited = call.comm_state.lane, call.engine.waited
+    lane = call.comm_state.lane
     began = _begin(lane, call)
     failed = fails(body, call)
     if call.mode != POSTED or call.result != py.FALSE:
-        _record(lane, call, began, waited, failed)
+        _record(lane, call, began, failed)
     if failed:
         unwind()
 
 
 @compiled
 def _of_queue(call: Call, body: int) -> None:
-    lane, waited = call.comm_state.background_lane, call.engine.waited
+    lane = call.comm_state.background_lane
     began = _begin(lane, call)
     failed = fails(body, call)
-    _record(lane, call, began, waited, failed)
+    _record(lane, call, began, failed)
     if failed:
         unwind()
 
@@ -85,11 +95,11 @@ def _of_queue(call: Call, body: int) -> None:
 @compiled
 def _of_njit(call: Call, body: int, context: int, given: int) -> None:
     """One that is handed to Python is timed there."""
-    lane, waited = call.comm_state.lane, call.engine.waited
+    lane = call.comm_state.lane
     began = _begin(lane, call)
     failed = fails(body, context, call, given)
     if failed or call.stage == IN_STEP:
-        _record(lane, call, began, waited, failed)
+        _record(lane, call, began, failed)
     if failed:
         unwind()
 

@@ -1,84 +1,75 @@
-"""TODO."""
+"""The algorithms of broadcast. The root's step has the source, and the others' have the target."""
 
 from ..buffers.buffer import NO_BUFFER, Buffer
-from ..buffers.copies import consume, read, wants_non_temporal, write, write_result
+from ..buffers.copies import read, wants_non_temporal, write
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import on_stack
 from ..transport import transfers
-from ..transport.callbacks import drop_gil
 from ..transport.link import Batch
 from ..transport.progress import wait
-from ..transport.shm.protocols import LEAST_BYTES
 from ..transport.shm.slots import inbox, outbox
 from ..transport.steps import Step, long_copy
-from .allgather import SLOT_CHUNK
-from .check import can_piggyback, check, host_barrier, posted, publish
-from .engine import Engine
-from .shared_arrays import all_are_shared, release_barrier, source_of
+from .check import check, host_barrier, posted, publish
+from .engine import SLOT_CHUNK, Engine
+from .shared_arrays import release_barrier, source_of
+
+
+@inline
+def _buffer_of(step: Step) -> Buffer:
+    return step.source if step.source else step.target
 
 
 @compiled
-def broadcast(engine: Engine, step: Step) -> None:
-    """The root has the source, and the others the target."""
-    is_root = engine.rank == step.root
-    buffer = step.source if is_root else step.target
-    if can_piggyback(engine, 1, buffer.size):
-        if is_root:
-            read(buffer, 0, outbox(engine, buffer.size), buffer.size)
-        publish(engine, buffer.size if is_root else 0)
-        if not is_root:
-            write(buffer, 0, posted(engine, step.root), buffer.size)
-    elif all_are_shared(engine, buffer, buffer):
-        if not is_root:
-            long_copy(
-                engine,
-                buffer,
-                0,
-                NO_BUFFER,
-                source_of(engine, step.root),
-                buffer.size,
-                wants_non_temporal(step.target),
-            )
-        release_barrier(engine)
-    else:
-        spread(engine, buffer, step.root, wants_non_temporal(step.target))
+def one_shot(engine: Engine, step: Step) -> None:
+    """Send the root's bytes with the check."""
+    size = _buffer_of(step).size
+    if step.source:
+        read(step.source, 0, outbox(engine, size), size)
+    publish(engine, size if step.source else 0)
+    if step.target:
+        write(step.target, 0, posted(engine, step.root), size)
 
 
 @compiled
-def spread(engine: Engine, buffer: Buffer, root: int, non_temporal: bool) -> None:
-    """A large broadcast."""
-    drop_gil(engine)
-    if engine.size == 1:
-        check(engine)
-    elif engine.size == 2 and engine.is_pair and buffer.size >= LEAST_BYTES:
-        _to_the_other(engine, buffer, root, non_temporal)
-    else:
-        _down_the_tree(engine, buffer, root, non_temporal)
+def shared_arrays(engine: Engine, step: Step) -> None:
+    """Copy the root's bytes from where they lie."""
+    if step.target:
+        theirs = source_of(engine, step.root)
+        long_copy(
+            engine, step.target, 0, NO_BUFFER, theirs, step.target.size, wants_non_temporal(step.target)
+        )
+    release_barrier(engine)
 
 
 @compiled
-def _to_the_other(engine: Engine, buffer: Buffer, root: int, non_temporal: bool) -> None:
-    """The board saves no copy for one reader, and a transfer finds the quickest way."""
+def direct(engine: Engine, step: Step) -> None:
+    """Send to the only other rank over its link, which finds the quickest protocol."""
     check(engine)
     batch = on_stack(Batch)
-    if engine.rank == root:
-        transfers.send(engine, batch, 1 - root, buffer, 0, buffer.size)
-    else:
-        transfers.receive(engine, batch, root, buffer, 0, buffer.size, non_temporal)
+    if step.target:
+        transfers.receive(
+            engine, batch, step.root, step.target, 0, step.target.size, wants_non_temporal(step.target)
+        )
+    elif engine.size == 2:
+        transfers.send(engine, batch, 1 - step.root, step.source, 0, step.source.size)
     wait(engine, batch)
 
 
 @inline
 def _leader(engine: Engine, root: int, place: int) -> int:
-    """The rank through which a broadcast enters the host that is `place` after the root's."""
+    """Give the rank through which a broadcast enters the host that is `place` after the root's."""
     host = (engine.host_of[root] + place) % engine.host_count
     return engine.members[engine.host_starts[host]] if place else root
 
 
 @compiled
-def _down_the_tree(engine: Engine, buffer: Buffer, root: int, non_temporal: bool) -> None:
-    """Chunk by chunk, down a binary tree of hosts, and onto each host's board."""
-    place = (engine.host - engine.host_of[root]) % engine.host_count
+def tree(engine: Engine, step: Step) -> None:
+    """Pass chunk after chunk down a binary tree of the hosts' leaders, each of which posts it in its slot."""
+    buffer, root, place = (
+        _buffer_of(step),
+        step.root,
+        (engine.host - engine.host_of[step.root]) % engine.host_count,
+    )
     leader, batch = _leader(engine, root, place), on_stack(Batch)
     if engine.host_count > 1:
         check(engine)
@@ -96,8 +87,8 @@ def _down_the_tree(engine: Engine, buffer: Buffer, root: int, non_temporal: bool
             if engine.rank == leader:
                 read(buffer, start, outbox(engine), length)
             host_barrier(engine)
-            if engine.rank != leader and engine.is_pair:
-                consume(buffer, start, inbox(engine, engine.index_of[leader]), length, non_temporal)
-            elif engine.rank != leader:
-                write_result(buffer, start, inbox(engine, engine.index_of[leader]), length, non_temporal)
+            if engine.rank != leader:
+                write(
+                    buffer, start, inbox(engine, engine.index_of[leader]), length, wants_non_temporal(buffer)
+                )
     wait(engine, batch)

@@ -1,8 +1,8 @@
-"""The exchange that opens every collective. Its pattern depends on the communicator alone.
+"""The check is the exchange that opens every collective. Its pattern depends on the communicator alone.
 
-It checks that all ranks run the same call, and small payloads ride along to every rank. A host's
-ranks meet on their board; between hosts, their first ranks run Bruck's allgather in log2(hosts)
-rounds. A disagreement spreads along the same paths, so every rank reaches the same verdict.
+It compares the ranks' calls, and small payloads go piggyback to every rank. A host's ranks meet in their
+slots; between hosts, their first ranks run Bruck's allgather in log2(hosts) rounds. A disagreement spreads
+along the same paths, so all ranks find it.
 """
 
 from typing import NoReturn
@@ -20,7 +20,7 @@ from ..transport.shm.slots import announced_length, inbox, local_rank, outbox, s
 from ..transport.steps import MESSAGE, PYTHON, Step, run
 from .engine import Engine
 
-_OVERHEAD = 32  # at most, for each payload between hosts
+OVERHEAD = 32  # at most, for each payload between hosts
 
 
 class Disagreement(Exception):
@@ -42,7 +42,7 @@ def _disagree() -> NoReturn:
 @inline
 def can_piggyback(engine: Engine, posters: int, length: int) -> bool:
     """Whether that many ranks may each publish that many bytes."""
-    return length == 0 or posters * (length + _OVERHEAD) <= engine.piggyback_bytes
+    return length == 0 or posters * (length + OVERHEAD) <= engine.piggyback_bytes
 
 
 @inline
@@ -78,12 +78,12 @@ def _collect(engine: Engine, agreed: bool) -> int:
             stop = _after(_Record(stop))
         mine.signature, peer = engine.signature if agreed else 0, _first_rank(engine, distance)
         transfers.send(engine, rest, _first_rank(engine, -distance), NO_BUFFER, start, stop - start, mine)
-        transfers.receive_frame(engine, heard, peer, theirs)
+        transfers.receive_preamble(engine, heard, peer, theirs)
         wait(engine, heard)
         agreed = agreed and theirs.signature == engine.signature
         if agreed and not 0 <= theirs.length <= start + SLOT_BYTES - end:
             callbacks.broken(engine, peer, 0)
-        transfers.receive(engine, rest, peer, NO_BUFFER, end if agreed else 0, theirs.length, frame=theirs)
+        transfers.receive(engine, rest, peer, NO_BUFFER, end if agreed else 0, theirs.length, preamble=theirs)
         wait(engine, rest)
         end += theirs.length if agreed else 0
         distance *= 2

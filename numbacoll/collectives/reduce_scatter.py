@@ -1,47 +1,58 @@
-"""TODO."""
+"""The algorithms of reduce_scatter, in which a rank's part is its `np.array_split` of the first axis."""
 
 from ..buffers.buffer import NO_BUFFER
 from ..buffers.copies import flatten, read
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import copy_bytes, on_stack
 from ..transport.shm.slots import inbox, outbox
-from .allreduce import SLOT_CHUNK, _from_shared, _with_the_check
-from .check import can_piggyback, host_barrier
-from .engine import Engine
-from .hierarchical import reduce_between_hosts
-from .shared_arrays import all_are_shared
+from . import hierarchical
+from .allreduce import reduce_from_shared, reduce_with_the_check
+from .check import host_barrier
+from .engine import SLOT_CHUNK, Engine
 from .tree_reduce import ReduceStep, reduce_and_deliver, set_value
 
 
 @inline
 def _part_start(engine: Engine, step: ReduceStep, rank: int) -> int:
-    """In elements, with the first axis split as `np.array_split` does."""
+    """Give the index of the first element of a rank's part."""
     rows = step.rows // engine.size * rank + min(rank, step.rows % engine.size)
     return step.count // max(step.rows, 1) * rows
 
 
-@compiled
-def reduce_scatter(engine: Engine, step: ReduceStep) -> None:
-    first = _part_start(engine, step, engine.rank)
-    count = _part_start(engine, step, engine.rank + 1) - first
-    if can_piggyback(engine, engine.size, step.source.size):
-        _with_the_check(engine, step, first, count)
-    elif engine.host_count > 1:
-        part = on_stack(ReduceStep)
-        copy_bytes(part.address, step.address, ReduceStep.BYTES)
-        for rank in range(engine.size):
-            part.root, part.target = rank, step.target if rank == engine.rank else NO_BUFFER
-            part.first = _part_start(engine, step, rank)
-            part.count = _part_start(engine, step, rank + 1) - part.first
-            reduce_between_hosts(engine, part)
-    elif all_are_shared(engine, step.source, step.source):
-        _from_shared(engine, step, first, count)
-    else:
-        _scatter_on_the_board(engine, step, first, count)
+@inline
+def _part_length(engine: Engine, step: ReduceStep, rank: int) -> int:
+    return _part_start(engine, step, rank + 1) - _part_start(engine, step, rank)
 
 
 @compiled
-def _scatter_on_the_board(engine: Engine, step: ReduceStep, first: int, count: int) -> None:
+def one_shot(engine: Engine, step: ReduceStep) -> None:
+    reduce_with_the_check(
+        engine, step, _part_start(engine, step, engine.rank), _part_length(engine, step, engine.rank)
+    )
+
+
+@compiled
+def shared_arrays(engine: Engine, step: ReduceStep) -> None:
+    reduce_from_shared(
+        engine, step, _part_start(engine, step, engine.rank), _part_length(engine, step, engine.rank)
+    )
+
+
+@compiled
+def one_reduce_each(engine: Engine, step: ReduceStep) -> None:
+    """Reduce each part to its rank by the hierarchical algorithm, one after the other."""
+    part = on_stack(ReduceStep)
+    copy_bytes(part.address, step.address, ReduceStep.BYTES)
+    for rank in range(engine.size):
+        part.root, part.target = rank, step.target if rank == engine.rank else NO_BUFFER
+        part.first, part.count = _part_start(engine, step, rank), _part_length(engine, step, rank)
+        hierarchical.reduce(engine, part)
+
+
+@compiled
+def slots(engine: Engine, step: ReduceStep) -> None:
+    """In each round, post a piece of every other rank's part, and combine a piece of this rank's."""
+    first, count = _part_start(engine, step, engine.rank), _part_length(engine, step, engine.rank)
     size, me = step.reduction.element.size, engine.rank
     room = max(64, SLOT_CHUNK // engine.size & -64)
     for start in range(0, _part_start(engine, step, 1), room // size):  # the first part is the longest

@@ -9,25 +9,27 @@ from ..transport.callbacks import poll_events
 from ..transport.link import Batch
 from ..transport.progress import wait
 from ..transport.shm.slots import outbox
-from .check import can_piggyback, check, posted, publish
+from .check import check, posted, publish
 from .engine import MAX_DEPTH, PARTIAL_BYTES, SCAN_BYTES, Engine, Partials
 from .tree_reduce import ReduceStep, deliver, place_for, set_value, tree_reduce, width_of
 
 
 @compiled
-def scan(engine: Engine, step: ReduceStep) -> None:
-    """`step.ranks` are those that this rank's result is of."""
-    source = step.source
-    if can_piggyback(engine, engine.size, source.size):
-        read(source, 0, outbox(engine, source.size), source.size)
-        publish(engine, source.size)
-        for rank in range(step.ranks):
-            set_value(engine, rank, posted(engine, rank))
-        if step.ranks:
-            _reduce_result(engine, step, step.ranks, 0, step.count)
-        else:
-            _deliver_identity(engine, step, 0, step.count)
-        return
+def one_shot(engine: Engine, step: ReduceStep) -> None:
+    """Send all elements with the check. This rank's result is of the first `step.ranks`."""
+    read(step.source, 0, outbox(engine, step.source.size), step.source.size)
+    publish(engine, step.source.size)
+    for rank in range(step.ranks):
+        set_value(engine, rank, posted(engine, rank))
+    if step.ranks:
+        _reduce_result(engine, step, step.ranks, 0, step.count)
+    else:
+        _deliver_identity(engine, step, 0, step.count)
+
+
+@compiled
+def subtrees(engine: Engine, step: ReduceStep) -> None:
+    """Chunk by chunk, pass the partial results of whole subtrees to the ranks that come after them."""
     check(engine)
     each = SCAN_BYTES // step.reduction.element.wide_size
     for start in range(0, step.count, each):

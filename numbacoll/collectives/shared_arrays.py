@@ -6,8 +6,10 @@ from ..jit.structs import Array, Inline, Struct
 from ..transport import callbacks
 from ..transport.shm import abort_flag
 from ..transport.shm.slots import outbox
+from ..transport.steps import Step
 from .check import host_barrier, posted, publish
 from .engine import Engine
+from .tree_reduce import ReduceStep
 
 
 class _Place(Struct):
@@ -45,10 +47,21 @@ def _locate(engine: Engine, source: Buffer, target: Buffer) -> bool:
     return shared
 
 
-@inline
-def all_are_shared(engine: Engine, source: Buffer, target: Buffer) -> bool:
-    """Collective. If all ranks' sources are in one region, and their targets too, `release_barrier` must follow."""
-    return engine.region_count > 0 and _locate(engine, source, target)
+@compiled
+def are_shared(engine: Engine, step: Step) -> bool:
+    """Find out together whether all sources lie in one region. If so, `release_barrier` must follow."""
+    mine = step.source if step.source else step.target
+    return engine.region_count > 0 and _locate(engine, mine, mine)
+
+
+@compiled
+def are_shared_with_targets(engine: Engine, step: Step) -> bool:
+    """Find out the same of a reduction's sources and targets. A fused update has only to read its sources."""
+    if ReduceStep(step.address).update:
+        return engine.size <= 2 and are_shared(engine, step)
+    return engine.region_count > 0 and _locate(
+        engine, step.source, step.target if step.target else step.source
+    )
 
 
 @inline

@@ -149,13 +149,13 @@ def _update(engine: Engine, step: ReduceStep, start: int, length: int, result: i
 
 
 @inline
-def deliver(engine: Engine, step: ReduceStep, start: int, length: int, result: int, ahead: int = 0) -> None:
+def deliver(engine: Engine, step: ReduceStep, start: int, length: int, result: int) -> None:
     """Those elements of the result go to the target, if there is one and they are not there already."""
     if step.update:
         _update(engine, step, start, length, result)
     elif step.target:
         size = step.reduction.element.size
-        copies.write(step.target, start * size, result, length * size, ahead)
+        copies.write(step.target, start * size, result, length * size)
 
 
 @inline

@@ -12,10 +12,9 @@ from ..transport import transfers
 from ..transport.link import Batch
 from ..transport.progress import wait
 from ..transport.shm.slots import outbox
-from ..transport.steps import EVERY_RANK, Step, long_copy
-from .broadcast import spread
+from ..transport.steps import BROADCAST, EVERY_RANK, Step, long_copy
 from .check import can_piggyback, posted, publish
-from .engine import Engine
+from .engine import Engine, run_chosen
 
 NOTE_WORDS = 72  # at most
 
@@ -130,9 +129,11 @@ def move(engine: Engine, step: Step) -> None:
     exchange, me, batch = Exchange(step.argument), engine.rank, on_stack(Batch)
     row, root = exchange.row_bytes, exchange.sender
     if exchange.same and root != EVERY_RANK and not exchange.receives[root].posted:
-        spread(
-            engine, exchange.sends[0].buffer if me == root else exchange.receives[root].buffer, root, False
-        )
+        whole = on_stack(Step)
+        whole.kind, whole.root = BROADCAST, root
+        whole.source = exchange.sends[0].buffer if me == root else NO_BUFFER
+        whole.target = NO_BUFFER if me == root else exchange.receives[root].buffer
+        run_chosen(engine, whole)
         return
 
     sends, receives = includes(root, me), includes(exchange.receiver, me)
@@ -140,9 +141,7 @@ def move(engine: Engine, step: Step) -> None:
         after, before = (me + distance) % engine.size, (me - distance) % engine.size
         if sends and not exchange.is_piggybacked and includes(exchange.receiver, after):
             block = block_for(exchange, after)
-            transfers.send(
-                engine, batch, after, block.buffer, block.offset, block.rows * row, is_busy=receives
-            )
+            transfers.send(engine, batch, after, block.buffer, block.offset, block.rows * row)
         block = exchange.receives[before]
         if receives and block.buffer and block.posted:
             write(block.buffer, block.offset, block.posted + block.rows_before * row, block.rows * row)

@@ -4,25 +4,27 @@ import concurrent.futures
 import contextlib
 import hashlib
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from numbacoll_tracker.membership import Member
-from numbacoll_tracker.protocol import Message, name_ranks, plain
+from numbacoll_tracker.protocol import Message
 from numbacoll_tracker.sockets import SILENCE_SECONDS
 
 from .. import errors
 from ..jit.structs import Atomic, Inline, Struct
 from ..system.linux import SECOND
 from ..system.resources import Shortage
-from . import deadlock, stall_diagnosis
+from . import stall_diagnosis
 from .agreement import Agreement, Decision
 from .job import Job
 from .liveness import Failure, Liveness
 from .node import Node
 from .stall_diagnosis import Activity
+from .waits import Waits, where
 from .wire import Wire
 
 T = TypeVar("T")
@@ -32,7 +34,6 @@ TICK_NANOSECONDS = int(TICK * SECOND)
 _TICK_AFTER_A_DEATH = 1_000_000  # time enough for what the living have sent already to arrive
 _LONG_TICK = 0.25  # of a wait in Python, which signals and failures end by themselves
 _AGREEING = _SHRINK, _GROW = "shrink()", "grow()"
-_SEARCH_SECONDS = 0.4  # before and between the searches of a stalled message for a cycle
 _LOST_HOST_SECONDS = SILENCE_SECONDS + 5  # for an agreement to find one silent, and to try its other ranks
 _CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
 
@@ -43,7 +44,6 @@ class SharedStatus(Struct):
     failed: Inline[Atomic]  # set by any thread; no further call starts
     tick: Inline[Atomic]  # in nanoseconds
     entered: int  # collectives begun
-    stalled: bool  # the present call has been seen to stand still
 
 
 def reason_for(error: BaseException) -> str:
@@ -74,23 +74,21 @@ class Channel:
         self.before_goodbye, self.after_goodbye = contextlib.ExitStack(), contextlib.ExitStack()
         self.liveness = Liveness(node, self._on_failure, self._tell_of)
         self.agreement = Agreement(node, self.liveness)
-        self.on_gpu: Activity | None = (
-            None  # the last collective that its GPU has begun, and any that it is in
-        )
-        self._waiting = Activity(0)
-        self._search: Future[None] | None = None
-        self._searched_at = -float("inf")
-        self._news: tuple[Failure | None, dict[int, int]] = (None, {})
+        self.waits = Waits(self.liveness, job, self.identity, label)
+        self.on_gpu: Activity | None = None  # the last collective that its GPU has begun, and any it is in
+        self._agreeing: Activity | None = None
+        self._news: dict[int, tuple[Failure | None, dict[int, int]]] = {}  # by thread, at its last tick
         self._asked_at = -float("inf")
         self._failed, self._trouble = Future[None](), Future[BaseException]()
         node.handlers["status"], node.on_trouble = self._on_status, self._on_trouble
-        node.handlers["query"], node.query = self._on_query, job.query
+        node.server.handlers["query"], node.server.query = job.on_query, job.query
         job.adopt(self)
 
     def connect(self, complete: bool) -> None:
         """`complete` says that the node knows every member already."""
         self.node.open()
-        self.wait(self.node.post(self.liveness.assemble(complete)), "joining", self.liveness.unlinked)
+        if not complete or self.liveness.unlinked():
+            self.wait(self.node.post(self.liveness.assemble(complete)), "joining", self.liveness.unlinked)
 
     # Failures
 
@@ -155,13 +153,14 @@ class Channel:
     # Waiting
 
     def activity(self) -> Activity:
-        failure, doing = self.liveness.failure, self._waiting
-        if not self.status.stalled and doing.call not in _AGREEING:
-            doing = Activity(self.status.entered)
+        failure, doing = (
+            self.liveness.failure,
+            self._agreeing or self.waits.activity() or Activity(self.status.entered),
+        )
         return doing._replace(failure=failure.text if failure else None)
 
     def is_held_up(self) -> bool:
-        return self.status.stalled or self._is_closing
+        return bool(self.waits.by_thread) or self._is_closing
 
     async def _on_status(self, peer: Wire, request: Message) -> None:
         if request.get("on_gpu"):
@@ -177,14 +176,14 @@ class Channel:
                 activity = activity._replace(call="another communicator")
         return await peer.send(activity._asdict())
 
-    async def _on_query(self, peer: Wire, request: Message) -> None:
-        with contextlib.suppress(Shortage):  # being looked at fails no job
-            await peer.send(await self.job.query(request))
-
     def _survey(self, on_gpu: bool = False) -> dict[int, Activity | None]:
-        others = {rank: self.node.address(rank) for rank in list(self.node.members) if rank != self.rank}
+        others = {
+            rank: (self.node.address(rank), self.node.contexts[rank])
+            for rank in list(self.node.members)
+            if rank != self.rank
+        }
         try:
-            asking = stall_diagnosis.survey(others, self.node.key, timed_out=True, on_gpu=on_gpu)
+            asking = stall_diagnosis.survey(others, self.node.server.key, timed_out=True, on_gpu=on_gpu)
             return self.node.post(asking).result()
         except Shortage as error:
             reason = f"it waited {self.timeout:g} s, and cannot ask for whom: {error}"
@@ -195,31 +194,19 @@ class Channel:
         """Those that hold up the present call."""
         return stall_diagnosis.culprits(self._survey() | {self.rank: self.activity()}, self.rank)
 
-    async def _search_for_cycle(self, mine: Activity) -> None:
-        async def ask(ranks: list[int]) -> deadlock.Accounts:
-            addresses = {rank: self.node.nearest_address(rank) for rank in ranks}
-            return await stall_diagnosis.survey(addresses, self.node.key)
-
-        if cycle := await deadlock.find(self.rank, mine, ask):
-            lines = [
-                f"\n  {self.node.name(rank)} waits for {name_ranks(peers)} in {self._where(doing)}"
-                for rank, (doing, peers) in list(cycle.items())[:16]
-            ]
-            more = f"\n  and {len(cycle) - 16} more" * (len(cycle) > 16)
-            self._fail(errors.DeadlockError, f"ranks wait for each other{''.join(lines)}{more}", list(cycle))
-
-    def _where(self, doing: Activity, comma: str = "") -> str:
-        is_counted = doing.needs is None and doing.entered >= 1
-        call = plain(str(doing.call))
-        return f"collective #{doing.entered}, {call}{comma}" if is_counted else call
-
     def hurry_if_dead(self, awaited: int) -> None:
         """Then nothing more will come, so the last look need not wait."""
         if self.status.tick.value == _TICK_AFTER_A_DEATH and awaited in self.liveness.lost:
             self.status.tick.value = 0
 
-    def note_news(self) -> None:
-        self._news = self.liveness.failure, dict(self.liveness.departed)
+    def note_progress(self) -> None:
+        """Note that this thread's wait has moved on, and what is known of the other ranks by now."""
+        self._news[threading.get_ident()] = self.liveness.failure, dict(self.liveness.departed)
+        self.waits.end()
+
+    def end_wait(self) -> None:
+        self._news.pop(threading.get_ident(), None)
+        self.waits.end()
 
     def _without(self, departed: dict[int, int], doing: Activity) -> Activity:
         """Raise if the wait needs ranks that have left."""
@@ -238,26 +225,21 @@ class Channel:
 
         Only news from before the last look counts: a rank may do its part and leave just after it.
         """
-        failure, departed = self._news
-        self.note_news()
+        failure, departed = self._news.get(threading.get_ident(), (None, {}))
+        self._news[threading.get_ident()] = self.liveness.failure, dict(self.liveness.departed)
         if failure:
             raise failure.error()
-        if departed:
-            doing = self._without(departed, doing)
+        doing = self._without(departed, doing) if departed else doing
+        if departed or (self.node.context and doing.entered < 1):  # a rank may never have come to a split
             for rank in set(suspects()).union(*doing.needs or ()) - {self.rank}:
                 self.liveness.watch(rank)
-        self._waiting, self.status.stalled, now = doing, True, time.monotonic()
-        is_searching = self._search and not self._search.done()
-        if doing.needs and not is_searching and now - max(since, self._searched_at) > _SEARCH_SECONDS:
-            self._searched_at, self._search = now, self.node.post(self._search_for_cycle(doing))
+        self.waits.note(doing, next(iter(suspects()), self.rank), since)
         if self.is_overdue(since):
             late = self.late_ranks() or suspects()
             if late_gpus := self._gpus_holding_up(late):
-                raise self._time_out(
-                    self._where(doing, ","), f"the GPU of {self.names(late_gpus)}", late_gpus
-                )
+                raise self._time_out(where(doing, ","), f"the GPU of {self.names(late_gpus)}", late_gpus)
             awaited = self.names(late) or "work that every rank has begun"
-            raise self._time_out(self._where(doing, ","), awaited, late)
+            raise self._time_out(where(doing, ","), awaited, late)
 
     def _gpus_holding_up(self, late: list[int]) -> list[int]:
         """Find the GPUs that those ranks' own wait for, since a rank that reads a result waits too."""
@@ -276,10 +258,10 @@ class Channel:
         now = time.monotonic()
         return now - since > self.timeout + min(self.rank, 50) * 0.005 and now - self._asked_at > 3
 
-    def _time_out(self, where: str, awaited: str, late: Sequence[int]) -> errors.RankError:
+    def _time_out(self, call: str, awaited: str, late: Sequence[int]) -> errors.RankError:
         self.liveness.lost.update(late)
         return self._fail(
-            errors.CollectiveTimeoutError, f"{where} waited {self.timeout:g} s for {awaited}", late
+            errors.CollectiveTimeoutError, f"{call} waited {self.timeout:g} s for {awaited}", late
         )
 
     def time_out_on_gpu(self, doing: Activity, has_begun: bool) -> None:
@@ -289,7 +271,7 @@ class Channel:
         answers = self._survey(on_gpu=True) | {self.rank: doing} if self.size > 1 else {}
         late = sorted([*stall_diagnosis.culprits(answers, self.rank), *[self.rank] * (not has_begun)])
         nobody = "work that every rank's GPU has begun; NCCL_DEBUG=INFO shows the links between them"
-        self._time_out(self._where(doing, ","), f"the GPU of {self.names(late)}" if late else nobody, late)
+        self._time_out(where(doing, ","), f"the GPU of {self.names(late)}" if late else nobody, late)
 
     def time_out_for_own_gpu(self) -> errors.RankError:
         return self._time_out(
@@ -305,7 +287,7 @@ class Channel:
             self.give_up(error)
             raise
         finally:
-            self.status.stalled = False
+            self.end_wait()
 
     def give_up(self, error: BaseException) -> None:
         self.abort(reason_for(error))
@@ -335,7 +317,7 @@ class Channel:
         if joiners is None:  # the first cause stands; without one, this gets the others here
             self.abort("it called shrink()")
         # From now on, since a rank that times out calls it again.
-        self._waiting = Activity(self.status.entered, _SHRINK if joiners is None else _GROW)
+        self._agreeing = Activity(self.status.entered, call := _SHRINK if joiners is None else _GROW)
         self._trouble = Future()
         agreeing = self.node.post(self.agreement.agree(member, joiners))
         try:
@@ -352,11 +334,11 @@ class Channel:
             if agreeing.done():
                 return agreeing.result()
             if self._trouble.done():
-                self._waiting = Activity(0)
+                self._agreeing = None
                 raise self.own_failure(reason_for(self._trouble.result())).error()
             answers = self._survey()
             late = sorted(r for r, doing in answers.items() if doing is None or doing.call not in _AGREEING)
-            text = f"{self._waiting.call} waited {waited:g} s for {self.names(late)}"
+            text = f"{call} waited {waited:g} s for {self.names(late)}"
             raise errors.CollectiveTimeoutError(text, late)
         finally:
             agreeing.cancel()
@@ -365,6 +347,9 @@ class Channel:
         self._is_closing = True
         self.before_goodbye.close()
         if not self.is_replaced:
-            self.node.finish(self.liveness.leave(self.status.entered))
-        self.node.close()
-        self.after_goodbye.close()
+            self.node.server.finish(self.liveness.leave(self.status.entered))
+        self.node.stop(self.status.entered)
+        try:
+            self.after_goodbye.close()
+        finally:
+            self.node.close(None if self.is_replaced else self.liveness.lost)

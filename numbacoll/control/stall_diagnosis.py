@@ -33,6 +33,7 @@ class Activity(NamedTuple):
     counts: Counts | None = None  # None if the rank may still do something else
     failure: str | None = None
     elsewhere: str | None = None  # its wait in another communicator of the job
+    algorithm: str | None = None  # of a collective
 
     @classmethod
     def parse(cls, reply: Message) -> "Activity":
@@ -43,6 +44,7 @@ class Activity(NamedTuple):
             _table(reply, "counts", 3),
             field(reply, "failure", str, None),
             field(reply, "elsewhere", str, None),
+            field(reply, "algorithm", str, None),
         )
 
     @property
@@ -52,24 +54,25 @@ class Activity(NamedTuple):
 
 
 async def survey(
-    addresses: Mapping[int, wire.Address], key: bytes, **fields: bool
+    destinations: Mapping[int, tuple[wire.Address, int]], key: bytes, **fields: bool
 ) -> dict[int, Activity | None]:
     """Each rank's activity; None if silent, as when stopped or holding the GIL. The gone are left out."""
     answers: dict[int, Activity | None] = {}
     room = asyncio.Semaphore(_AT_ONCE)
 
     async def ask(rank: int) -> None:
+        address, context = destinations[rank]
         async with room:
             with contextlib.suppress(*PEER_ERRORS):
                 try:
                     async with asyncio.timeout(ANSWER_SECONDS):
                         answers[rank] = Activity.parse(
-                            await wire.ask(addresses[rank], key, {"op": "status", **fields})
+                            await wire.ask(address, key, {"op": "status", "context": context, **fields})
                         )
                 except TimeoutError:
                     answers[rank] = None
 
-    await asyncio.gather(*map(ask, addresses))
+    await asyncio.gather(*map(ask, destinations))
     return answers
 
 

@@ -32,7 +32,11 @@ def _state(doing: Activity | None) -> str:
 
 
 def _rank(rank: int | None, member: Member, state: str, doing: Activity | None = None) -> Entry:
-    activity = {"collectives": doing and doing.entered, "call": doing and (doing.call or doing.elsewhere)}
+    activity = {
+        "collectives": doing and doing.entered,
+        "call": doing and (doing.call or doing.elsewhere),
+        "algorithm": doing and doing.algorithm,
+    }
     return {"rank": rank, "host": member.hostname, "pid": member.pid, "state": state, **activity}
 
 
@@ -111,7 +115,7 @@ async def through_tracker(job: Message, tracker_host: str, token: str) -> Entry:
             world_key(token, world),
         )
         addresses = {rank: (m.address or tracker_host, m.port) for rank, m in members.items() if m.port}
-        heard = await stall_diagnosis.survey(addresses, key)
+        heard = await stall_diagnosis.survey({r: (address, 0) for r, address in addresses.items()}, key)
         awaited |= _awaited(heard)
         for rank, member in members.items():
             ranks.append(

@@ -20,7 +20,7 @@ _LABEL = text("an array of the state")
 @compiled
 def _run(engine: Engine, step: Step) -> None:
     size = step.source.size
-    copies.copy(step.target, 0, step.source, 0, size, size >= copies.STREAM_BYTES)
+    copies.copy(step.target, 0, step.source, 0, size, size >= copies.NON_TEMPORAL_BYTES)
 
 
 @compiled

@@ -206,7 +206,7 @@ def _bind_and_run(work: StepList, owner: PyObject, args: py.Objects, count: int,
     if work.arena.tensors:
         autograd.note_call(work.arena, work.arena.tensors, True)
     if out.device or out.size <= _KEEP_GIL:
-        steps.run(steps.NO_ENGINE, work.first)
+        steps.run(steps.NO_WAITER, work.first)
     else:
         gil.without_gil(address_of(steps.run), 0, work.first.address)
     is_scalar = args[0] == py.NONE and not out.ndim and py.type_of(out.given) == NDARRAY

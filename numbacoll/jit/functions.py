@@ -8,7 +8,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from . import (
     checks,  # noqa: F401  (it defines symbols that compiled code may name)
@@ -32,6 +32,18 @@ class _MethodDef(ctypes.Structure):
         ("flags", ctypes.c_int),
         ("doc", ctypes.c_char_p),
     )
+
+
+class Function(Struct, Generic[P, R]):
+    """A compiled function as the value of a field. `code_of` gives its address, and loads it on first use."""
+
+    code: int
+    declaration: PyObject
+
+    if not TYPE_CHECKING:
+
+        def __class_getitem__(cls, signature):
+            return cls
 
 
 class compiled(Separate[P, R]):
@@ -60,6 +72,12 @@ class compiled(Separate[P, R]):
         return self._slot.value
 
     @functools.cached_property
+    def pointer(self) -> Function[P, R]:
+        linker.keep_for_ever(pointer := Function[P, R].new())
+        pointer.declaration = PyObject(id(self))
+        return pointer
+
+    @functools.cached_property
     def _from_python(self) -> Any:
         return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (1 + len(self.parameters)))(self.load())
 
@@ -82,19 +100,6 @@ class compiled(Separate[P, R]):
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(self._method), owner, None)
 
-    def lazy_builtin(self, owner: object, holder: object, name: str) -> Callable[..., Any]:
-        """A value for that attribute of `holder`, which puts the `builtin` there when it is first called.
-
-        Python caches the look-up of a plain attribute, if that is made apart from the call. With a
-        `cached_property` instead, a halo exchange took 6% longer.
-        """
-
-        def load_and_call(*args: Any) -> Any:
-            setattr(holder, name, builtin := self.builtin(owner))
-            return builtin(*args)
-
-        return load_and_call
-
 
 _early: list[compiled[..., Any]] = []
 
@@ -115,11 +120,8 @@ def load_with_callees(*functions: compiled[..., Any]) -> None:
     """Load these, and all that they name, which would otherwise wait until a rare path needs it."""
     found: list[Declaration[..., Any]] = list(functions)
     for declaration in found:
-        found += {
-            x
-            for x in keys.named_by(declaration).values()
-            if isinstance(x, compiled | inline) and x not in found
-        }
+        named = keys.named_by(declaration).values()
+        found += {x for x in named if isinstance(x, compiled | inline) and x not in found}
         if isinstance(declaration, compiled):
             declaration.load()
 
@@ -148,6 +150,17 @@ class callback(InPython[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
+
+
+@callback
+def _load(function: Function[..., Any]) -> int:
+    function.code = function.declaration.value.load()
+    return function.code
+
+
+@inline
+def code_of(function: Function[..., Any]) -> int:
+    return function.code if function.code else _load(function)
 
 
 def external(symbol: str, failure: int | None = None) -> Callable[[Callable[P, R]], External[P, R]]:

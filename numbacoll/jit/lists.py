@@ -1,4 +1,4 @@
-"""`LinkedList`: structs that wait their turn, each linked to the next. An item is in one line at a time."""
+"""`LinkedList` is a queue of structs, each of which points to the next. An item is in one list at a time."""
 
 from .functions import inline
 from .structs import Struct
@@ -14,23 +14,25 @@ class LinkedList(Struct):
 
 
 @inline
-def append(line: LinkedList, item: ListItem) -> None:
+def append(items: LinkedList, item: ListItem) -> None:
     item.next = ListItem(0)
-    if line.first:
-        line.last.next = item
+    if items.first:
+        items.last.next = item
     else:
-        line.first = item
-    line.last = item
+        items.first = item
+    items.last = item
 
 
 @inline
-def remove(line: LinkedList, item: ListItem) -> None:
-    before, place = ListItem(0), line.first
+def remove(items: LinkedList, item: ListItem) -> None:
+    """Take an item out of the list, in a time that grows with its place there."""
+    before, place = ListItem(0), items.first
     while place != item:
+        assert place
         before, place = place, place.next
     if before:
         before.next = item.next
     else:
-        line.first = item.next
-    if line.last == item:
-        line.last = before
+        items.first = item.next
+    if items.last == item:
+        items.last = before

@@ -4,9 +4,11 @@ An instance is only an address, in either world: `Slot(address)` is a cast, and 
 A field that is annotated with another struct points to it, unless it is `Inline`.
 """
 
+import array
 import ctypes
 import functools
 import typing
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, Self, TypeVar
 
 T = TypeVar("T")
@@ -133,6 +135,14 @@ class Array(Struct, Generic[T]):
     def of_length(cls, length: int) -> Self:
         """As `new`."""
         return cls._owning(length * cls.item.size)  # type: ignore[misc]
+
+    @classmethod
+    def of(cls, words: Sequence[int]) -> Self:
+        """Make an array of those words, which lives as long as this Python object does."""
+        memory = array.array("q", words)
+        made = cls(memory.buffer_info()[0])
+        vars(made)["_memory"] = memory
+        return made
 
     def __getitem__(self, index: int) -> T:
         return self.item.read(self.address + index * self.item.size)

@@ -1,163 +1,114 @@
-"""Posting a request, and the round of all boxes that every wait makes while any is unfinished."""
+"""The pass over the messages that every wait makes, for all of a job's communicators. It needs no GIL."""
 
-from ..buffers.buffer import Buffer
-from ..buffers.copies import address_in
-from ..jit import lists
-from ..jit.functions import compiled, inline
-from ..jit.intrinsics import atomic_load, atomic_release, atomic_store
-from ..system.linux import lock
+from ..jit.functions import code_of, compiled, inline
+from ..jit.intrinsics import address_of, atomic_load, call_at, fails, unwind
+from ..system import locks
 from ..transport.callbacks import drop_gil
-from ..transport.shm import protocols, rings
-from ..transport.state import Transport
-from ..transport.transfers import note_wait
-from . import matching
-from .peers import open_active_peers
+from ..transport.progress import count_callers
+from ..transport.state import EVERYTHING, OWN_REQUESTS, Waiter
+from ..transport.transfers import kind_for, watch
+from .protocol import EAGER_BYTES
 from .receiver import AWAITING_SEND, HEADER, read_record
-from .sender import flush, write_in_place
-from .state import (
-    ANY_SOURCE,
-    EAGER,
-    EAGER_BYTES,
-    ENVELOPE,
-    RECEIVES,
-    Matcher,
-    PeerState,
-    Request,
-    header_bytes,
-    matcher_of,
-)
+from .sender import flush
+from .state import Matcher, PeerState, matcher_of, peer_state_of, run_and_release
+
+_MOST_REMOTE = 16  # idle communicators whose sockets one pass reads, since each read is a system call
 
 
 @compiled
-def _match(matcher: Matcher, request: Request, is_blocking: bool) -> None:
-    matcher.transport.unfinished += 1
-    if request.flags & RECEIVES:
-        matching.post_receive(matcher, request, is_blocking)
-    else:
-        matching.post_send(matcher, request)
-
-
-@compiled
-def _post_deferred(matcher: Matcher) -> None:
-    lock(matcher.lock)
-    request, matcher.deferred.first = Request(matcher.deferred.first.address), lists.ListItem(0)
-    atomic_store(matcher.transport.deferred, 0)
-    atomic_release(matcher.lock, 0)
-    while request:
-        after = Request(request.next.address)
-        _match(matcher, request, False)
-        request = after
-
-
-@inline
-def catch_up(matcher: Matcher) -> None:
-    if atomic_load(matcher.transport.deferred):
-        _post_deferred(matcher)
-
-
-@compiled
-def defer(matcher: Matcher, request: Request) -> None:
-    """Post it while another thread runs the engine, which the caller should then wake."""
-    lock(matcher.lock)
-    lists.append(matcher.deferred, request)
-    atomic_store(matcher.transport.deferred, 1)
-    atomic_release(matcher.lock, 0)
-
-
-@inline
-def post(matcher: Matcher, request: Request, is_blocking: bool) -> None:
-    """Its records are only queued, so that those of two halves can be flushed together."""
-    catch_up(matcher)
-    _match(matcher, request, is_blocking)
-
-
-@inline
-def goes_at_once(matcher: Matcher, peer: int, buffer: Buffer) -> bool:
-    """Whether that send would finish as it is posted, so that nothing of it need last."""
-    peer_state = matcher.by_rank[peer]
-    if (
-        not peer_state
-        or buffer.size > EAGER_BYTES
-        or not peer_state.outflow.queue.ring
-        or matcher.deferred.first
-    ):
-        return False
-    if (
-        peer_state.writing
-        or peer_state.records.first
-        or peer_state.backlog.first
-        or peer_state.spent - peer_state.credited >= matcher.allowance
-    ):
-        return False
-    if matcher.transport.unfinished and protocols.would_single_copy(
-        matcher.transport, peer_state.outflow, address_in(buffer, 0), buffer.size
-    ):
-        return False
-    size = header_bytes(buffer.ndim, buffer.element.text_bytes) + buffer.size
-    return rings.passable(matcher.transport, peer_state.outflow, size) == size
-
-
-@inline
-def send_in_place(matcher: Matcher, request: Request) -> None:
-    """One that `goes_at_once`, and is too short to be published in steps. It joins no line."""
-    peer_state = matcher.by_rank[request.peer]
-    request.flags |= EAGER
-    matching.charge(peer_state, request)
-    peer_state.sent += 1
-    matcher.transport.progress += write_in_place(matcher, peer_state, request, ENVELOPE, request.number)
-
-
-@inline
-def count_active_peers(transport: Transport) -> int:
-    """It grows when a peer first has anything to do with this rank's messages."""
-    return atomic_load(transport.rank_header.active_peers) + atomic_load(transport.message_sockets)
+def _open_callers(matcher: Matcher) -> None:
+    """Open the state of each peer that may have sent something."""
+    transport, matcher.callers = matcher.transport, count_callers(matcher.transport)
+    for peer in range(transport.size):
+        if call_at(code_of(kind_for(transport, peer).has_caller), transport, peer):
+            peer_state_of(matcher, peer)
 
 
 @inline
 def _is_open_to_all(matcher: Matcher) -> bool:
-    return bool(matcher.wildcards.first) or (bool(matcher.probe) and matcher.probe.peer == ANY_SOURCE)
+    return bool(matcher.wildcards.first) or matcher.wildcard_probes != 0
 
 
 @inline
-def _is_wanted(matcher: Matcher, peer_state: PeerState) -> bool:
-    """Otherwise its messages stay in the link, which saves them a copy."""
-    return (
-        peer_state.interest != 0
-        or _is_open_to_all(matcher)
-        or (bool(matcher.probe) and matcher.probe.peer == peer_state.peer)
-    )
+def _is_wanted(matcher: Matcher, state: PeerState) -> bool:
+    """Tell whether to read a peer's link. Otherwise its messages stay there, which saves them a copy."""
+    return state.interest != 0 or _is_open_to_all(matcher)
 
 
 @compiled
-def advance(transport: Transport, reads_all: bool) -> bool:
-    """One round. It says whether anything moved, and notes what the unfinished requests wait for."""
-    matcher, moved = matcher_of(transport), 0
-    catch_up(matcher)
-    if (reads_all or _is_open_to_all(matcher)) and count_active_peers(transport) != matcher.active_peers:
-        open_active_peers(matcher, count_active_peers(transport))
+def _visit_peers(matcher: Matcher, waiter: Waiter, reads_all: bool) -> None:
+    """Read and write what each peer's links allow, and watch those that the requests wait for."""
+    transport, moved = matcher.transport, 0
+    if (reads_all or _is_open_to_all(matcher)) and count_callers(transport) != matcher.callers:
+        _open_callers(matcher)
     place = matcher.next_peer
     for _ in range(matcher.peer_count):
-        peer_state, place = matcher.peer_states[place], place + 1 if place + 1 < matcher.peer_count else 0
+        state, place = matcher.peer_states[place], place + 1 if place + 1 < matcher.peer_count else 0
         count = 1
-        while count and (reads_all or _is_wanted(matcher, peer_state)):
-            count = read_record(matcher, peer_state)
+        while count and (reads_all or _is_wanted(matcher, state)):
+            count = read_record(matcher, state)
             if count:
-                moved, matcher.next_peer = moved + count, place
-            count = (
-                count if peer_state.stage == HEADER and not peer_state.records.first else 0
-            )  # the peer may be idle
-        if peer_state.writing or peer_state.records.first:
-            moved += flush(matcher, peer_state)
+                moved, state.moved, matcher.next_peer = moved + count, state.moved + count, place
+            count = count if state.stage == HEADER and not state.records.first else 0  # the peer may be idle
+        if state.writing or state.records.first:
+            moved += flush(matcher, state)
         if moved > EAGER_BYTES:
-            drop_gil(transport)
-        if peer_state.stage == AWAITING_SEND:
-            transport.must_poll = True
-        elif _is_wanted(matcher, peer_state):
-            note_wait(transport, peer_state.inflow)
-        if peer_state.writing:
-            note_wait(transport, peer_state.outflow)
-    if _is_open_to_all(matcher):  # to peers that have no box yet, too
-        transport.awaits_ring |= transport.local_size > 1
-        transport.must_poll |= matcher.peer_count < transport.size - 1 and transport.host_count > 1
-    transport.progress += moved
-    return moved != 0
+            drop_gil(waiter)
+        if state.stage == AWAITING_SEND:
+            waiter.must_poll = True
+        elif _is_wanted(matcher, state):
+            watch(waiter, state.inflow)
+        if state.writing:
+            watch(waiter, state.outflow)
+    if _is_open_to_all(matcher):  # to peers that have no state yet, too
+        waiter.awaits_ring |= transport.local_size > 1
+        waiter.must_poll |= matcher.peer_count < transport.size - 1 and transport.host_count > 1
+    waiter.moves, matcher.moved = waiter.moves + (moved != 0), matcher.moved + moved
+
+
+@inline
+def _try_to_visit(matcher: Matcher, waiter: Waiter, reads_all: bool) -> None:
+    visit = address_of(_visit_peers)
+    if locks.try_acquire(matcher.lock):
+        run_and_release(matcher, visit, waiter.address, reads_all, 0)
+    else:
+        waiter.must_poll = True  # the thread that has it may finish this one's requests, and wakes nobody
+
+
+@inline
+def _has_peers(matcher: Matcher) -> bool:
+    return matcher.peer_count != 0 or count_callers(matcher.transport) != 0
+
+
+@compiled
+def _visit_others(own: Matcher, waiter: Waiter, reads_all: bool) -> None:
+    """Advance the job's other communicators. The registry's lock keeps them from closing meanwhile."""
+    matcher, idle, first = Matcher(own.registry.matchers.first.address), 0, own.registry.rounds
+    while matcher:
+        transport = matcher.transport
+        is_busy, reads = atomic_load(transport.unfinished) != 0, reads_all and _has_peers(matcher)
+        if reads and not is_busy and transport.host_count > 1:
+            reads, idle = first <= idle < first + _MOST_REMOTE, idle + 1
+        if matcher != own and (is_busy or reads) and not atomic_load(transport.status.failed):
+            _try_to_visit(matcher, waiter, reads)
+            waiter.must_poll |= is_busy and transport.world_header != own.transport.world_header
+        matcher = Matcher(matcher.next.address)
+    if reads_all:
+        own.registry.rounds = first + _MOST_REMOTE if first + _MOST_REMOTE < idle else 0
+
+
+@compiled
+def advance(waiter: Waiter, depth: int) -> bool:
+    """Make one pass to that depth, and tell whether anything moved."""
+    own, before = matcher_of(waiter.transport), waiter.moves
+    if atomic_load(waiter.transport.unfinished) or (depth == EVERYTHING and _has_peers(own)):
+        _try_to_visit(own, waiter, depth == EVERYTHING)
+    registry = own.registry
+    if depth != OWN_REQUESTS and registry.matchers.first != registry.matchers.last:
+        visit = address_of(_visit_others)
+        if locks.try_acquire(registry.lock):
+            raised = fails(visit, own, waiter, depth == EVERYTHING)
+            locks.release(registry.lock)
+            if raised:
+                unwind()
+    return waiter.moves != before

@@ -1,80 +1,24 @@
-"""The structs of messages: what goes over a link, and what each end keeps."""
+"""What each end keeps of messages, and its memory, which needs no GIL. The matcher's lock guards all of it."""
+
+from typing import NoReturn
 
 from ..buffers.buffer import Buffer
-from ..jit.functions import inline
+from ..jit.functions import callback, compiled, inline
+from ..jit.intrinsics import address_of, atomic_load, atomic_store, fails, unwind, zero_bytes
 from ..jit.lists import LinkedList, ListItem
-from ..jit.structs import Array, Atomic, Inline, Int32, Struct, UInt8, UInt16, Words
-from ..transport.link import Preamble, Transfer
+from ..jit.structs import Array, Atomic, Inline, Struct
+from ..system import gil, locks
+from ..system.linux import free, realloc
+from ..transport.link import MESSAGES, Transfer, lead_with
 from ..transport.state import Transport
+from ..transport.transfers import link_for
+from .protocol import Header
 
-ANY_SOURCE = -2
-ANY_TAG, OWN_TAG = -1, -2  # the latter is for numbacoll's own messages, which the former does not match
-MAX_TAG = 2**31 - 1
-
-EAGER_BYTES = 64 << 10  # up to here, a payload goes with its envelope
-
-# The kinds of record
-ENVELOPE = 0  # a message, numbered from 0 on each link
-CLEAR_TO_SEND = 1  # the receive that has taken that message
-READY_TO_RECEIVE = (
-    2  # the receive that will take it if the tags match. If the signatures do too, no answer follows.
-)
-DATA = 3  # the payload of a message that has been answered, and was too large for its envelope
-CREDIT = 4  # what all messages that have been taken so far had cost
-DEADLOCK_PROBE = 5  # a blocking half has waited a while, and that many records have passed either way
-DEADLOCK_REPLY = 6  # the reply of a half that faces it. These two are not counted among the records.
-
-# What a half is like
-AWAITS = 1  # a send that is not finished until it has been answered
-EAGER = 2
-VIA_BACKEND = 4  # another library can move the payload, and does if the other half says so too
-TWO_WAY = 8  # its call has the other half with the same peer
-RECEIVES = 16
-OBJECT = 32
-PICKLED = 64
-REFUSED = 128  # its argument was bad, and its text says why
-
-UNDECIDED, MATCHED, MISMATCHED = range(3)
-
-
-class Header(Preamble):
-    """Opens each record. The rest of the shape follows it, then the text, and then any payload."""
-
-    number: int
-    tag: Int32
-    text_bytes: Int32  # of an opaque dtype, or of a refusal
-    kind: UInt8
-    flags: UInt8
-    element: UInt8  # NO_ELEMENT if the half has no array
-    ndim: UInt8
-    device: UInt16
-    balance: UInt16
-    first_length: int
-    second_length: int
-
-
-NO_ELEMENT = 255
-_SHAPE = Header.BYTES - 16
-
-
-@inline
-def shape_in(header: Header) -> Words:
-    return Words(header.address + _SHAPE)
-
-
-@inline
-def header_bytes(ndim: int, text_bytes: int) -> int:
-    return _SHAPE + 8 * max(ndim, 2) + text_bytes
-
-
-def shape_and_text(header: Header) -> tuple[tuple[int, ...], int]:
-    """For Python: the shape, and the text's address."""
-    start = header.address + _SHAPE
-    return tuple(Words(start).first(header.ndim)), start + 8 * max(header.ndim, 2)
+UNDECIDED, MATCHED, MISMATCHED, CANCELLED = range(4)  # a request's `match`
 
 
 class Record(ListItem):
-    """One that waits to be written. Its header is made only when its turn comes."""
+    """A record that waits to be written. Its header is made only when its turn comes."""
 
     request: "Request"
     kind: int
@@ -83,32 +27,36 @@ class Record(ListItem):
 
 
 class Request(ListItem):
-    """One half of a message. All but its first fields are zeros when it is posted."""
+    """A send or a receive. All but its first fields are zeros when it is posted."""
 
     peer: int
     tag: int
     flags: int
     buffer: Buffer
-    signature: int  # the halves match if theirs are equal
+    signature: int  # two requests match if theirs are equal
     text: int
     text_bytes: int
-    balance: int  # of a carried call: the sends to this peer before it, less the receives
-    paired_send: "Request"  # the send of a sendrecv, whose verdict the target must wait for
-    make_room: int  # the address of `make_room(request, header)`, if the other half decides the buffer
+    balance: int  # of a call via a back end: the sends to this peer before it, less the receives
+    paired_send: "Request"  # of a sendrecv, whose match the target must wait for
+    make_room: int  # the address of `make_room(request, header)`, if the other end decides the buffer
     owner: int  # for that function
+    is_probe: bool  # it only stands for one, and is never posted
 
     peer_state: "PeerState"  # null while its source may be any
-    stamp: int  # when it was posted, and then when it got its verdict
+    stamp: int  # when it was posted, and then when it was matched
     number: int
-    ready_for: int  # 1 more than the number of the envelope that it has promised to take
-    probed_at: int  # 1 more than the number in its last STUCK
-    is_busy: bool  # for `ways`
+    ready_for: int  # 1 more than the number in its READY_TO_RECEIVE
+    probed_at: int  # 1 more than the number in its last DEADLOCK_PROBE
+    is_busy: bool
     is_on_stack: bool  # it must finish as it is posted
     match: int
-    via_backend: bool  # both halves are CARRIED
-    is_symmetric: bool  # both of its call's halves meet one call of the peer's
-    held: int  # where the payload waits for the gate
-    parts: int  # still to finish: its payload or verdict, and each of its records
+    matched_peer: int
+    matched_tag: int
+    via_backend: bool  # both requests are VIA_BACKEND
+    is_symmetric: bool  # both of its call's requests meet one call of the peer's
+    held: int  # where the payload waits for the paired send
+    held_block: int  # the allocation that this is in
+    parts: int  # still to finish: its payload or its match, and each of its records
     done: Inline[Atomic]
     opening: Inline[Record]
     closing: Inline[Record]
@@ -116,6 +64,7 @@ class Request(ListItem):
 
 
 Requests = Array[Request]
+NO_REQUEST = Request(0)
 
 
 class Unexpected(ListItem):
@@ -124,7 +73,7 @@ class Unexpected(ListItem):
     payload: int
 
 
-class Room(Struct):
+class HeaderRoom(Struct):
     """Memory that grows to fit a header."""
 
     header: Header
@@ -135,22 +84,22 @@ class PeerState(Struct):
     """All that passes between this rank and one peer."""
 
     peer: int
-    interest: int  # unfinished requests
+    interest: int  # unfinished requests and probes
+    moved: int  # bytes, either way
     sent: int  # records
     heard: int
-    prober: Request  # the half that has said so, while its call lasts
+    prober: Request  # the one that has sent a DEADLOCK_PROBE, while its call lasts
     balance: int
 
     # Sending
-    backlog: Inline[LinkedList]  # sends that wait for credit
-    unanswered: Inline[LinkedList]
+    uncleared: Inline[LinkedList]  # sends that wait for a CLEAR_TO_SEND
     numbered: int
     spent: int
     credited: int
-    ready: Inline[Header]  # the last; its kind is 0 while there is none
+    ready: Inline[Header]  # the last READY_TO_RECEIVE; its kind is 0 while there is none
     records: Inline[LinkedList]
     writing: Record
-    written: Inline[Room]
+    written: Inline[HeaderRoom]
     outflow: Inline[Transfer]
 
     # Receiving
@@ -158,7 +107,7 @@ class PeerState(Struct):
     expecting: Inline[LinkedList]  # receives that wait for DATA
     unexpected: Inline[LinkedList]
     arrived: int  # envelopes that have been taken or listed
-    peer_awaits: bool  # the last did, so a promise will be read
+    peer_awaits: bool  # the last did, so a READY_TO_RECEIVE will be read
     served: int  # when a receive last took one
     taken: int
     told: int
@@ -166,36 +115,41 @@ class PeerState(Struct):
     stage: int
     receiver: Request  # of the payload that is coming
     coming: Unexpected
-    deadline: int  # until which that payload may wait in the link for a gate
-    read: Inline[Room]
+    deadline: int  # until which that payload may wait in the link for a paired send
+    read: Inline[HeaderRoom]
     inflow: Inline[Transfer]
 
 
-class Matcher(Struct):
-    """A communicator's messages. Only the thread that runs the engine touches it, but for `deferred`."""
+class Registry(Struct):
+    """The matchers of all communicators that came from one `init`."""
 
+    lock: Inline[Atomic]
+    matchers: Inline[LinkedList]
+    has_messages: Inline[Atomic]
+    rounds: int
+
+
+class Matcher(ListItem):
+    """A communicator's messages, which any thread may post and advance."""
+
+    lock: Inline[Atomic]
     transport: Transport
-    allowance: int  # what each peer's early messages may cost
+    registry: Registry
+    is_stopped: bool  # its requests may be gone, so nothing may touch them
+    allowance: int  # what each peer's unexpected payloads may cost
     by_rank: Array[PeerState]
     peer_states: Array[PeerState]  # in the order of their opening
     peer_count: int
     next_peer: int  # the first to be read, so that peers take turns
-    active_peers: int  # as last counted
+    callers: int  # as last counted
 
     wildcards: Inline[LinkedList]
-    probe: Request
+    wildcard_probes: int
     clock: int
-    events: Inline[Atomic]  # it grows with every verdict, and every request that finishes
-    held: int  # the block that a gated payload is in
-
-    lock: Inline[Atomic]
-    deferred: Inline[LinkedList]  # posted while another thread had the engine
-
-    # What the present call is waiting for: all of these, or any
-    awaited: Requests
-    awaited_count: int
-    awaits_any: bool
-    interrupters: Inline[Atomic]  # other threads that want the engine; a wait for requests ends for them
+    moved: int  # bytes, in the passes of waits
+    events: Inline[Atomic]  # it grows after every match, and every request that finishes
+    last_poster: int  # the last two threads that have posted
+    other_poster: int
 
 
 @inline
@@ -206,3 +160,103 @@ def matcher_of(transport: Transport) -> Matcher:
 @inline
 def header_of(unexpected: Unexpected) -> Header:
     return Header(unexpected.address + Unexpected.BYTES)
+
+
+@inline
+def is_over(request: Request) -> bool:
+    return not request or atomic_load(request.done) != 0
+
+
+# The lock
+
+
+@inline
+def run_and_release(matcher: Matcher, function: int, first: int, second: int, third: int) -> None:
+    """Call `function(matcher, ...)`, whose lock this thread has. An exception fails the communicator."""
+    raised = not matcher.is_stopped and fails(function, matcher, first, second, third)
+    if raised:
+        matcher.is_stopped = True
+        atomic_store(matcher.transport.status.failed, 1)
+    locks.release(matcher.lock)
+    if raised:
+        unwind()
+
+
+@inline
+def locked(matcher: Matcher, function: int, first: int = 0, second: int = 0, third: int = 0) -> None:
+    """Call `function(matcher, ...)` with the lock, unless the matcher has stopped."""
+    locks.acquire(matcher.lock)
+    run_and_release(matcher, function, first, second, third)
+
+
+@inline
+def stop(matcher: Matcher) -> None:
+    """Keep all threads from the requests for good. An exception may be set."""
+    matcher.is_stopped = True
+    if atomic_load(matcher.lock) != gil.thread_number():
+        locks.acquire(matcher.lock)  # any thread that is at work on them is then through
+        locks.release(matcher.lock)
+
+
+# Memory
+
+
+@callback
+def _no_memory(size: int) -> NoReturn:
+    raise MemoryError(f"cannot allocate {size} bytes for a message")
+
+
+@inline
+def allocate(size: int, start: int = 0) -> int:
+    """Give the address of memory for `free`. With a `start`, it resizes that block."""
+    start = realloc(start, size)
+    if not start:
+        _no_memory(size)
+    return start
+
+
+@inline
+def fit(room: HeaderRoom, size: int) -> Header:
+    if size > room.size:
+        room.header, room.size = Header(allocate(size, room.header.address)), size
+    return room.header
+
+
+@compiled
+def _open(matcher: Matcher, peer: int) -> PeerState:
+    address_of(clear)  # the close must work with no descriptor to spare
+    outgoing, incoming = (
+        link_for(matcher.transport, peer, MESSAGES, True),
+        link_for(matcher.transport, peer, MESSAGES, False),
+    )
+    state = PeerState(allocate(PeerState.BYTES))
+    zero_bytes(state.address, PeerState.BYTES)
+    matcher.by_rank[peer] = matcher.peer_states[matcher.peer_count] = state
+    matcher.peer_count += 1
+    state.peer, state.outflow.link, state.inflow.link = peer, outgoing, incoming
+    lead_with(state.inflow, fit(state.read, Header.BYTES), Header.BYTES)
+    atomic_store(matcher.registry.has_messages, 1)
+    return state
+
+
+@inline
+def peer_state_of(matcher: Matcher, peer: int) -> PeerState:
+    return matcher.by_rank[peer] if matcher.by_rank[peer] else _open(matcher, peer)
+
+
+@compiled
+def clear(matcher: Matcher) -> int:
+    """Free a stopped matcher's memory, and count the messages that came and were never received."""
+    unreceived = 0
+    for i in range(matcher.peer_count):
+        state = matcher.peer_states[i]
+        while state.unexpected.first:
+            unexpected, state.unexpected.first = state.unexpected.first, state.unexpected.first.next
+            free(unexpected.address)
+            unreceived += 1
+        free(state.coming.address)
+        free(state.read.header.address)
+        free(state.written.header.address)
+        free(state.address)
+    matcher.peer_count = 0
+    return unreceived

@@ -337,6 +337,11 @@ def fill_list(items: PyObject, index: int, item: PyObject) -> Int32: ...
 def append(items: PyObject, item: PyObject) -> Int32: ...
 
 
+@external("PyList_Append")
+def try_append(items: PyObject, item: PyObject) -> Int32:
+    """Append an item, or else set an exception and give -1."""
+
+
 @external("PyList_SetSlice")
 def replace_items(items: PyObject, start: int, stop: int, others: PyObject) -> Int32: ...
 

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch.autograd import profiler
 
 from .. import errors
-from ..calls.addressing import ANY
+from ..calls.bind.addressing import ANY
 from ..communicator import Communicator
 from ..tracing.recorder import new_job
 from . import plans, rendezvous
 from .failures import Identity
-from .messages import Messages
+from .messages import GroupMessages
 from .ordering import CallQueue
 from .work import Work
 
@@ -70,7 +70,7 @@ class Group(dist.ProcessGroup):
                 self._comms = comm, undo.enter_context(posted)
                 self._line = CallQueue(comm._dispatcher, identity)
                 undo.callback(self._line.close)
-                self._messages = Messages(self._comms[1], identity)
+                self._messages = GroupMessages(self._comms[1], identity)
                 undo.pop_all()
         except errors.Error as error:
             raise identity.translated(error) from None

@@ -1,7 +1,6 @@
-"""`Messages`: a group's sends and receives. As with Gloo, any thread may post them, and they advance unasked.
+"""`GroupMessages`: a group's sends and receives. As with Gloo, any thread may post them, and they advance unasked.
 
-They have a communicator of their own, since a collective may hold the group's for long. One thread at a time
-is inside it. One that waits there is interrupted for another to post.
+They have a communicator of their own, so that a collective's own timeout does not apply to them.
 """
 
 import contextlib
@@ -13,10 +12,10 @@ from typing import Any
 import torch
 
 from .. import errors
-from ..calls import posting
-from ..calls.addressing import ANY
+from ..calls import handles
+from ..calls.bind import posted
+from ..calls.bind.addressing import ANY
 from ..communicator import Communicator
-from ..p2p import requests
 from .failures import Identity
 from .plans import only
 from .work import Work
@@ -45,29 +44,18 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dim() == 1 else tensor.contiguous().view(-1)
 
 
-class Messages:
+class GroupMessages:
     def __init__(self, comm: Communicator, identity: Identity) -> None:
         self._comm, self._dispatcher, self._identity = comm, comm._dispatcher, identity
-        self._request_table = self._dispatcher.request_table
-        self._dispatcher.connections.caller_is_waiting = lambda: False  # another thread may yet send
-        self._turn = threading.Lock()
-        self._unfinished: dict[Message, None] = {}
+        self._dispatcher.connections.caller_is_waiting = lambda waiter: False  # another thread may yet send
+        self._unfinished: dict[Message, bool] = {}
         self._has_work, self._is_closed = threading.Event(), False
         self._thread = threading.Thread(target=self._serve, name="numbacoll-messages", daemon=True)
         self._thread.start()
 
-    def _take_turn(self) -> None:
-        if not self._turn.acquire(blocking=False):
-            requests.interrupt(self._dispatcher.engine, 1)
-            try:
-                self._turn.acquire()
-            finally:
-                requests.interrupt(self._dispatcher.engine, -1)
-
     def post(self, tensors: Any, peer: int, tag: int, receives: bool) -> Message:
         message = Message(list(tensors), self._attend)
         message.peer, message.handle = peer, None
-        self._take_turn()
         try:
             flat = _flat(tensor := only(tensors))
             message.handle = (self._comm.irecv if receives else self._comm.isend)(flat, peer, tag=tag)
@@ -80,8 +68,7 @@ class Messages:
             raise
         finally:
             if is_posted := message.handle is not None and bool(message.handle._call):
-                self._unfinished[message] = None
-            self._turn.release()
+                self._unfinished[message] = True
             if is_posted and not self._has_work.is_set():
                 self._has_work.set()
         if not is_posted:
@@ -91,56 +78,33 @@ class Messages:
     def _refusal(self, error: Exception, peer: int, tag: int, receives: bool) -> Any:
         """It takes the message's place, and tells the peer why. None if the peer or the tag is bad."""
         reason = f"{type(error).__name__}: {error}".encode(errors="replace")[:_REFUSAL_BYTES]
-        method = posting.REFUSED_RECEIVE if receives else posting.REFUSED_SEND
+        method = posted.REFUSED_RECEIVE if receives else posted.REFUSED_SEND
         with contextlib.suppress(TypeError, ValueError):
             return self._dispatcher.post(method, reason, peer, tag, self._comm)
         return None
 
-    def _outcome(self, message: Message) -> Exception | None:
-        """For the thread whose turn it is, once the handle is done."""
-        del self._unfinished[message]
+    def _finish(self, message: Message) -> None:
+        """Give a message its outcome once its handle is done, unless another thread is doing so."""
+        if not self._unfinished.pop(message, False):
+            return
+        outcome = None
         try:
             message.handle.wait()
             if message.peer is ANY:
-                message.peer = self._request_table.peer_of(message.handle._call)
+                message.peer = message.handle.envelope.src
             if message.landing is not None:
                 only(message._results).detach().copy_(message.landing)
         except Exception as error:
-            return self._identity.translated(error)
-        return None
-
-    def _wait_inside(self, message: Message) -> None:
-        """It has the turn, and gives it up. It may be interrupted before the message has finished."""
-        outcome: list[Exception | None] = []
-        try:
-            if message in self._unfinished:
-                with contextlib.suppress(errors.Error):  # which its handle raises again
-                    if self._request_table.attend(posting.WAIT_ANY, (message.handle,)) < 0:
-                        return
-                outcome.append(self._outcome(message))
-        finally:
-            self._turn.release()
-        if outcome:
-            message.finish(*outcome)
+            outcome = self._identity.translated(error)
+        message.finish(outcome)
 
     def _poll(self) -> bool:
-        """Finish those that are done, and say whether any bytes moved."""
-        engine, request_table = self._dispatcher.engine, self._request_table
-        if is_inside := self._turn.acquire(blocking=False):
-            before = engine.progress
-        elif any(request_table.is_over(message.handle._call) for message in list(self._unfinished)):
-            self._take_turn()  # the thread inside has advanced them
-        else:
-            return False
-        try:
-            done = [message for message in list(self._unfinished) if message.handle.done()]
-            moved = is_inside and engine.progress - before > len(self._unfinished)  # each poll counts one
-            outcomes = [(message, self._outcome(message)) for message in done]
-        finally:
-            self._turn.release()
-        for message, error in outcomes:
-            message.finish(error)
-        return moved
+        """Finish those that are done, and tell whether any bytes have moved."""
+        before = self._dispatcher.connections.matcher.moved
+        for message in list(self._unfinished):
+            if message.handle.done():
+                self._finish(message)
+        return self._dispatcher.connections.matcher.moved != before
 
     def _serve(self) -> None:
         sleep_time = _LONGEST_SLEEP
@@ -157,8 +121,10 @@ class Messages:
     def _attend(self, message: Message, seconds: float | None) -> None:
         began = time.monotonic()
         while not message.is_finished:
-            if seconds is None and self._turn.acquire(blocking=False):
-                self._wait_inside(message)
+            if seconds is None and message in self._unfinished:
+                with contextlib.suppress(errors.Error):  # which its handle raises again
+                    self._dispatcher.request_table.wait(handles.WAIT_ANY, (message.handle,))
+                self._finish(message)
             elif self._poll():
                 continue
             if not message.is_finished:
@@ -177,9 +143,10 @@ class Messages:
         self._has_work.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
-        self._take_turn()
         try:
             self._comm.close()
+        except errors.Busy:  # another thread is waiting for a message, which will now never come
+            self._comm.abort("the group was destroyed while a message was awaited")
+            self._comm.close()
         finally:
-            self._turn.release()
             self._poll()  # so that the unfinished ones fail

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ..calls.bind import composite, moves, pytorch, pytorch_vector
+from ..calls.bind import composite, pytorch, pytorch_vector
+from ..calls.operations import BARRIER
 
 _OPS = {  # by number, since looking an enum up takes half a microsecond
     ReduceOp.SUM.value: "sum",
@@ -164,7 +165,7 @@ def reduce_scatter_single_coalesced(
 
 def barrier(size: int, opts: Any = None) -> BoundCall:
     seconds = opts.timeout.total_seconds() if opts else 0
-    return BoundCall([], (moves.BARRIER,), seconds=seconds if seconds > 0 else None)
+    return BoundCall([], (BARRIER,), seconds=seconds if seconds > 0 else None)
 
 
 def broadcast(size: int, tensors: Any, opts: Any = 0) -> BoundCall:

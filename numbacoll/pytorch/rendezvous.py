@@ -23,7 +23,8 @@ from ..communicator import Communicator
 from ..control import host
 from ..control.channel import Channel
 from ..control.job import Job
-from ..control.node import Endpoint, Node
+from ..control.node import Node
+from ..control.server import Endpoint
 from ..errors import RendezvousError
 from ..jit.functions import load_early
 from ..system import linux

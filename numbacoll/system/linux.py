@@ -3,6 +3,7 @@
 Nothing here is looked up before its first use, so that other systems get as far as `check`.
 """
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -25,14 +26,14 @@ _SYS_FUTEX = {"x86_64": 202, "ppc64le": 221, "s390x": 238}.get(platform.machine(
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _CLOCK, _COARSE_CLOCK = time.CLOCK_MONOTONIC, 6
 _AGAIN, _INTERRUPTED = errno.EAGAIN, errno.EINTR
-_PAGEMAP_SCAN, _PAGE_IS_HUGE, _PAGE = 0xC0606610, 1 << 6, mmap.PAGESIZE
+_PAGE, _REMOVE = mmap.PAGESIZE, 9
 _INTERFACE_ADDRESS = 0x8915
 SECOND = 1_000_000_000
 NO_SIGPIPE = 0x4000
 
 # A Python that was built for an old C library lacks these names, and `os.memfd_create`.
 _CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
-_ADD_SEALS, _SEAL_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 1, 2, 4
+_ADD_SEALS, _SEAL_SEALS, _SEAL_SHRINK = 1033, 1, 2
 
 
 def check() -> None:
@@ -70,25 +71,6 @@ class PollEntry(Struct):
     descriptor: Int32
     events: UInt16
     happened: UInt16
-
-
-class _PageScan(Struct):
-    size: int
-    flags: int
-    start: int
-    end: int
-    walk_end: int
-    regions: Words
-    region_count: int
-    most_pages: int
-    inverted: int
-    required: int
-    any_of: int
-    reported: int
-
-
-@external("ioctl")
-def _ioctl(descriptor: Int32, request: int, argument: int) -> Int32: ...
 
 
 @external("mincore")
@@ -146,15 +128,6 @@ def last_error() -> int:
 def should_retry() -> bool:
     """After a call on a non-blocking socket has failed."""
     return last_error() == _AGAIN or last_error() == _INTERRUPTED
-
-
-@inline
-def is_in_a_huge_page(page_map: int, address: int) -> bool:
-    """False before Linux 6.7, or without a descriptor of `/proc/self/pagemap`."""
-    scan = on_stack(_PageScan)
-    scan.size, scan.start, scan.end = _PageScan.BYTES, address & -_PAGE, (address & -_PAGE) + _PAGE
-    scan.regions, scan.region_count, scan.required = on_stack(Words, 3), 1, _PAGE_IS_HUGE
-    return _ioctl(page_map, _PAGEMAP_SCAN, scan.address) > 0
 
 
 @inline
@@ -224,17 +197,30 @@ def create_shared(size: int) -> int:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     try:
         os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SEALS | _SEAL_SHRINK | _SEAL_GROW)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SEALS | _SEAL_SHRINK)
     except OSError:
         os.close(descriptor)
         raise
     return descriptor
 
 
-def map_memory(size: int, descriptor: int) -> int:
+def grow_shared(descriptor: int, size: int) -> None:
+    """Make such memory at least that long. Pages that are never touched cost nothing."""
+    with contextlib.suppress(PermissionError):  # it is longer already
+        os.ftruncate(descriptor, size)
+
+
+def discard(address: int, size: int) -> None:
+    """Give the pages of a shared mapping back to the system."""
+    _libc.madvise(_Long(address), _Long(size), _REMOVE)
+
+
+def map_memory(size: int, descriptor: int, offset: int) -> int:
     """Its address. It is private if the descriptor is negative."""
     flags = mmap.MAP_SHARED if descriptor >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    address = _libc.mmap(None, _Long(size), mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, _Long(0))
+    address = _libc.mmap(
+        None, _Long(size), mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, _Long(offset)
+    )
     if address == -1:
         raise MemoryError(f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
     return address
@@ -255,10 +241,6 @@ def word_of_process(pid: int, address: int) -> int:
     here, there = (_Long * 2)(ctypes.addressof(found), 8), (_Long * 2)(address, 8)
     _libc.process_vm_readv(pid, here, _Long(1), there, _Long(1), _Long(0))
     return found.value
-
-
-def open_page_map() -> int:
-    return os.open("/proc/self/pagemap", os.O_RDONLY)
 
 
 def boot() -> str:

@@ -6,7 +6,7 @@ from ..jit.structs import Array, Atomic, Inline, PyObject, Struct, UInt8, Words
 from ..pyobjects import capi as py
 
 EVENTS = 4096  # a power of two. They and their text stay in the L2 cache.
-LINE_BYTES = 320  # more than one of them takes
+LINE_BYTES = 384  # more than one of them takes
 NO_PEER = -1
 
 Characters = Array[UInt8]
@@ -21,9 +21,11 @@ class Event(Struct):
     waited: int  # by a message, most of it for that `peer`
     peer: int
     failed: bool
+    algorithm: PyObject  # its name, or null
 
 
 class Lane(Struct):
+    lock: Inline[Atomic]  # for the writers
     written: Inline[Atomic]  # its store releases the event to the reader
     taken: Inline[Atomic]  # and this one's gives the place back
     events: Array[Inline[Event]]
@@ -40,6 +42,7 @@ def _piece(characters: bytes) -> PyObject:
 _PIECE_BYTES = 32
 _BEGAN, _LENGTH, _SIZE = _piece(b'","ts":'), _piece(b',"dur":'), _piece(b',"args":{"bytes":')
 _NUMBER, _WAITED, _PEER = _piece(b',"n":'), _piece(b',"waited":'), _piece(b',"for":')
+_ALGORITHM, _QUOTE = _piece(b',"algorithm":"'), _piece(b'"')
 _FAILED, _CLOSING = _piece(b',"failed":true'), _piece(b"}}")
 _TRIPLES = constant("trace digits", b"".join(b".%03d" % number for number in range(1001)))
 
@@ -96,6 +99,9 @@ def take_lines(lane: Lane, offset: int, at: int) -> int:
         at = _put_whole(_put(at, _SIZE), event.size)
         if event.number:
             at = _put_whole(_put(at, _NUMBER), event.number)
+        if event.algorithm:
+            name = py.as_utf8(event.algorithm, length)
+            at = _put(_put_text(_put(at, _ALGORITHM), name, length[0]), _QUOTE)
         if event.waited:
             at = _put_microseconds(_put(at, _WAITED), event.waited)
         if event.waited and event.peer != NO_PEER:

@@ -6,59 +6,64 @@ from ..jit.functions import callback, compiled, early, inline
 from ..jit.intrinsics import atomic_load, fails, unwind
 from ..system import gil, resources
 from ..system.linux import now
-from .state import Transport
-
-
-@callback
-def _attend(transport: Transport, peer: int) -> None:
-    transport.owner.value.attend(peer)
+from .state import Transport, Waiter
 
 
 @inline
-def drop_gil(transport: Transport) -> None:
-    if transport.has_gil:
-        transport.has_gil = False
+def drop_gil(waiter: Waiter) -> None:
+    if waiter.has_gil:
+        waiter.has_gil = False
         gil.release_gil()
 
 
 @inline
-def keeping_gil(transport: Transport, function: int, first: int, second: int = 0, third: int = 0) -> None:
-    """`without_gil`, but it lets go only once the call stops spinning, or turns out to be long.
+def keeping_gil(waiter: Waiter, function: int, first: int, second: int = 0, third: int = 0) -> None:
+    """Call a function that needs no GIL, but release that only once the call stops spinning or is long.
 
     That saves a small message a tenth of its time. The function must not make a call of its own.
     """
-    transport.has_gil = True
+    waiter.has_gil = True
     raised = fails(function, first, second, third)
-    if transport.has_gil:
-        transport.has_gil = False
+    if waiter.has_gil:
+        waiter.has_gil = False
     else:
         gil.take_gil(gil.this_thread())
     if raised:
         unwind()
 
 
+@callback
+def _on_tick(waiter: Waiter, peer: int) -> None:
+    waiter.transport.owner.value.on_tick(waiter, peer)
+
+
+@callback
+def end_stall(waiter: Waiter) -> None:
+    waiter.transport.owner.value.end_stall(waiter)
+
+
 @inline
-def next_poll(transport: Transport) -> int:
-    return transport.last_poll + atomic_load(transport.status.tick)
+def next_poll(waiter: Waiter) -> int:
+    return waiter.last_poll + atomic_load(waiter.transport.status.tick)
 
 
 @early
 @compiled
-def poll_events(transport: Transport, peer: int) -> int:
-    """Give the time. Once in a tick, let Python raise if the call cannot go on; `peer` is holding it up."""
+def poll_events(waiter: Waiter, peer: int) -> int:
+    """Give the time, and once in a tick let Python raise if the call cannot go on. `peer` holds it up."""
     moment = now()
-    drop_gil(transport)
-    if not transport.last_poll:
-        transport.last_poll = moment
-    elif moment >= next_poll(transport):
-        _attend(transport, peer)
-        moment = transport.last_poll = now()
+    drop_gil(waiter)
+    if not waiter.last_poll:
+        waiter.last_poll = moment
+    elif moment >= next_poll(waiter):
+        _on_tick(waiter, peer)
+        moment = waiter.last_poll = now()
     return moment
 
 
 @callback
 def check_shortage(transport: Transport, error: int) -> None:
-    """`error` is the `errno` of the system call that failed, or 0."""
+    """Raise if `error`, the `errno` of a system call that failed, is this process's own shortage."""
     try:
         resources.check(error)
     except resources.Shortage as own:
@@ -67,6 +72,7 @@ def check_shortage(transport: Transport, error: int) -> None:
 
 @callback
 def broken(transport: Transport, peer: int, error: int) -> NoReturn:
+    """Raise the cause of a link's end."""
     check_shortage(transport, error)
     raise transport.owner.value.channel.cause(peer)
 
@@ -80,8 +86,3 @@ def single_copy_refused(transport: Transport) -> None:
 @callback
 def abandoned(transport: Transport) -> NoReturn:
     raise transport.owner.value.channel.blame("another rank of this host gave up")
-
-
-@callback
-def connect(transport: Transport, purpose: int, peer: int) -> None:
-    transport.owner.value.open_socket(purpose, peer)

@@ -1,118 +1,157 @@
-"""`Connections`: owns a transport's memory and sockets, and sees its long waits through."""
+"""`Connections` owns a transport's memory, and sees its long waits through to a result or a failure."""
 
-import contextlib
 import functools
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from ..buffers.copies import PAGE
 from ..control.channel import TICK, Channel
 from ..control.stall_diagnosis import Activity
 from ..jit.builds import IS_CHECKED
-from ..jit.structs import Array, Inline, PyObject, Words
-from ..p2p.diagnostics import Diagnostics
+from ..jit.intrinsics import CACHE_LINE
+from ..jit.structs import Array, Inline, PyObject, Words, round_up
 from ..system import cores
-from ..system.linux import PollEntry, open_page_map
-from . import progress
-from .link import MESSAGES, Link, Links, Transfer
-from .shm import memory, segment
-from .shm.descriptors import DescriptorPassing
+from . import progress, transfers
+from .fabric import Network
+from .link import COLLECTIVES, LINK_BYTES, PURPOSES
+from .shm import memory, rings
+from .shm.layout import SLOT_STRIDE, RankHeader, Segment, SegmentLayout
 from .shm.memory import GuardedMapping, Mapping
-from .state import PADDING_BYTES, PAGE_KINDS, STAGING_BYTES, Transport
-from .tcp.connect import Sockets
+from .state import STAGING_BYTES, Transport, Waiter
 from .topology import Topology
 
 _SPINS = 200  # about 5 us, after which a yield costs little beside the wait
+_SLAB_BYTES = 8 << 20  # all that a small communicator reserves, so that it takes one system call
+
+
+@dataclass
+class _Stall:
+    progress: int
+    since: float
+    activity: Activity | None = None
 
 
 class Connections:
-    def __init__(self, channel: Channel, transport: Transport) -> None:
-        """Before the channel connects, since a peer may then ask for a socket or for memory at once."""
-        self.channel, self.transport = channel, transport
-        # Set by whoever runs calls: the present one's text, and whether its caller is waiting for it.
-        self.describe_call: Callable[[], str] = lambda: "joining"
-        self.caller_is_waiting: Callable[[], bool] = lambda: True
-        self._owned: list[object] = []
-        self._progress, self._since, self._activity = -1, 0.0, Activity(0)
-        transport.owner, transport.status = PyObject(id(self)), channel.status
-        transport.rank, transport.size = channel.rank, channel.size
-        transport.links = Links(self.reserve((MESSAGES + 1) * channel.size * Link.BYTES))
-        self._sockets, self._descriptors = Sockets(channel.node, transport), DescriptorPassing(channel)
-        self.diagnostics = Diagnostics(transport, self.reserve)
-        self._regions = memory.Regions(transport)
-        channel.before_goodbye.callback(self._drain)
-        channel.after_goodbye.callback(self._owned.clear)
-        channel.after_goodbye.callback(self._sockets.close)
+    """Its subclass `Messenger` adds the messages, which every wait advances."""
 
-    def _drain(self) -> None:
-        if not self.channel.liveness.failure:
-            self._sockets.drain()
+    def __init__(self, channel: Channel, transport: Transport, fabric: Network) -> None:
+        self.channel, self.transport, self.fabric = channel, transport, fabric
+        self._owned: list[object] = []
+        self._free, self._end = 0, 0
+        self._stalls: dict[int, _Stall] = {}  # by the waiter's address
+        self._regions = memory.Regions(transport)
+        transport.transport, transport.owner, transport.status = transport, PyObject(id(self)), channel.status
+        transport.rank, transport.size = channel.rank, channel.size
+        channel.after_goodbye.callback(self._owned.clear)
 
     def reserve(self, size: int) -> int:
-        """The address of private zeroed memory that lasts until the close. It costs nothing until touched."""
-        self._owned.append(mapping := GuardedMapping(size) if IS_CHECKED else Mapping(size))
-        return mapping.address
+        """Give the address of private zeroed memory that lasts until the close. Untouched, it is free."""
+        if IS_CHECKED:
+            self._owned.append(guarded := GuardedMapping(size))
+            return guarded.address
+        start = round_up(self._free, CACHE_LINE if size < PAGE else PAGE)
+        if start + size > self._end:
+            self._owned.append(slab := Mapping(max(size, _SLAB_BYTES)))
+            start, self._end = slab.address, slab.address + slab.size
+        self._free = start + size
+        return start
 
     def _words(self, values: Sequence[int]) -> Words:
-        self._owned.append(array := np.array(values, np.int64))
-        return Words(array.ctypes.data)
+        self._owned.append(words := Words.of(values))
+        return words
 
-    def connect(self, share_memory: bool) -> None:
-        """Once the channel has connected. Collective."""
-        transport, node = self.transport, self.channel.node
+    def connect(self) -> None:
+        """Complete the transport, once the channel has connected. It is collective."""
+        transport, channel, node = self.transport, self.channel, self.channel.node
         self.machines = Topology(node.rank, [node.members[rank].machine for rank in range(node.size)])
-        self.topology = topology = self.machines if share_memory else Topology(node.rank, range(node.size))
+        self.topology = topology = (
+            self.machines if self.fabric.shares_memory else Topology(node.rank, range(node.size))
+        )
+        local_size = len(topology.local)
         transport.host, transport.host_count = topology.host, len(topology.hosts)
-        transport.index, transport.local_size = topology.index, len(topology.local)
-        transport.is_pair = len(topology.local) == 2
+        transport.index, transport.local_size, transport.is_pair = topology.index, local_size, local_size == 2
         transport.host_of, transport.index_of = self._words(topology.host_of), self._words(topology.index_of)
         transport.members = self._words(list(itertools.chain(*topology.hosts)))
         transport.host_starts = self._words(list(itertools.accumulate(map(len, topology.hosts), initial=0)))
-
-        # Enough for three chunks of a reduction, each with a share of every subtree for every host.
-        most = 3 * (len(topology.local) * len(topology.hosts) + 3 * node.size) + 16
-        transport.unused = Transfer(self.reserve(most * Transfer.BYTES))
-        transport.pool_end = transport.unused.address + most * Transfer.BYTES
-        transport.polls = Array[Inline[PollEntry]](self.reserve((most + 2 * node.size) * PollEntry.BYTES))
-        transport.staging, transport.padding = self.reserve(STAGING_BYTES), self.reserve(PADDING_BYTES)
-        own_cores = max(cores.allowed(), (os.cpu_count() or 1) * (cores.allowed() == 1))
+        transport.world_ranks, transport.contexts = self._words(node.world_ranks), self._words(node.contexts)
+        transport.world_headers = Array[RankHeader](self._words([0] * local_size).address)
+        transport.links = self.reserve(2 * len(PURPOSES) * node.size * LINK_BYTES)
+        transport.staging = self.reserve(len(PURPOSES) * STAGING_BYTES)
+        transport.local_kind, transport.remote_kind = rings.KIND, self.fabric.remote_kind
+        allowed = cores.allowed()
+        own_cores = (os.cpu_count() or 1) if allowed == 1 else allowed
         transport.spins = 0 if len(self.machines.local) > own_cores else _SPINS
+        if len(topology.hosts) > 1 and transport.remote_kind.detach:  # a failure may leave no descriptor
+            transfers.detach.load()
+            transport.remote_kind.detach.declaration.value.load()
 
-        layout = segment.SegmentLayout(len(topology.local))
-        self._owned.append(mapping := self._descriptors.share(layout.size, topology.local, "joining"))
-        layout.install(transport, mapping.address)
-        self.channel.wake = functools.partial(progress.wake, transport)
-        transport.page_kinds, transport.page_map = Words(self.reserve(8 * PAGE_KINDS)), -1
-        with contextlib.suppress(OSError):  # all pages then count as one kind
-            if transport.local_size > 1:
-                transport.page_map = open_page_map()
-                self.channel.after_goodbye.callback(os.close, transport.page_map)
+        self._owned.append(segment := self.fabric.attach(transport, channel, topology))
+        self._install(segment.address, SegmentLayout(local_size))
+        channel.wake = functools.partial(progress.wake, transport)
+        channel.before_goodbye.callback(self._drain)
+        channel.after_goodbye.callback(self.fabric.detach, transport, channel, segment)
+
+    def _install(self, start: int, layout: SegmentLayout) -> None:
+        transport = self.transport
+        transport.segment, transport.world_header = Segment(start), transport.world_headers[transport.index]
+        transport.rank_headers = Array[Inline[RankHeader]](start + Segment.BYTES)
+        transport.next_slots = start + layout.slots
+        transport.last_slots = start + layout.slots + transport.local_size * SLOT_STRIDE
+        transport.pair_buffers, transport.rings = start + layout.pair_buffers, start + layout.rings
+        transport.ring_bytes = layout.ring_bytes
+
+    def link_functions(self) -> list[Any]:
+        """List the compiled functions of the kinds of link that it has."""
+        kinds = [self.transport.local_kind, *[self.transport.remote_kind] * (self.transport.host_count > 1)]
+        return [
+            f.declaration.value
+            for kind in kinds
+            for f in (kind.open, kind.send, kind.receive, kind.watch, kind.has_caller)
+        ]
+
+    def _drain(self) -> None:
+        if not self.channel.liveness.failure:
+            self.fabric.drain(self.transport, self.topology)
+
+    def detach(self, purpose: int = COLLECTIVES) -> None:
+        """Make the links let go of the callers' memory, after a failure or before the close."""
+        if self.transport.host_count > 1:
+            transfers.detach(self.transport, purpose)
 
     def shared_bytes(self, size: int) -> np.ndarray:
-        """Memory that the host's other ranks can reach. All of them call this with the same size."""
-        local = self.topology.local
-        mapping = self._descriptors.share(len(local) * memory.stride_for(size), local, "empty()")
-        return self._regions.add(mapping, size)
+        """Give memory that the host's other ranks can reach. All of them call this with the same size."""
+        whole = len(self.topology.local) * memory.stride_for(size)
+        return self._regions.add(self.fabric.share(self.channel, self.topology, whole), size)
 
-    def open_socket(self, purpose: int, peer: int) -> None:
-        self.channel.node.post(self._sockets.open(purpose, peer)).result()
+    def progress_of(self, waiter: Waiter) -> int:
+        """Give a number that changes for as long as a wait is slow, and not stuck."""
+        raise NotImplementedError
 
-    def attend(self, peer: int) -> None:
-        """Once in each tick of a call. It raises if the call cannot end."""
+    def activity_of(self, waiter: Waiter, before: Activity | None, since: float) -> Activity | None:
+        """Describe a wait that has stood still since then, given the last tick's account. None if it is over."""
+        raise NotImplementedError
+
+    def on_tick(self, waiter: Waiter, peer: int) -> None:
+        """Raise if a wait cannot end. Its thread calls this once in each tick."""
         self.channel.hurry_if_dead(peer)
-        if self._progress != self.transport.progress:
-            self._progress, self._since = self.transport.progress, time.monotonic() - TICK
-            self._activity = Activity(0)
-            self.channel.note_news()
+        progress_made = self.progress_of(waiter)
+        stall = self._stalls.get(waiter.address) if waiter.has_stalled else None
+        if not stall or stall.progress != progress_made:
+            self._stalls[waiter.address] = _Stall(progress_made, time.monotonic() - TICK)
+            waiter.has_stalled = True
+            self.channel.note_progress()
             return
-        if not self._activity.call:
-            needs = self.diagnostics.needs()
-            text = self.diagnostics.text() if needs else self.describe_call()
-            self._activity = Activity(self.channel.status.entered, text, needs, self.diagnostics.counts())
-        if (lost := self.diagnostics.cut_off()) is not None:
-            raise self.channel.cause(lost)
-        activity = self._activity if self.caller_is_waiting() else self._activity._replace(counts=None)
-        self.channel.stalled(activity, self._since, [peer].copy)
+        stall.activity = self.activity_of(waiter, stall.activity, stall.since)
+        if stall.activity:
+            self.channel.stalled(stall.activity, stall.since, [peer].copy)
+
+    def end_stall(self, waiter: Waiter) -> None:
+        waiter.has_stalled = False
+        self._stalls.pop(waiter.address, None)
+        self.channel.end_wait()

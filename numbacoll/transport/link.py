@@ -1,47 +1,50 @@
-"""A link to a peer, and a transfer over it."""
+"""A link carries one rank's bytes to another in order. Its kind is a table of functions.
+
+None of those functions waits, and none needs the GIL. `shm/rings.py`, `tcp/link.py` and `simulated.py` each
+fill in one table.
+"""
+
+from typing import TYPE_CHECKING
 
 from ..buffers.buffer import Buffer
-from ..jit.structs import Array, Atomic, Inline, Struct
-from .shm.layout import Costs, CostsByKind, RankHeader, Ring
+from ..jit.functions import Function, inline
+from ..jit.lists import ListItem
+from ..jit.structs import Atomic, Inline, Struct
 
-COLLECTIVES, MESSAGES = 0, 1  # each pair of ranks has a link for either purpose
-UNOPENED, CONNECTING, LOST = 0, -1, -2
+if TYPE_CHECKING:
+    from .state import Transport, Waiter
+
+COLLECTIVES, MESSAGES = PURPOSES = range(2)  # each pair of ranks has a link each way for either purpose
+LINK_BYTES = 192  # for a `Link`, with the fields that its kind adds
 
 
-class Direction(Struct):
-    """One direction of a link. Its transfers move in the order in which they were posted."""
-
-    posted: int
-    finished: int
-    ring: Ring  # null between hosts
-    position: int  # this end's counter in the ring
-    limit: int  # how far it may go, by the last look at the other end's
-    told: int  # the reader's position, as the writer knows it
-    single_copies: int
-    copy_time: int  # this end's nanoseconds for the block that is timed
-    timed: Costs  # the writer's, until it has the report
-    timed_bytes: int
-    timed_protocol: int
-    untimed: int  # blocks since the last
+class LinkKind(Struct):
+    open: Function[["Transport", "Link"], None]  # completes a link that has its own fields, on first use
+    send: Function[["Transport", "Transfer"], int]  # moves some bytes, and gives 0 only if none could
+    receive: Function[["Transport", "Transfer"], int]
+    watch: Function[["Waiter", "Transfer"], None]  # tells a waiter what to sleep on for that transfer
+    has_caller: Function[["Transport", int], bool]  # tells whether that peer may have sent messages
+    detach: Function[["Link"], None]  # lets go of the caller's memory, once its transfer is given up
+    in_place: bool  # its bytes can be written and read where they lie; see `shm/rings.py`
 
 
 class Link(Struct):
-    socket: Inline[Atomic]  # one of the states above, or else its descriptor plus 1
-    rank_header: RankHeader
-    costs: CostsByKind
-    outgoing: Inline[Direction]
-    incoming: Inline[Direction]
+    """One direction between this rank and a peer. Only one thread at a time uses it."""
 
-
-Links = Array[Inline[Link]]
+    kind: LinkKind  # null until it is first used
+    peer: int
+    purpose: int
+    sends: bool
+    posted: int  # transfers, which move in the order of their posting
+    finished: int
 
 
 class Preamble(Struct):
-    """Goes ahead of a payload where the receiver must learn something first."""
+    """It goes ahead of a payload where the receiver must learn something first."""
 
     signature: int
     length: int
-    source_address: int  # the payload's address in the sender, if the receiver is to read it there; and TIMED
+    source_address: int  # the payload's, if the receiver is to read it there; with the bit TIMED
 
 
 TIMED = 1 << 62  # the receiver is to report how long its copy took
@@ -54,22 +57,45 @@ class Batch(Struct):
     finished: Inline[Atomic]
 
 
-class Transfer(Struct):
-    next: "Transfer"
-    batch: Batch
-    peer: int
-    purpose: int
+class Transfer(ListItem):
+    """A preamble and a payload, either of which may be empty, on their way over a link."""
+
     link: Link
-    queue: Direction
-    ticket: int
-    sends: bool
-    step: int  # what a sender puts into a ring at a time
-    non_temporal: bool  # this end writes past the cache
-    frame: Preamble
-    frame_end: int  # more may go ahead than a `Preamble`
-    frame_left: int
-    own_frame: Inline[Preamble]
+    batch: Batch
+    ticket: int  # its place among the link's transfers
+    preamble: Preamble
+    preamble_end: int  # more may go ahead than a `Preamble`
+    preamble_left: int
     buffer: Buffer
     offset: int  # with no buffer, an address; and if that is 0, what arrives is dropped
     left: int
-    has_ended: bool  # its socket, if that is for messages. Only a call that needs the peer then fails.
+    is_new: bool  # its link has not seen it yet
+    is_urgent: bool  # it must finish without the receiver's help
+    is_busy: bool  # its sender has copies of its own to make meanwhile
+    non_temporal: bool  # this end writes past the cache
+    has_ended: bool  # its connection has, if that is for messages; only a call that needs the peer then fails
+
+    # For the link's own use
+    step: int
+    own_preamble: Inline[Preamble]
+
+
+@inline
+def lead_with(transfer: Transfer, preamble: Preamble, size: int = Preamble.BYTES) -> None:
+    transfer.preamble, transfer.preamble_end, transfer.preamble_left = preamble, preamble.address + size, size
+
+
+@inline
+def is_finished(transfer: Transfer) -> bool:
+    return not transfer.left and not transfer.preamble_left
+
+
+@inline
+def count_off(transfer: Transfer, count: int) -> None:
+    """Note that so many of a transfer's bytes have moved, those of the preamble first."""
+    ahead = min(count, transfer.preamble_left)
+    assert 0 <= count - ahead <= transfer.left
+    transfer.preamble_left -= ahead
+    transfer.left -= count - ahead
+    if transfer.buffer or transfer.offset:
+        transfer.offset += count - ahead

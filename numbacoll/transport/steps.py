@@ -1,4 +1,4 @@
-"""`Step`: one operation on buffers. Every call binds to a list of steps, and `run` carries a list out."""
+"""A `Step` is one operation on buffers. Every call binds to a list of steps, which `run` carries out."""
 
 from ..buffers import copies
 from ..buffers.buffer import Buffer
@@ -8,19 +8,19 @@ from ..jit.structs import Struct
 from . import transfers
 from .callbacks import drop_gil, poll_events
 from .shm.rings import RING_STEP
-from .state import Transport
+from .state import Waiter
 
-# What a step does, for the back ends and for programs.
+# What a step does, for the catalogue, the back ends and programs
 CHECK, COPY, COMPUTE, PYTHON, REDUCE, REDUCE_SCATTER, SCAN = range(7)
 BROADCAST, GATHER, ALLTOALL, SIZES, VECTOR, MESSAGE = range(7, 13)
 EVERY_RANK = -1
-NO_ENGINE = Transport(0)
+NO_WAITER = Waiter(0)
 
 _LONGEST_COPY = 16 << 20  # a few milliseconds, so that Ctrl-C is heard between two
 
 
 class Step(Struct):
-    run: int  # the address of `run(transport, step)`
+    run: int  # the address of `run(waiter, step)`; for a collective, the waiter is the engine
     next: "Step"
     kind: int
     source: Buffer
@@ -32,34 +32,28 @@ class Step(Struct):
 
 @early
 @compiled
-def run(transport: Transport, step: Step) -> None:
-    """From this one on. It needs no GIL; and if the steps involve no other rank, no engine."""
+def run(waiter: Waiter, step: Step) -> None:
+    """Run the steps from this one on. They need no GIL; and if they involve no other rank, no waiter."""
     while step:
-        call_at(step.run, transport, step)
+        call_at(step.run, waiter, step)
         step = step.next
 
 
 @compiled
 def long_copy(
-    transport: Transport,
-    target: Buffer,
-    at: int,
-    source: Buffer,
-    offset: int,
-    length: int,
-    non_temporal: bool,
+    waiter: Waiter, target: Buffer, at: int, source: Buffer, offset: int, length: int, non_temporal: bool
 ) -> None:
-    """Pending transfers keep pace with it, so one that sends the same bytes finds them in the cache."""
+    """Copy in steps. Pending transfers keep pace, so one that sends the same bytes finds them cached."""
     done = 0
-    if transport and length > RING_STEP:
-        drop_gil(transport)
+    if waiter and length > RING_STEP:
+        drop_gil(waiter)
     while done < length:
-        if done and transport:
-            transport.progress += 1
-            poll_events(transport, transport.rank)
-        is_busy = bool(transport) and bool(transport.pending)
+        if done and waiter:
+            waiter.progress += 1
+            poll_events(waiter, waiter.transport.rank)
+        is_busy = bool(waiter) and bool(waiter.pending.first)
         if is_busy:
-            transfers.advance(transport)
+            transfers.advance(waiter.transport)
         size = min(length - done, RING_STEP if is_busy else _LONGEST_COPY)
         copies.copy(target, at + done, source, offset + done, size, non_temporal)
         done += size

@@ -1,53 +1,70 @@
-"""Collectives' transfers, over shared memory and TCP alike: post them, and advance all that are pending.
+"""Posts the transfers of collectives on any kind of link, and advances them. None of it needs the GIL.
 
 Posting never waits. Transfers to or from one peer move in the order of their posting.
-Their buffers, frames and batch must last until the batch has been waited for.
+Their buffers, preambles and batch must last until the batch has been waited for.
 """
 
 from ..buffers.buffer import Buffer
-from ..buffers.copies import address_in
-from ..jit.functions import compiled, inline
-from ..jit.intrinsics import zero_bytes
+from ..jit import lists
+from ..jit.functions import code_of, compiled, inline
+from ..jit.intrinsics import call_at, zero_bytes
 from .callbacks import drop_gil
-from .link import COLLECTIVES, Batch, Preamble, Transfer
-from .shm import protocols, rings
-from .state import Transport
-from .tcp import link as tcp
+from .link import COLLECTIVES, LINK_BYTES, Batch, Link, LinkKind, Preamble, Transfer, is_finished, lead_with
+from .state import Transport, Waiter
 
-NO_FRAME = Preamble(0)
+NO_PREAMBLE = Preamble(0)
 
 
 @inline
-def _lead_with(transfer: Transfer, frame: Preamble) -> None:
-    transfer.frame, transfer.frame_end, transfer.frame_left = (
-        frame,
-        frame.address + Preamble.BYTES,
-        Preamble.BYTES,
-    )
+def kind_for(transport: Transport, peer: int) -> LinkKind:
+    return transport.local_kind if transport.host_of[peer] == transport.host else transport.remote_kind
+
+
+@inline
+def _place_of(transport: Transport, peer: int, purpose: int, sends: bool) -> Link:
+    assert 0 <= peer < transport.size
+    return Link(transport.links + (4 * peer + 2 * purpose + sends) * LINK_BYTES)
+
+
+@compiled
+def _open(transport: Transport, link: Link, peer: int, purpose: int, sends: bool) -> None:
+    kind, link.peer, link.purpose, link.sends = kind_for(transport, peer), peer, purpose, sends
+    call_at(code_of(kind.open), transport, link)
+    link.kind = kind
+
+
+@inline
+def link_for(transport: Transport, peer: int, purpose: int, sends: bool) -> Link:
+    link = _place_of(transport, peer, purpose, sends)
+    if not link.kind:
+        _open(transport, link, peer, purpose, sends)
+    return link
+
+
+@compiled
+def detach(transport: Transport, purpose: int) -> None:
+    """Make the links let go of the callers' memory, since their transfers will never finish."""
+    for peer in range(transport.size):
+        link = _place_of(transport, peer, purpose, True)
+        if link.kind and link.kind.detach:
+            call_at(code_of(link.kind.detach), link)
 
 
 @compiled
 def _post(transport: Transport, batch: Batch, peer: int, sends: bool) -> Transfer:
     drop_gil(transport)
-    transfer = transport.free
+    link, transfer = link_for(transport, peer, COLLECTIVES, sends), transport.free
     if transfer:
-        transport.free = transfer.next
+        transport.free = Transfer(transfer.next.address)
         zero_bytes(transfer.address, Transfer.BYTES)
     else:
         transfer = transport.unused
         assert transfer.address < transport.pool_end
         transport.unused = Transfer(transfer.address + Transfer.BYTES)
-    link = transport.links[COLLECTIVES * transport.size + peer]
-    queue = link.outgoing if sends else link.incoming
-    transfer.batch, transfer.peer, transfer.purpose, transfer.sends = batch, peer, COLLECTIVES, sends
-    transfer.link, transfer.queue, transfer.ticket = link, queue, queue.posted
-    queue.posted += 1
+    transfer.link, transfer.batch, transfer.ticket, transfer.is_new = link, batch, link.posted, True
+    link.posted += 1
     batch.posted += 1
-    if transport.pending:
-        transport.last_pending.next = transfer
-    else:
-        transport.pending = transfer
-    transport.last_pending = transfer
+    lists.append(transport.pending, transfer)
     return transfer
 
 
@@ -59,32 +76,21 @@ def send(
     buffer: Buffer,
     offset: int,
     length: int,
-    frame: Preamble = NO_FRAME,
-    is_busy: bool = False,
+    preamble: Preamble = NO_PREAMBLE,
 ) -> None:
-    """With a `frame`, which this completes, the peer must `receive_frame` first."""
-    if not length and not frame:
+    """Post a send. It completes any `preamble`, for which the peer must call `receive_preamble` first."""
+    if not length and not preamble:
         return
     transfer = _post(transport, batch, peer, True)
-    transfer.buffer, transfer.offset, transfer.left, transfer.frame = buffer, offset, length, frame
-    transfer.step = rings.step_for(length, is_busy)
-    if protocols.has_choice(transfer, length):
-        transfer.frame = frame if frame else transfer.own_frame
-        transfer.frame.source_address = protocols.choose(
-            transport, transfer, address_in(buffer, offset), length, is_busy, True
-        )
-    elif frame:
-        frame.source_address = 0
-    elif not transfer.queue.ring:
-        tcp.pad(transport, transfer)
-    if transfer.frame:
-        transfer.frame.length = length
-        _lead_with(transfer, transfer.frame)
+    transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
+    if preamble:
+        preamble.length, preamble.source_address = length, 0
+        lead_with(transfer, preamble)
 
 
 @compiled
-def receive_frame(transport: Transport, batch: Batch, peer: int, frame: Preamble) -> None:
-    _lead_with(_post(transport, batch, peer, False), frame)
+def receive_preamble(transport: Transport, batch: Batch, peer: int, preamble: Preamble) -> None:
+    lead_with(_post(transport, batch, peer, False), preamble)
 
 
 @compiled
@@ -96,63 +102,55 @@ def receive(
     offset: int,
     length: int,
     non_temporal: bool = False,
-    frame: Preamble = NO_FRAME,
+    preamble: Preamble = NO_PREAMBLE,
 ) -> None:
-    """`frame` is the one that came ahead, if any. With neither a buffer nor an address, bytes are dropped."""
-    if not length:
-        return
-    transfer = _post(transport, batch, peer, False)
-    transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
-    transfer.frame, transfer.non_temporal = frame, non_temporal
-    if not frame and protocols.has_choice(transfer, length):
-        _lead_with(transfer, transfer.own_frame)
-    elif not frame and not transfer.queue.ring:
-        tcp.pad(transport, transfer)
+    """Post a receive, after any `preamble` that came. With no buffer and no address, it drops the bytes."""
+    if length:
+        transfer = _post(transport, batch, peer, False)
+        transfer.buffer, transfer.offset, transfer.left = buffer, offset, length
+        transfer.preamble, transfer.non_temporal = preamble, non_temporal
 
 
 @inline
-def forget_waits(transport: Transport) -> None:
-    transport.poll_count, transport.awaits_ring, transport.must_poll = 0, False, False
-
-
-@inline
-def note_wait(transport: Transport, transfer: Transfer) -> None:
-    if transfer.queue.ring:
-        transport.awaits_ring = True
-    else:
-        tcp.note_wait(transport, transfer)
+def watch(waiter: Waiter, transfer: Transfer) -> None:
+    call_at(code_of(transfer.link.kind.watch), waiter, transfer)
 
 
 @inline
 def step(transport: Transport, transfer: Transfer) -> int:
     """Move what can be moved without waiting, and give the count of bytes."""
-    return rings.advance(transport, transfer) if transfer.queue.ring else tcp.advance(transport, transfer)
+    link = transfer.link
+    return call_at(code_of(link.kind.send if link.sends else link.kind.receive), transport, transfer)
+
+
+@inline
+def _has_receives(transport: Transport) -> bool:
+    transfer = Transfer(transport.pending.first.address)
+    while transfer and transfer.link.sends:
+        transfer = Transfer(transfer.next.address)
+    return bool(transfer)
 
 
 @compiled
 def advance(transport: Transport) -> bool:
-    """One pass over the pending transfers. It says whether any moved, and notes what the rest wait for."""
-    forget_waits(transport)
-    moved, before, transfer = 0, Transfer(0), transport.pending
+    """Make one pass over the pending transfers, watch those that are left, and tell whether any moved."""
+    moved, transfer = 0, Transfer(transport.pending.first.address)
     while transfer:
-        after, queue = transfer.next, transfer.queue
-        is_first = transfer.ticket == queue.finished
-        moved += step(transport, transfer) if is_first else 0
-        if transfer.left or transfer.frame_left:
-            if is_first:
-                note_wait(transport, transfer)
-            if not before:
-                transport.awaited = transfer.peer
-            before = transfer
-        else:
-            queue.finished += 1
-            transfer.batch.finished.value += 1
-            if before:
-                before.next = after
+        after, link = Transfer(transfer.next.address), transfer.link
+        if transfer.ticket == link.finished:
+            if transfer.is_new:
+                transfer.is_busy = link.sends and _has_receives(transport)
+            moved += step(transport, transfer)
+            transfer.is_new = False
+            if is_finished(transfer):
+                link.finished += 1
+                transfer.batch.finished.value += 1
+                lists.remove(transport.pending, transfer)
+                transfer.next, transport.free = transport.free, transfer
             else:
-                transport.pending = after
-            transfer.next, transport.free = transport.free, transfer
+                watch(transport, transfer)
         transfer = after
-    transport.last_pending = before
+    if transport.pending.first:
+        transport.awaited = Transfer(transport.pending.first.address).link.peer
     transport.progress += moved
     return moved != 0

@@ -4,17 +4,21 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from numbacoll_tracker.protocol import plain
+
 from .. import errors
 from ..backends.routing import Options
 from ..calls.dispatcher import Dispatcher
-from ..collectives import engine as engines
+from ..collectives import catalogue
+from ..collectives.check import Disagreement
 from ..collectives.engine import Engine
 from ..control.agreement import Decision
 from ..control.channel import Channel, reason_for
 from ..control.node import Node
+from ..p2p.messenger import Messenger
 from ..system.resources import is_shortage
 from ..tracing.recorder import TracedJob
-from ..transport.connections import Connections
+from ..transport.fabric import Fabric, Network
 from ..transport.shm import cross_memory
 
 
@@ -23,6 +27,7 @@ class InheritedSettings(NamedTuple):
 
     first_local_rank: int | None = None
     cross_memory: bool | None = None  # what a world's ranks may do to each other, some of them may too
+    fabric: Network | None = None  # for a split, which shares it
 
     @classmethod
     def of(cls, parent: Dispatcher) -> "InheritedSettings":
@@ -76,32 +81,46 @@ def form(
         raise channel.own_failure(reason_for(error)).error() from error
 
 
+def _compare_settings(dispatcher: Dispatcher, overrides: catalogue.Overrides) -> None:
+    """Meet the other ranks, and refuse a world whose ranks would choose different algorithms."""
+    try:
+        dispatcher.agree(f"joining {overrides}")
+    except Disagreement:
+        settings = dispatcher.share("joining", ",".join(map("=".join, overrides)))
+        other = next(rank for rank, setting in enumerate(settings) if setting != settings[0])
+        raise errors.RendezvousError(
+            f"{dispatcher.channel.names([0, other])} differ in {catalogue.VARIABLE}: "
+            + plain(f"{settings[0]!r} and {settings[other]!r}")
+        ) from None
+
+
 def _form(
     channel: Channel, options: Options, inherited: InheritedSettings, complete: bool, is_mixed: bool
 ) -> Dispatcher:
-    engine = Engine.new()
-    connections = Connections(channel, engine)
+    engine, fabric = Engine.new(), inherited.fabric or Fabric(channel, options.backend != "tcp")
+    fabric.prepare(channel)
+    connections = Messenger(channel, engine, fabric)
     probes = is_mixed or inherited.cross_memory is None
-    steps = [cross_memory.offer, cross_memory.probe][: 1 + probes]
+    steps = [None] if inherited.fabric else [cross_memory.offer, cross_memory.probe][: 1 + probes]
     channel.status.entered = -len(steps) - is_mixed  # a collective follows each step
     channel.connect(complete)
-    connections.connect(share_memory=options.backend != "tcp")
-    engines.prepare(engine, connections)
+    connections.connect()
+    catalogue.prepare(engine, connections, options.algorithms)
     machines, held = connections.machines, inherited.first_local_rank
     dispatcher = Dispatcher(engine, connections, options, machines.index if held is None else held)
     if isinstance(channel.job, TracedJob):
         dispatcher.trace_into(channel.job.lanes_for(channel))
+    for step in steps:
+        if step and engine.local_size > 1:
+            step(engine)
+        channel.status.entered += 1
+        _compare_settings(dispatcher, options.algorithms)
     if is_mixed:
         channel.status.entered += 1
         everyone = dispatcher.share("joining", held)
         dispatcher.router.first_local_rank = _first_local_rank(
             [everyone[rank] for rank in machines.local], machines.index
         )
-    for step in steps:
-        if engine.local_size > 1:
-            step(engine)
-        channel.status.entered += 1
-        dispatcher.agree("joining")
     # Only now, since a rank that left before the others had linked up would keep them waiting.
     if options.backend == "shm" and len(connections.topology.hosts) > 1:
         stranger = connections.topology.hosts[1][0]

@@ -19,7 +19,8 @@ from ..backends import routing
 from ..communicator import Communicator
 from ..control.channel import Channel
 from ..control.job import Job, log
-from ..control.node import Endpoint, Node, show
+from ..control.node import Node
+from ..control.server import Endpoint, answering
 from ..errors import Error, RankError, RendezvousError
 from ..jit.functions import load_early
 from ..system import cores, linux
@@ -216,7 +217,7 @@ def _take_place(
     job, replaces = str(meeting.job), launchers.is_replacement(meeting)
     asked = {"job": job, "world_size": meeting.world_size, "rank": meeting.rank}
     answer = {"tracker": meeting.tracker, "member": node.member, **asked}
-    node.query = show({"state": "forming", **answer})
+    node.server.query = answering({"state": "forming", **answer})
     asked |= {"exact": bool(request.exact), "elastic": request.elastic, "replaces": replaces}
     # The tracker compares `exact` as a bool, so what tells False from None goes with the back end's name.
     backend = request.backend + " with exact=False" * (request.exact is not None and not request.exact)
@@ -228,7 +229,7 @@ def _take_place(
             until_placed.pop_all()
             return None
         routing.check(routing.Options(request.backend, request.device, False))  # the job must not hear of it
-        node.query = show({"state": "growing", **answer})
+        node.server.query = answering({"state": "growing", **answer})
         porch = Porch(node, place, terms, request.backend)
         until_placed.pop_all()
         return porch.wait(client, job, time_left())

@@ -2,24 +2,21 @@
 
 import contextlib
 import operator
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from numbacoll_tracker.client import Client
-from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import MAX_WORLD, name_ranks
 
 from .. import errors
 from ..backends.routing import Options
 from ..calls.dispatcher import Dispatcher, PythonCall
-from ..control.agreement import Decision
 from ..control.channel import Channel
 from ..control.liveness import Failure
 from ..control.node import Node
 from . import launchers, newcomers
-from .forming import InheritedSettings, channel_for, form, renumbered
+from .forming import InheritedSettings, form, renumbered
 from .newcomers import JoiningWorker, Reception
 from .reconfiguration import Reconfiguration
 
@@ -126,25 +123,33 @@ def _place(color: Any, key: Any, rank: int) -> tuple[int, int] | None:
 
 def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership], T], label: str) -> T | None:
     """One `try` reaches to the end, so that no exception leaves a world that its rank knows nothing of."""
-    rank, nodes = parent.channel.rank, list[Node]()
+    old, nodes = parent.channel, list[Node]()
     entries = channel = membership = None
 
     def exchange(call: PythonCall) -> list[Any]:
-        if place := _place(color, key, rank):
-            nodes.append(Node(parent.channel.node.endpoint))
-        return call.share("split()", [place, place and list(nodes[0].member), os.urandom(16)])
+        if place := _place(color, key, old.rank):
+            nodes.append(Node(None, old.node))
+        return call.share("split()", place and [*place, nodes[0].context])
 
     try:
         entries = parent.dispatcher.collectively("split", exchange)
         if not nodes:
             return None
-        places = [(place[1], r) for r, (place, *_) in enumerate(entries) if place and place[0] == color]
-        ranks = [r for _, r in sorted(places)]
-        decision = Decision(entries[ranks[0]][2], {r: Member.parse(entries[r][1]) for r in ranks})
-        own = f"split #{parent.channel.status.entered} (color {operator.index(color)})"
-        label = label or " of ".join(filter(None, (own, parent.channel.label)))
-        channel = channel_for(nodes[0], rank, decision, parent.channel, label)
-        dispatcher = form(channel, parent.options, InheritedSettings.of(parent.dispatcher), complete=True)
+        color = operator.index(color)
+        ranks = [
+            r for _, r in sorted((own[1], r) for r, own in enumerate(entries) if own and own[0] == color)
+        ]
+        world_ranks, contexts = [old.node.world_ranks[r] for r in ranks], [entries[r][2] for r in ranks]
+        world = b"%s %d %d" % (old.identity.encode(), world_ranks[0], contexts[0])
+        nodes[0].place_among(ranks.index(old.rank), world_ranks, contexts, world)
+        label = label or " of ".join(
+            filter(None, (f"split #{old.status.entered} (color {color})", old.label))
+        )
+        channel = Channel(nodes[0], old.timeout, old.job, label)
+        inherited = InheritedSettings.of(parent.dispatcher)._replace(
+            fabric=parent.dispatcher.connections.fabric
+        )
+        dispatcher = form(channel, parent.options, inherited, complete=True)
         membership = Membership(dispatcher, parent.options, parent_ranks=ranks)
         return wrap(membership)
     except BaseException as error:

@@ -138,7 +138,7 @@ class Reception:
         node, seconds = channel.node, min(_ANSWER_SECONDS, (channel.timeout or float("inf")) / 2)
         assert node.endpoint
         address, key = (
-            node.nearest_address_of(newcomer.member),
+            node.server.nearest_address(newcomer.member),
             world_key(node.endpoint.token, newcomer.ticket),
         )
         invitation = {"op": "invite", "terms": self._terms, "machine": node.member.machine}

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ...jit.functions import callback, compiled, early
+from ...jit.functions import callback, compiled, early, inline
 from ...pyobjects import capi as py
 from ...pyobjects.arena import adopt
 from ...pyobjects.work import add_python
 from ...transport.steps import Step
-from ..call import LOCAL, OUTSIDE, Call, method, sign
+from ..call import LOCAL, OUTSIDE, STARTED, Call, operation, sign
 
 
 @callback
@@ -34,11 +34,19 @@ def _fail_check(call: Call) -> None:
     call.signature = 0
 
 
+@inline
+def _note_program(call: Call) -> None:
+    """Make later blocking messages wait for a started program, which may have messages of its own."""
+    if call.mode == STARTED:
+        call.comm_state.queue.after_programs = call.comm_state.queue.started.value + 1
+
+
 @compiled
 def _program(call: Call) -> None:
     """It takes the first step's address, the signature, the text, and whatever keeps the steps alive."""
     call.first, call.text = Step(py.as_word(call.args[0])), call.args[2]
     sign(call, py.as_word(call.args[1]))
+    _note_program(call)
 
 
 @compiled
@@ -46,18 +54,19 @@ def _python_step(call: Call) -> None:
     """It takes a text, and a function that opens with a check of its own."""
     call.text, call.has_check = call.args[0], False
     add_python(call, call.args[1])
+    _note_program(call)
 
 
-IN_PYTHON = method("a call", _in_python, not_recordable=OUTSIDE)
-LOCALLY = method("a call", _in_python, LOCAL, OUTSIDE)
-AGREE = method("agree", _agree)  # takes a signature
-PROGRAM = method("program", _program, not_recordable=OUTSIDE)
-PYTHON_STEP = method("program", _python_step, not_recordable=OUTSIDE)
-FAIL_CHECK = method(
+IN_PYTHON = operation("a call", _in_python, not_recordable=OUTSIDE)
+LOCALLY = operation("a call", _in_python, LOCAL, OUTSIDE)
+AGREE = operation("agree", _agree)  # takes a signature
+PROGRAM = operation("program", _program, not_recordable=OUTSIDE)
+PYTHON_STEP = operation("program", _python_step, not_recordable=OUTSIDE)
+FAIL_CHECK = operation(
     "fail check", _fail_check
 )  # takes part in the check, so that no rank is left waiting, and fails it
 
 
 def name_of(call: Call) -> str:
-    is_named = call.method.address in (IN_PYTHON, LOCALLY)
-    return (call.args[0] if is_named else call.method.name).value
+    is_named = call.operation.address in (IN_PYTHON, LOCALLY)
+    return (call.args[0] if is_named else call.operation.name).value

@@ -1,4 +1,4 @@
-"""Binds the blocking messages, which all take `x, dst, out, src, tag`, and probe."""
+"""Binds the blocking messages, and probe. It needs the GIL."""
 
 import contextlib
 from typing import Any, NoReturn
@@ -9,20 +9,20 @@ from ...jit.functions import callback, compiled, inline, text
 from ...jit.intrinsics import address_of
 from ...p2p import blocking
 from ...p2p.blocking import NO_PEER, MessageStep
-from ...p2p.diagnostics import envelope_of
+from ...p2p.descriptions import envelope_of
+from ...p2p.protocol import ANY_SOURCE, ANY_TAG, AWAITS, OWN_TAG, REFUSED
 from ...p2p.requests import ProbeStep, probe
-from ...p2p.state import ANY_SOURCE, ANY_TAG, AWAITS, OBJECT, OWN_TAG, PICKLED, REFUSED, matcher_of
+from ...p2p.state import matcher_of
 from ...pyobjects import capi as py
-from ...pyobjects import serialization
 from ...pyobjects.arena import adopt
 from ...pyobjects.describe import OUT, X, describe, require_one_device, writeable
 from ...pyobjects.dlpack import ON_CUDA
 from ...pyobjects.work import add_copy, add_step
+from ...system.linux import free
 from ...transport import steps
-from .. import addressing
-from ..addressing import ANY, checked_tag, dst_of, src_of, tag_of
-from ..call import MESSAGE, OUTSIDE, PICKLE, RECORDED, REQUEST, Call, checked_peer, flag, method
-from .objects import pickled, unpickled
+from ..call import MESSAGE, RECORDED, Call, argument, checked_peer, flag, operation
+from . import objects
+from .addressing import ANY, checked_tag, dst_of, make_room, src_of, tag_of
 from .steps import protected
 
 _WAIT = text("wait")
@@ -66,11 +66,7 @@ def add_message(call: Call, source: Buffer, dst: int, target: Buffer, src: int, 
 def has_requests_for_itself(call: Call) -> bool:
     """Whether anything has ever been posted that a message from or to this rank might meet."""
     matcher = matcher_of(call.engine)
-    return (
-        bool(matcher.by_rank[call.engine.rank])
-        or bool(matcher.wildcards.first)
-        or bool(matcher.deferred.first)
-    )
+    return bool(matcher.by_rank[call.engine.rank]) or bool(matcher.wildcards.first)
 
 
 @inline
@@ -80,7 +76,7 @@ def _can_be_posted(buffer: Buffer) -> bool:
 
 @inline
 def _make_room_later(call: Call, step: MessageStep, finish: int) -> None:
-    step.make_room, step.owner, call.finish = address_of(addressing.make_room), call.address, finish
+    step.make_room, step.owner, call.finish = address_of(make_room), call.address, finish
 
 
 @compiled
@@ -89,17 +85,18 @@ def _give_new_array(call: Call) -> None:
 
 
 @compiled
-def _bind_arrays(call: Call, tag: int) -> None:
-    args, me = call.args, call.engine.rank
-    dst, src = dst_of(call, args[1]), src_of(call, args[3])
+def bind_arrays(call: Call) -> None:
+    tag = tag_of(call, argument(call, call.operation.dst) != py.NONE)
+    dst, src, me = dst_of(call), src_of(call), call.engine.rank
+    x, out = argument(call, call.operation.x), argument(call, call.operation.out)
     is_alone = (dst == me or src == me) and (call.mode == RECORDED or not has_requests_for_itself(call))
     if is_alone and dst != src and src != ANY_SOURCE:
         _waits_for_itself(me)
-    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, args[0], X, only_moves=True)
-    makes_room = src != NO_PEER and args[2] == py.NONE
+    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, x, X, only_moves=True)
+    makes_room = src != NO_PEER and out == py.NONE
     has_target = src != NO_PEER and not makes_room
-    target = writeable(describe(call.arena, args[2], OUT, only_moves=True)) if has_target else NO_BUFFER
-    call.first_buffer, call.result = source if source else target, args[2]
+    target = writeable(describe(call.arena, out, OUT, only_moves=True)) if has_target else NO_BUFFER
+    call.first_buffer, call.result = source if source else target, out
     call.has_scalars = bool(source) and source.is_scalar
     via_backend = call.comm_state.has_backend or (bool(call.first_buffer) and call.first_buffer.device != 0)
     if call.mode == RECORDED and (makes_room or src == ANY_SOURCE or tag == ANY_TAG):
@@ -121,47 +118,34 @@ def _bind_arrays(call: Call, tag: int) -> None:
 
 
 @compiled
-def _sendrecv(call: Call) -> None:
-    _bind_arrays(call, tag_of(call.args[4], call.args[1] != py.NONE))
-
-
-@compiled
-def _swap(call: Call) -> None:
-    dst, src = dst_of(call, call.args[1]), src_of(call, call.args[3])
-    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, call.args[0], X)
-    target = NO_BUFFER if src == NO_PEER else describe(call.arena, call.args[2], OUT)
+def _bind_swap(call: Call) -> None:
+    dst, src, operation = dst_of(call), src_of(call), call.operation
+    source = NO_BUFFER if dst == NO_PEER else describe(call.arena, argument(call, operation.x), X)
+    target = NO_BUFFER if src == NO_PEER else describe(call.arena, argument(call, operation.out), OUT)
     add_message(call, source, dst, target, src, OWN_TAG)
 
 
-# Objects. These take `pickle` too.
-
-
-@inline
-def _object_flags(call: Call) -> int:
-    """They are part of the signature, so a rank that does not ask for it never sees a pickle."""
-    call.pickles = flag(call.args[5], PICKLE)
-    return OBJECT | (PICKLED if call.pickles else 0)
+# Objects
 
 
 @compiled
-def _send_object(call: Call) -> None:
-    dst, tag, flags = dst_of(call, call.args[1]), tag_of(call.args[4], True), _object_flags(call)
+def bind_send_object(call: Call) -> None:
+    dst, tag, flags = dst_of(call), tag_of(call, True), objects.message_flags(call)
     if dst != NO_PEER:
-        value = adopt(call.arena, pickled(call.args[0])) if call.pickles else call.args[0]
-        add_message(call, serialization.encode(call.arena, value), dst, NO_BUFFER, NO_PEER, tag).flags = flags
+        add_message(
+            call, objects.encode(call, argument(call, call.operation.x)), dst, NO_BUFFER, NO_PEER, tag
+        ).flags = flags
 
 
 @compiled
 def _decode(call: Call) -> None:
     received = MessageStep(call.argument).received
-    call.result = serialization.decode(call.arena, received.data, received.size)
-    if call.pickles:
-        call.result = adopt(call.arena, unpickled(call.result))
+    call.result = objects.decode(call, received.data, received.size)
 
 
 @compiled
-def _recv_object(call: Call) -> None:
-    src, tag, flags = src_of(call, call.args[3]), tag_of(call.args[4], False), _object_flags(call)
+def bind_recv_object(call: Call) -> None:
+    src, tag, flags = src_of(call), tag_of(call, False), objects.message_flags(call)
     if src != NO_PEER:
         step = add_message(call, NO_BUFFER, NO_PEER, NO_BUFFER, src, tag)
         step.flags = flags
@@ -181,11 +165,12 @@ def _give_envelope(call: Call) -> None:
     step = ProbeStep(call.first.address)
     if step.found:
         call.result = adopt(call.arena, _envelope(step))
+        free(step.found.address)
 
 
 @compiled
-def _probe(call: Call) -> None:
-    src, tag, waits = src_of(call, call.args[0]), tag_of(call.args[1], False), flag(call.args[2], _WAIT)
+def bind_probe(call: Call) -> None:
+    src, tag, waits = src_of(call), tag_of(call, False), flag(argument(call, call.operation.wait), _WAIT)
     if src != NO_PEER:
         run = address_of(probe)
         step = ProbeStep(add_step(call, steps.MESSAGE, run, NO_BUFFER, NO_BUFFER, ProbeStep.BYTES).address)
@@ -212,22 +197,18 @@ def _refusal(call: Call) -> None:
 
 def refusal_of(call: Call, reason: str) -> tuple[int, int, int, int, bytes]:
     """Its `dst`, `src` and tag, if they say which other ranks are waiting for it; its traits, and why."""
-    _, dst, _, src, given_tag = (argument.value for argument in call.args.first(5))
+    places = call.operation.dst, call.operation.src, call.operation.tag
+    dst, src, given_tag = (call.args[place - 1].value if place else None for place in places)
     peers, tag = [NO_PEER, NO_PEER], 0
     for i, given in enumerate((dst, src)):
         with contextlib.suppress(TypeError, ValueError):
             tag = ANY_TAG if given_tag is ANY and dst is None else checked_tag(given_tag)
             rank = checked_peer(given, "", call.engine.size)
             peers[i] = NO_PEER if rank == call.engine.rank else rank
-    flags = REFUSED | AWAITS * (call.method.address != SEND_OBJECT)
+    flags = REFUSED | AWAITS * (not call.operation.pickle)
     return peers[0], peers[1], tag, flags, reason.encode(errors="replace")[:_REFUSAL_BYTES]
 
 
-SEND = method("send", _sendrecv, MESSAGE, OUTSIDE)
-RECV = method("recv", _sendrecv, MESSAGE, OUTSIDE)
-SENDRECV = method("sendrecv", _sendrecv, MESSAGE)
-SEND_OBJECT = method("send_object", _send_object, MESSAGE, OUTSIDE)
-RECV_OBJECT = method("recv_object", _recv_object, MESSAGE, OUTSIDE)
-PROBE = method("probe", _probe, REQUEST, OUTSIDE)  # takes `src, tag, wait`
-SWAP = method("swap", _swap, MESSAGE)  # a sendrecv of NumPy arrays, apart from the user's messages
-REFUSAL = method("refusal", _refusal, MESSAGE)
+# A sendrecv of NumPy arrays, apart from the user's messages
+SWAP = operation("swap", _bind_swap, MESSAGE, parameters=["x", "dst", "out", "src"])
+REFUSAL = operation("refusal", _refusal, MESSAGE)

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...buffers.buffer import Buffer
-from ...collectives import allgather
 from ...jit.functions import callback, compiled, constant, inline
-from ...jit.intrinsics import address_of
 from ...jit.structs import PyObject
 from ...numerics import ops
 from ...pyobjects import capi as py
@@ -16,9 +14,9 @@ from ...pyobjects import numbers
 from ...pyobjects.arena import Arena, adopt, allocate, raw_bytes
 from ...pyobjects.kinds import kind_of
 from ...pyobjects.numbers import Number, Numbers
-from ...pyobjects.work import add_step
 from ...transport import steps
 from ..call import Call
+from .steps import add_collective
 
 SIGNATURE = -1  # of any number, whatever its type
 _TRUE_DIVIDE, _POSITIVE = constant("truediv", operator.truediv), constant("pos", operator.pos)
@@ -34,7 +32,8 @@ def room_for(arena: Arena, count: int) -> Buffer:
 def add_allgather(call: Call, mine: Buffer) -> Numbers:
     """Gives where every rank's will be, one rank after the other."""
     everyone = room_for(call.arena, call.engine.size * mine.size // Number.BYTES)
-    add_step(call, steps.GATHER, address_of(allgather.gather), mine, everyone).internal = True
+    step = add_collective(call, steps.GATHER, mine, everyone)
+    step.root, step.internal = steps.EVERY_RANK, True
     return Numbers(everyone.data)
 
 

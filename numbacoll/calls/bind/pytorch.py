@@ -8,20 +8,17 @@ from typing import NoReturn
 from ...buffers import views
 from ...buffers.buffer import NO_BUFFER, Buffer, Buffers, count_parts, part_of
 from ...buffers.overlap import overlap
-from ...collectives import allgather, reduce_scatter
 from ...jit.functions import callback, compiled, inline, text
-from ...jit.intrinsics import address_of
 from ...jit.structs import PyObject
 from ...pyobjects import capi as py
 from ...pyobjects.arena import allocate, join
 from ...pyobjects.describe import describe, writeable
-from ...pyobjects.work import add_step
 from ...transport import steps
 from ...transport.steps import EVERY_RANK
-from ..call import Call, method, sign, take_op, take_root
+from ..call import Call, operation, sign, take_op, take_root
 from . import pytrees, shared_outputs
-from .moves import is_own_row
-from .steps import add_broadcast, add_reduce, private_copy, protected, receives
+from .fixed import is_own_row
+from .steps import add_broadcast, add_collective, add_reduce, private_copy, protected, receives
 
 INPUT, OUTPUT, _TENSOR = text("the input"), text("the output"), text("the tensor")
 
@@ -155,14 +152,10 @@ def _bind_pairs(call: Call) -> None:
         _sign_size(call, blocks[i])
         if call.op:
             step = add_reduce(call, _protected(call, source, target), target)
-            step.kind, step.run, step.rows = (
-                steps.REDUCE_SCATTER,
-                address_of(reduce_scatter.reduce_scatter),
-                size,
-            )
+            step.kind, step.rows = steps.REDUCE_SCATTER, size
         else:
             source = source if is_own_row(call, source, target) else _protected(call, source, target)
-            add_step(call, steps.GATHER, address_of(allgather.gather), source, target)
+            add_collective(call, steps.GATHER, source, target)
     shared_outputs.refuse_any(call)
     call.first_buffer = join(call.arena, blocks, count) if count else NO_BUFFER
 
@@ -188,10 +181,10 @@ def _reduce_to_each(call: Call) -> None:
     call.root = EVERY_RANK
 
 
-ALL_REDUCE = method("all_reduce", _all_reduce)
-ALL_REDUCE_MANY = method("all_reduce_coalesced", _all_reduce_many)
-REDUCE = method("reduce", _reduce)
-BROADCAST = method("broadcast", _broadcast)  # takes `tensor, root`
-ALL_GATHER = method("all_gather", _bind_pairs)
-REDUCE_SCATTER = method("reduce_scatter", _reduce_scatter)
-REDUCE_TO_EACH = method("uneven reduce_scatter", _reduce_to_each)
+ALL_REDUCE = operation("all_reduce", _all_reduce)
+ALL_REDUCE_MANY = operation("all_reduce_coalesced", _all_reduce_many)
+REDUCE = operation("reduce", _reduce)
+BROADCAST = operation("broadcast", _broadcast)  # takes `tensor, root`
+ALL_GATHER = operation("all_gather", _bind_pairs)
+REDUCE_SCATTER = operation("reduce_scatter", _reduce_scatter)
+REDUCE_TO_EACH = operation("uneven reduce_scatter", _reduce_to_each)

@@ -19,11 +19,10 @@ from ...pyobjects.kinds import op_of
 from ...pyobjects.numbers import constant_of
 from ...transport.steps import EVERY_RANK
 from .. import mismatch
-from ..call import IN_STEP, Call, method, sign, take_root
+from ..call import IN_STEP, Call, operation, sign, take_root
 from . import shared_outputs
 from .pytorch import INPUT, OUTPUT, dtypes_differ, take
-from .steps import add_reduce, protected
-from .vector import add_data
+from .steps import add_data, add_reduce, protected
 
 _SUM, _INT64 = text("sum"), dtypes.NAMES.index("int64")
 
@@ -80,7 +79,7 @@ def _sizes_differ(call: Call) -> NoReturn:
     sent, expected = zip(*dispatcher.share("sizes", mine))
     call.stage = IN_STEP
     number, name = call.engine.status.entered, dispatcher.channel.node.name
-    raise mismatch.of_sizes(number, call.method.name.value, sent, expected, name)
+    raise mismatch.of_sizes(number, call.operation.name.value, sent, expected, name)
 
 
 @compiled
@@ -145,8 +144,8 @@ def _bind_rows(call: Call) -> None:
 
 
 # These take a tuple of outputs and one of inputs, and the last two a root.
-ALL_GATHER = method("uneven all_gather", _bind_lists)
-ALL_TO_ALL = method("all_to_all", _bind_lists)
-GATHER = method("gather", _gather)
-SCATTER = method("scatter", _scatter)
-ALL_TO_ALL_ROWS = method("all_to_all_single", _bind_rows)
+ALL_GATHER = operation("uneven all_gather", _bind_lists)
+ALL_TO_ALL = operation("all_to_all", _bind_lists)
+GATHER = operation("gather", _gather)
+SCATTER = operation("scatter", _scatter)
+ALL_TO_ALL_ROWS = operation("all_to_all_single", _bind_rows)

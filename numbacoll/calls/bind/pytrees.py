@@ -300,6 +300,9 @@ def bind_broadcast(call: Call, x: PyObject) -> None:
         _first_text(leaves).whole = leaves.encoded.size
     changes = call.has_scalars and (call.engine.rank != call.root or not call.pytree.tree)
     call.result, call.finish = x, address_of(_put_scalars_back) if changes else 0
+    if call.mode == STARTED and leaves.results.tree and call.engine.rank != call.root:
+        pytrees.remember(call.arena, leaves.results)
+        call.finish = address_of(_finish_as_given)
 
 
 @inline

@@ -15,11 +15,7 @@ from ...pyobjects.arena import allocate
 from ...pyobjects.pytrees import Ranking
 from ...pyobjects.sharing import Pair
 from ...transport.steps import EVERY_RANK
-from ..call import Call, sign
-
-
-class OnlyInputsDiffer(Exception):
-    """The ranks differ only in sharing that harms no output, so all make the call again, and trust it."""
+from ..call import Call
 
 
 def _names(call: Call, pair: Pair) -> str:
@@ -77,9 +73,8 @@ def sign_sharing(call: Call, ranking: Ranking, writes: bool) -> None:
     hashed, call.ranking = sharing.hash_of(call.arena, targets if writes else sources, count), ranking
     if hashed and writes and call.op:
         _check_equal_results(call, sources, targets)
-    if hashed and not call.trusts_sharing:
-        call.signed_buffers = targets if writes else sources
-        sign(call, hashed)
+    if hashed:
+        call.signed_buffers, call.sharing = targets if writes else sources, hashed
 
 
 @callback

@@ -1,5 +1,10 @@
-"""Binds the calls whose sizes are discovered: scatter, and the forms that take or give lists of arrays."""
+"""Binds the vector collectives, whose sizes are discovered: scatter, and the forms on lists of arrays.
 
+Another library cannot be given a started one, since its launches must be ordered before the sizes are known.
+So that takes our own links, by way of the host, and never matches a blocking one.
+"""
+
+import ctypes
 from typing import Any, NoReturn
 
 import numpy as np
@@ -7,7 +12,6 @@ import numpy as np
 from ...buffers import views
 from ...buffers.buffer import (
     MAX_DIMENSIONS,
-    NO_BUFFER,
     OPAQUE,
     Buffer,
     ElementType,
@@ -15,101 +19,129 @@ from ...buffers.buffer import (
     row_bytes,
     signature_of,
 )
-from ...collectives import vector
-from ...collectives.vector import NOTE_WORDS, Block, Blocks, Exchange
+from ...collectives.vector import NOTE_WORDS, Exchange
 from ...jit.functions import callback, compiled, inline, text
 from ...jit.intrinsics import address_of, copy_bytes, on_stack
-from ...jit.structs import PyObject, Struct, Words
+from ...jit.structs import Struct, Words
 from ...pyobjects import capi as py
 from ...pyobjects import results
 from ...pyobjects.arena import adopt, allocate, element_at
 from ...pyobjects.describe import NDARRAY, X, describe, require_one_device
 from ...pyobjects.results import new_array, scalar_in
-from ...pyobjects.work import add_step
-from ...transport import steps
 from ...transport.steps import EVERY_RANK
-from ..call import BINDING, Call, method, sign, take_root
-from .steps import is_one_array, needs_entry_for_each_rank, needs_first_axis, receives
+from ..call import BINDING, STARTED, Call, argument, sign, take_root
+from .posted import buffer_of, stage
+from .steps import add_data, add_sizes, is_one_array, one_for_each_rank, receives, refuse_first_axis
 
-_PARTS = text("parts")
-_DISCOVERS = ", since it discovers its sizes when it runs"
-
-
-@compiled
-def add_sizes(call: Call, sender: int, receiver: int, same: bool, resume: int) -> Exchange:
-    """The first step, for the caller to complete. `resume(call)` makes room, and calls `add_data`."""
-    exchange, size = Exchange(allocate(call.arena, Exchange.BYTES)), call.engine.size
-    exchange.sender, exchange.receiver, exchange.same, exchange.carries = sender, receiver, same, True
-    exchange.receives = Blocks(allocate(call.arena, (size + (1 if same else size)) * Block.BYTES))
-    exchange.sends = Blocks(exchange.receives[size].address)
-    step = add_step(call, steps.SIZES, address_of(vector.announce), NO_BUFFER, NO_BUFFER)
-    step.argument = call.argument = exchange.address
-    call.resume = resume
-    return exchange
+_PARTS, _ARRAY = text("parts"), text("array")
 
 
 @inline
-def add_data(call: Call) -> None:
-    add_step(call, steps.VECTOR, address_of(vector.move), NO_BUFFER, NO_BUFFER).argument = call.argument
+def _begin(call: Call) -> None:
+    if call.operation.root:
+        take_root(call, argument(call, call.operation.root))
+    if call.mode == STARTED:
+        call.takes_own_links = True
+        sign(call, STARTED)
 
 
 @inline
 def _expect_second_check(call: Call, device: int) -> None:
-    """Another library's work is prepared once the sizes are known, which too may fail on one rank alone."""
-    if device or call.comm_state.has_backend:
+    """Check again, since another library's work is prepared only now, and may fail on one rank alone."""
+    if (device or call.comm_state.has_backend) and not call.takes_own_links:
         call.stage, call.has_check = BINDING, True
 
 
+@inline
+def _rows_of(call: Call, buffer: Buffer) -> int:
+    if not buffer.ndim:
+        refuse_first_axis(buffer, call.engine.size)
+    return buffer.shape[0]
+
+
+@inline
+def _to_send(call: Call, buffer: Buffer) -> Buffer:
+    is_staged = call.takes_own_links and buffer.device != 0
+    return buffer_of(adopt(call.arena, stage(call, buffer, False))) if is_staged else buffer
+
+
+@inline
+def _room_like(call: Call, like: Buffer, ndim: int, shape: Words) -> Buffer:
+    """Make the array that a result comes into, which is on the host if `_uploaded` is to follow."""
+    is_staged = call.takes_own_links and like.device != 0
+    return new_array(call.arena, on_stack(Buffer) if is_staged else like, like.element, ndim, shape)
+
+
+@callback
+def _upload(call: Call, target: Buffer, source: Buffer) -> None:
+    staged = call.comm_state.router.value.stage(target, True)
+    ctypes.memmove(staged.buffer.data, source.data, source.size)
+    staged.upload()
+
+
+@inline
+def _uploaded(call: Call, like: Buffer, arrived: Buffer) -> Buffer:
+    if arrived.device == like.device:
+        return arrived
+    result = new_array(call.arena, like, like.element, arrived.ndim, arrived.shape)
+    _upload(call, result, arrived)
+    return result
+
+
+# Results that are lists. Their parts are views of one array, which is quicker to make.
+
+
 @compiled
-def _list_result(call: Call) -> None:
-    """The parts are views of one array, which is quicker to make."""
-    exchange, model, size = Exchange(call.argument), call.first_buffer, call.engine.size
+def _make_room_for_list(call: Call) -> None:
+    exchange, model, shape = Exchange(call.argument), call.first_buffer, on_stack(Words, MAX_DIMENSIONS)
     _expect_second_check(call, model.device)
     add_data(call)
     if not receives(call):
         return
-    shape = on_stack(Words, MAX_DIMENSIONS)
     copy_bytes(shape.address, model.shape.address, 8 * model.ndim)
     shape[0] = 0
-    for rank in range(size):
+    for rank in range(call.engine.size):
+        exchange.receives[rank].offset = shape[0] * exchange.row_bytes
         shape[0] += exchange.receives[rank].rows
-    whole, start = new_array(call.arena, model, model.element, model.ndim, shape), 0
-    call.result = adopt(call.arena, py.new_list(0))
-    for rank in range(size):
+    whole = _room_like(call, model, model.ndim, shape)
+    for rank in range(call.engine.size):
+        exchange.receives[rank].buffer = whole
+    call.finish = address_of(_cut_into_list)
+
+
+@compiled
+def _cut_into_list(call: Call) -> None:
+    exchange, shape, start = Exchange(call.argument), on_stack(Words, MAX_DIMENSIONS), 0
+    whole, parts = (
+        _uploaded(call, call.first_buffer, exchange.receives[0].buffer),
+        adopt(call.arena, py.new_list(0)),
+    )
+    copy_bytes(shape.address, whole.shape.address, 8 * whole.ndim)
+    for rank in range(call.engine.size):
         block = exchange.receives[rank]
-        block.buffer, block.offset = whole, start * exchange.row_bytes
         if py.type_of(whole.given) == NDARRAY:
             shape[0] = block.rows
-            py.append(call.result, results.part_of(call.arena, whole, block.offset, shape))
+            py.append(parts, results.part_of(call.arena, whole, block.offset, shape))
         else:
-            py.append(call.result, adopt(call.arena, py.get_slice(whole.given, start, start + block.rows)))
+            py.append(parts, adopt(call.arena, py.get_slice(whole.given, start, start + block.rows)))
         start += block.rows
+    call.result = parts
 
 
 @compiled
-def _bind_gatherv(call: Call) -> None:
-    source = call.first_buffer = describe(call.arena, call.args[0], X, only_moves=True)
+def bind_gatherv(call: Call) -> None:
+    _begin(call)
+    source = call.first_buffer = describe(call.arena, argument(call, call.operation.x), X, only_moves=True)
     rows, exchange = (
-        needs_first_axis(source),
-        add_sizes(call, EVERY_RANK, call.root, True, address_of(_list_result)),
+        _rows_of(call, source),
+        add_sizes(call, EVERY_RANK, call.root, True, address_of(_make_room_for_list)),
     )
-    exchange.sends[0].buffer, exchange.sends[0].rows, exchange.row_bytes = source, rows, row_bytes(source)
+    exchange.sends[0].buffer, exchange.sends[0].rows, exchange.row_bytes = (
+        _to_send(call, source),
+        rows,
+        row_bytes(source),
+    )
     sign(call, signature_of(source, 1))
-
-
-@compiled
-def _gatherv(call: Call) -> None:
-    take_root(call, call.args[1])
-    _bind_gatherv(call)
-
-
-@callback
-def _as_parts(parts: Any, size: int) -> Any:
-    if not isinstance(parts, list | tuple | None):
-        raise TypeError(f"parts must be a list of arrays, not {type(parts).__name__}")
-    if len(parts or ()) != size:
-        raise ValueError(f"parts must have one array for each of the {size} ranks, not {len(parts or ())}")
-    return tuple(parts or ())
 
 
 @callback
@@ -121,26 +153,27 @@ def _parts_differ(first: Buffer, other: Buffer, index: int) -> NoReturn:
 
 
 @compiled
-def _take_parts(call: Call, exchange: Exchange, given: PyObject) -> None:
-    kind, size = py.type_of(given), call.engine.size
-    is_plain = (kind == py.LIST and py.list_size(given) == size) or (
-        kind == py.TUPLE and py.tuple_size(given) == size
-    )
-    parts = adopt(call.arena, py.as_tuple(given) if is_plain else _as_parts(given, size))
-    for rank in range(size):
+def _take_parts(call: Call, exchange: Exchange) -> None:
+    parts = one_for_each_rank(call, argument(call, call.operation.x), _PARTS, _ARRAY)
+    for rank in range(call.engine.size):
         part = describe(call.arena, py.tuple_item(parts, rank), _PARTS, parts, only_moves=True)
         first = call.first_buffer = call.first_buffer if rank else part
         require_one_device(first, part)
-        exchange.sends[rank].buffer, exchange.sends[rank].rows = part, needs_first_axis(part)
+        exchange.sends[rank].rows = _rows_of(call, part)
         if signature_of(part, 1) != signature_of(first, 1):
             _parts_differ(first, part, rank)
+        exchange.sends[rank].buffer = _to_send(call, part)
     exchange.row_bytes = row_bytes(call.first_buffer)
 
 
 @compiled
-def _alltoallv(call: Call) -> None:
-    _take_parts(call, add_sizes(call, EVERY_RANK, EVERY_RANK, False, address_of(_list_result)), call.args[0])
+def bind_alltoallv(call: Call) -> None:
+    _begin(call)
+    _take_parts(call, add_sizes(call, EVERY_RANK, EVERY_RANK, False, address_of(_make_room_for_list)))
     sign(call, signature_of(call.first_buffer, 1))
+
+
+# Scatters
 
 
 class _Note(Struct):
@@ -179,48 +212,49 @@ def _own_gpu(call: Call) -> int:
 
 
 @compiled
-def _scattered_result(call: Call, keeps_first_axis: bool) -> Buffer:
-    exchange, like, shape = Exchange(call.argument), on_stack(Buffer), on_stack(Words, MAX_DIMENSIONS)
+def _make_room_for_part(call: Call, keeps_first_axis: bool) -> None:
+    """Make the result from the root's note. The call's `first_buffer` then tells what kind of array it is."""
+    exchange, like = Exchange(call.argument), Buffer(allocate(call.arena, Buffer.BYTES))
     note, block = _Note(exchange.note.address), exchange.receives[call.root]
-    like.is_tensor, like.device, like.ndim, like.shape = note.is_tensor, note.device, note.ndim, shape
-    copy_bytes(shape.address, note.address + _Note.BYTES, 8 * note.ndim)
+    like.is_tensor, like.device, like.ndim = note.is_tensor, note.device, note.ndim
+    like.shape = Words(allocate(call.arena, 8 * note.ndim))
+    copy_bytes(like.shape.address, note.address + _Note.BYTES, 8 * note.ndim)
     like.element = _opaque_element(call) if note.element == OPAQUE else element_at(note.element)
     _expect_second_check(call, like.device)
     like.device_index = (
         call.first_buffer.device_index if call.first_buffer else _own_gpu(call) if like.device else 0
     )
-    shape[0], exchange.row_bytes, skipped = block.rows, row_bytes(like), 0 if keeps_first_axis else 1
-    block.buffer = new_array(
-        call.arena, like, like.element, like.ndim - skipped, Words(shape.address + 8 * skipped)
-    )
-    call.first_buffer, call.result = block.buffer, block.buffer.given
+    like.shape[0], exchange.row_bytes, skipped = block.rows, row_bytes(like), 0 if keeps_first_axis else 1
+    block.buffer = _room_like(call, like, like.ndim - skipped, Words(like.shape.address + 8 * skipped))
+    call.first_buffer = block.buffer if block.buffer.device == like.device else like
+    call.finish = address_of(_give_part)
     add_data(call)
-    return block.buffer
+
+
+@compiled
+def _give_part(call: Call) -> None:
+    part = _uploaded(call, call.first_buffer, Exchange(call.argument).receives[call.root].buffer)
+    call.result = (
+        scalar_in(call.arena, part) if not part.ndim and py.type_of(part.given) == NDARRAY else part.given
+    )
 
 
 @compiled
 def _resume_scatterv(call: Call) -> None:
-    _scattered_result(call, True)
-
-
-@compiled
-def _as_scalar(call: Call) -> None:
-    call.result = scalar_in(call.arena, call.first_buffer)
+    _make_room_for_part(call, True)
 
 
 @compiled
 def _resume_scatter(call: Call) -> None:
-    result = _scattered_result(call, False)
-    if not result.ndim and py.type_of(result.given) == NDARRAY:
-        call.finish = address_of(_as_scalar)
+    _make_room_for_part(call, False)
 
 
 @compiled
-def _scatterv(call: Call) -> None:
-    take_root(call, call.args[1])
+def bind_scatterv(call: Call) -> None:
+    _begin(call)
     exchange = add_sizes(call, call.root, EVERY_RANK, False, address_of(_resume_scatterv))
     if call.engine.rank == call.root:
-        _take_parts(call, exchange, call.args[0])
+        _take_parts(call, exchange)
         _write_note(call, exchange)
 
 
@@ -230,22 +264,19 @@ def _scalars_as_array(x: Any) -> Any:
 
 
 @compiled
-def _scatter(call: Call) -> None:
-    take_root(call, call.args[1])
-    x, exchange = call.args[0], add_sizes(call, call.root, EVERY_RANK, False, address_of(_resume_scatter))
+def bind_scatter(call: Call) -> None:
+    _begin(call)
+    x, exchange = (
+        argument(call, call.operation.x),
+        add_sizes(call, call.root, EVERY_RANK, False, address_of(_resume_scatter)),
+    )
     if call.engine.rank == call.root:
         x = x if is_one_array(x) else adopt(call.arena, _scalars_as_array(x))
         source = call.first_buffer = describe(call.arena, x, X, only_moves=True)
-        needs_entry_for_each_rank(call, source)
-        exchange.row_bytes = row_bytes(source)
+        if _rows_of(call, source) != call.engine.size:
+            refuse_first_axis(source, call.engine.size)
+        exchange.row_bytes, sent = row_bytes(source), _to_send(call, source)
         for rank in range(call.engine.size):
             block = exchange.sends[rank]
-            block.buffer, block.offset, block.rows = source, rank * exchange.row_bytes, 1
+            block.buffer, block.offset, block.rows = sent, rank * exchange.row_bytes, 1
         _write_note(call, exchange)
-
-
-ALLGATHERV = method("allgatherv", _bind_gatherv, not_recordable=_DISCOVERS)
-GATHERV = method("gatherv", _gatherv, not_recordable=_DISCOVERS)
-ALLTOALLV = method("alltoallv", _alltoallv, not_recordable=_DISCOVERS)
-SCATTER = method("scatter", _scatter, not_recordable=_DISCOVERS)
-SCATTERV = method("scatterv", _scatterv, not_recordable=_DISCOVERS)

@@ -6,8 +6,7 @@ METHODS = (
     *("barrier", "allreduce", "reduce", "scan", "broadcast", "allgather", "gather", "alltoall"),
     *("reduce_scatter", "send", "recv", "sendrecv", "isend", "irecv", "wait"),
 )
-BARRIER, ALLREDUCE, REDUCE, SCAN, BROADCAST, ALLGATHER, GATHER, ALLTOALL = range(8)
-REDUCE_SCATTER, SEND, RECV, SENDRECV, ISEND, IRECV, WAIT = range(8, 15)
+BROADCAST, ISEND, IRECV, WAIT = map(METHODS.index, ("broadcast", "isend", "irecv", "wait"))
 
 # What an operand is to Python: None, an array, a NumPy scalar, or a Python number.
 ABSENT, ARRAY, READ_ONLY, SCALAR, NUMBER = range(5)

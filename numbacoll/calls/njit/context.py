@@ -1,7 +1,6 @@
 """`ContextOwner`: sets a communicator's door up, and makes the calls for which compiled code needs Python."""
 
 import ctypes
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,21 +14,17 @@ from ...jit.structs import Array, PyObject, Words
 from ...kernels.cpu.reductions import Op, record_of
 from ...numerics import ops
 from ...pyobjects.numbers import Number
-from .. import posting
-from ..addressing import ANY
-from ..bind import messages, moves, reductions
-from ..call import Method
+from ..bind.addressing import ANY
+from ..call import REQUEST, Operation
 from ..dispatcher import Dispatcher
+from ..handles import WAIT_ALL
+from ..operations import TABLE
 from . import abi, entry, handles
 from .abi import Arguments, Operand
-from .binders import BUFFER_BYTES, MAX_SLOTS, Context, PostedMessage
+from .state import BUFFER_BYTES, MAX_SLOTS, Context, PostedMessage
 
 _MAX_ELEMENTS = 1024
-_METHODS = (
-    *(moves.BARRIER, reductions.ALLREDUCE, reductions.REDUCE, reductions.SCAN, moves.BROADCAST),
-    *(moves.ALLGATHER, moves.GATHER, moves.ALLTOALL, reductions.REDUCE_SCATTER),
-    *(messages.SEND, messages.RECV, messages.SENDRECV, posting.ISEND, posting.IRECV, posting.WAIT_ALL),
-)
+_OPERATIONS = [TABLE[name].address if name in TABLE else WAIT_ALL for name in abi.METHODS]
 
 
 def _dtype_of(operand: Operand) -> np.dtype[Any]:
@@ -75,14 +70,18 @@ class ContextOwner:
         self._tables = [
             np.array(table, np.int64)
             for table in (
-                _METHODS,
+                _OPERATIONS,
                 list(map(abi.op_word, ops.TABLE)),
                 [record_of(name).address for name in ops.TABLE],
                 [0] * _MAX_ELEMENTS,
             )
         ]
-        methods, op_words, records, elements = (table.ctypes.data for table in self._tables)
-        mine.methods, mine.op_words, mine.ops = Array[Method](methods), Words(op_words), Array[Op](records)
+        operations, op_words, records, elements = (table.ctypes.data for table in self._tables)
+        mine.operations, mine.op_words, mine.ops = (
+            Array[Operation](operations),
+            Words(op_words),
+            Array[Op](records),
+        )
         mine.elements, mine.element_count = Array[ElementType](elements), OPAQUE
         for name in ("bool", "int64", "float64"):
             mine.elements[element_named(name).index] = element_named(name)
@@ -125,23 +124,24 @@ class ContextOwner:
             if given.reducer
             else given.op.to_bytes(8, "little").rstrip(b"\0").decode()
         )
-        arguments = {
-            abi.BARRIER: (),
-            abi.ALLREDUCE: (x, op, out),
-            abi.REDUCE: (x, op, rank, out),
-            abi.SCAN: (x, op, out, exclusive),
-            abi.BROADCAST: (x, rank),
-            abi.ALLGATHER: (x, out),
-            abi.GATHER: (x, rank, out),
-            abi.ALLTOALL: (x, out),
-            abi.REDUCE_SCATTER: (x, op, out),
-            abi.ISEND: (x, rank, tag, None),
-            abi.IRECV: (out, src, tag, None),
-        }.get(given.method, (x, rank, out, src, tag))
+        values = {
+            "x": x,
+            "out": out,
+            "op": op,
+            "root": rank,
+            "dst": rank,
+            "src": src,
+            "tag": tag,
+            "exclusive": exclusive,
+        }
+        address, parameters = TABLE[abi.METHODS[given.method]]
+        arguments = [values[name] for name in parameters.parameters]
         # Compiled code posts every message that can be posted, so Python is only asked to raise.
-        make: Callable[..., Any] = (
-            self._dispatcher.post if given.method >= abi.ISEND else self._dispatcher.call
+        is_posted = Operation(address).scope == REQUEST
+        result = (
+            self._dispatcher.post(address, *arguments, None)
+            if is_posted
+            else self._dispatcher.call(address, *arguments)
         )
-        result = make(_METHODS[given.method], *arguments)
         if given.x.form >= abi.SCALAR and out is None and result is not None:
             self.give(given, result)

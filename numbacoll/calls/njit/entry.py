@@ -3,35 +3,23 @@
 import sys
 
 from ...fused import recording
-from ...jit.functions import callback, compiled, constant, inline
-from ...jit.intrinsics import address_of, atomic_claim, atomic_load, atomic_release, call_at, fails, on_stack
+from ...jit.functions import callback, compiled, constant
+from ...jit.intrinsics import address_of, atomic_claim, atomic_load, atomic_release, fails, on_stack
 from ...pyobjects import capi as py
 from ...pyobjects.arena import release
 from ...system import gil
 from ...system.linux import roughly_now
 from ...transport.callbacks import keeping_gil
 from .. import queue
-from ..call import BLOCKING, IN_STEP, OPEN, POSTED, Call
+from ..call import BLOCKING, IN_STEP, MESSAGE, OPEN, POSTED, REQUEST, Call
 from ..from_python import unavailable
-from ..transaction import execute, open_call, recover
+from ..transaction import open_call, recover, run_phases
 from . import abi, binders, handles, numbers
 from .abi import NO_THREAD, Arguments
-from .binders import Context
+from .state import Context
 
 _ERRORS = constant("errors of compiled callers", abi.ERRORS)
 _POLL_NANOSECONDS = 4_000_000  # a loop of quick calls lets signals and the control thread in only this often
-
-
-@inline
-def _binder_for(method: int) -> int:
-    """Each is compiled only when it is first needed."""
-    if method >= abi.SEND:
-        return address_of(binders.message)
-    if method == abi.ALLREDUCE or method == abi.REDUCE or method == abi.SCAN:
-        return address_of(binders.reduction)
-    if method == abi.BARRIER or method == abi.BROADCAST:
-        return address_of(binders.barrier) if method == abi.BARRIER else address_of(binders.broadcast)
-    return address_of(binders.reduce_scatter) if method == abi.REDUCE_SCATTER else address_of(binders.gather)
 
 
 @compiled
@@ -47,9 +35,12 @@ def _run_call(context: Context, call: Call, given: Arguments) -> None:
             return
     elif comm_state.has_unreported or queue.has_unjoined(comm_state):
         return
-    elif call_at(_binder_for(given.method), context, call, given):
-        call.engine.caller = call.address
-        execute(call)
+    elif (
+        binders.message(context, call, given)
+        if call.operation.scope == MESSAGE
+        else binders.collective(context, call, given)
+    ):
+        run_phases(call)
     else:
         return
     call.stage = IN_STEP
@@ -59,8 +50,8 @@ def _run_call(context: Context, call: Call, given: Arguments) -> None:
 
 @compiled
 def _run_call_with_gil(context: Context, call: Call, given: Arguments) -> None:
-    if queue.is_idle(call.comm_state.queue):
-        keeping_gil(call.engine, address_of(_run_call), context.address, call.address, given.address)
+    if call.waiter != call.engine or queue.is_idle(call.comm_state.queue):
+        keeping_gil(call.waiter, address_of(_run_call), context.address, call.address, given.address)
     else:
         gil.without_gil(address_of(_run_call), context.address, call.address, given.address)
 
@@ -94,9 +85,8 @@ def transact(context: Context, given: Arguments, thread: int) -> None:
     )
     if comm_state.unusable or not atomic_claim(comm_state.lock, 1):
         unavailable(comm_state)
-    open_call(
-        call, comm_state, POSTED if given.method >= abi.ISEND else BLOCKING, context.methods[given.method]
-    )
+    operation = context.operations[given.method]
+    open_call(call, comm_state, POSTED if operation.scope == REQUEST else BLOCKING, operation)
     call.arena.free, call.arena.end, call.stage = (
         context.scratch,
         context.scratch + context.scratch_bytes,

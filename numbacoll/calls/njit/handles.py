@@ -9,18 +9,23 @@ from ... import errors
 from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import address_of, atomic_load, call_c, copy_bytes, on_stack, zero_bytes
 from ...jit.structs import Words
-from ...p2p import blocking, peers
+from ...p2p import blocking, requests
 from ...p2p.blocking import NO_PEER
-from ...p2p.requests import await_some
-from ...p2p.state import MISMATCHED, RECEIVES, Request, Requests
+from ...p2p.protocol import RECEIVES
+from ...p2p.requests import await_some, fill, send_at_once
+from ...p2p.state import MISMATCHED, Request, Requests
+from ...p2p.state import allocate as allocate_memory
 from ...pyobjects.arena import Arena, allocate
 from ...pyobjects.describe import OUT, X
 from ...system.linux import free
-from .. import posting
+from ..bind import posted
 from ..call import IN_STEP, Call
+from ..handles import add_wait
+from ..transaction import run_phases
 from . import abi
 from .abi import SCALAR, Arguments
-from .binders import BAD, BUFFER_BYTES, MAX_SLOTS, Context, PostedMessage, describe, peer_of, tag_of
+from .binders import BAD, describe, peer_of, tag_of
+from .state import BUFFER_BYTES, MAX_SLOTS, Context, PostedMessage
 
 
 @inline
@@ -34,7 +39,7 @@ def _give_back(context: Context, slot: PostedMessage) -> None:
 def _reclaim(context: Context) -> None:
     """Those whose messages have succeeded. A wait for one of them then finds nothing left to do."""
     for i in range(context.slot_count):
-        if context.slots[i].number and posting.has_succeeded(context.slots[i].request):
+        if context.slots[i].number and posted.has_succeeded(context.slots[i].request):
             _give_back(context, context.slots[i])
 
 
@@ -45,7 +50,7 @@ def clear(context: Context) -> int:
     for i in range(context.slot_count):
         slot = context.slots[i]
         if slot.number:
-            lost += not posting.has_succeeded(slot.request)
+            lost += not posted.has_succeeded(slot.request)
             _give_back(context, slot)
         free(slot.address)
     context.slot_count = 0
@@ -71,7 +76,7 @@ def _add_slot(context: Context, call: Call) -> None:
     if not context.free_slot:
         address_of(clear)  # the close must work with no descriptor to spare
         slot = context.slots[count] = context.free_slot = PostedMessage(
-            peers.allocate(PostedMessage.BYTES + BUFFER_BYTES)
+            allocate_memory(PostedMessage.BYTES + BUFFER_BYTES)
         )
         slot.index, slot.number, slot.next_free, context.slot_count = count, 0, PostedMessage(0), count + 1
 
@@ -93,31 +98,31 @@ def post(context: Context, call: Call, given: Arguments) -> bool:
     buffer = call.first_buffer = describe(context, arena, operand, X if sends else OUT)
     if not sends and not buffer.writeable:
         return False
-    if sends and posting.send_at_once(call.comm_state, buffer, peer, tag):
+    if sends and send_at_once(call.engine, buffer, peer, tag):
         return True
     if operand.form >= SCALAR:
         buffer.data = allocate(arena, buffer.size)
         copy_bytes(buffer.data, operand.data, buffer.size)
     zero_bytes(slot.request.address, Request.BYTES)
-    blocking.fill(slot.request, buffer, peer, tag, 0 if sends else RECEIVES)
+    fill(slot.request, buffer, peer, tag, 0 if sends else RECEIVES)
     context.handles += 1
     context.free_slot, context.release, slot.owner = slot.next_free, given.runtime.release, operand.owner
     slot.number = Words(given.result.data)[0] = context.handles * MAX_SLOTS + slot.index
     if slot.owner:
         call_c(given.runtime.acquire, slot.owner)
-    posting.post(call.comm_state, slot.request)
+    requests.post(call.engine, slot.request)
     return True
 
 
 @compiled
 def wait(context: Context, call: Call, given: Arguments) -> None:
-    slot, requests = context.slots[given.rank & (MAX_SLOTS - 1)], on_stack(Requests, 1)
+    slot, awaited = context.slots[given.rank & (MAX_SLOTS - 1)], on_stack(Requests, 1)
     if slot.number != given.rank:
         return
     if not atomic_load(slot.request.done):
-        requests[0] = slot.request
-        posting.add_wait(call, address_of(await_some), requests, 1)
-        posting.attend(call)
+        awaited[0] = slot.request
+        add_wait(call, address_of(await_some), awaited, 1)
+        run_phases(call)
     _give_back(context, slot)
     if slot.request.match == MISMATCHED:  # the slot still describes it
-        blocking.disagree(call.engine, slot.request, Request(0))
+        blocking.disagree(call.waiter, slot.request, Request(0))

@@ -5,7 +5,7 @@ They are not overloads, each of which takes Numba half a second, and buries an e
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,23 +22,6 @@ from . import abi
 from .lowering import NONE, ZERO, TypedValue, enter, word_of
 from .numba_types import REDUCER, CommunicatorType, HandleType, read
 
-_PARAMETERS: dict[str, Callable[..., None]] = {
-    "barrier": lambda: None,
-    "allreduce": lambda x, op="sum", out=None: None,
-    "reduce": lambda x, op="sum", root=0, out=None: None,
-    "scan": lambda x, op="sum", exclusive=False, out=None: None,
-    "broadcast": lambda x, root=0: None,
-    "allgather": lambda x, out=None: None,
-    "gather": lambda x, root=0, out=None: None,
-    "alltoall": lambda x, out=None: None,
-    "reduce_scatter": lambda x, op="sum", out=None: None,
-    "send": lambda x, dst, tag=0: None,
-    "recv": lambda out, src, tag=0: None,
-    "sendrecv": lambda x, dst, out, src, tag=0: None,
-    "isend": lambda x, dst, tag=0: None,
-    "irecv": lambda out, src, tag=0: None,
-    "wait": lambda: None,  # of a handle
-}
 _FIELDS = ("rank", "world_size")
 _STACKING, _SPLITTING = ("allgather", "gather"), ("alltoall", "reduce_scatter")
 _ON_ROOT = ("reduce", "gather")
@@ -46,6 +29,12 @@ _INTEGERS = (types.Integer, types.IntEnumMember)
 Kinds = Mapping[str, Any]
 
 # Typing
+
+
+def _parameters_of(method: str) -> inspect.Signature:
+    from ..operations import TABLE  # only now, since every program that uses Numba imports this module
+
+    return TABLE[method].parameters if method in TABLE else inspect.Signature()
 
 
 def _require(label: str, kind: Any, allowed: tuple[type, ...], wanted: str) -> None:
@@ -116,7 +105,7 @@ class _BoundMethod(types.BoundFunction):
         if any("parfor_gufunc" in frame.func_id.func_name for frame in context.callstack):
             raise errors.TypingError(abi.IN_PRANGE)
         method = self.template.method
-        python = inspect.signature(_PARAMETERS[method])
+        python = _parameters_of(method)
         try:
             given = python.bind(*args, **dict(kwargs))
         except TypeError as error:
@@ -153,8 +142,8 @@ class _CommunicatorAttributes(templates.AttributeTemplate):
     def generic_resolve(self, kind: CommunicatorType, name: str) -> Any:
         if name in _FIELDS:
             return types.int64
-        if name not in _PARAMETERS or name == "wait":
-            names = ", ".join([*_FIELDS, *_PARAMETERS][:-1])
+        if name not in abi.METHODS or name == "wait":
+            names = ", ".join([*_FIELDS, *abi.METHODS][:-1])
             raise errors.TypingError(f"compiled code cannot use a communicator's {name}; it has {names}")
         return _BoundMethod(_template(name), kind)
 
@@ -234,7 +223,7 @@ def _call(
 
 
 def _lower(method: str, context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-    names = inspect.signature(_PARAMETERS[method]).parameters
+    names = _parameters_of(method).parameters
     comm, given = args[0], dict(zip(names, map(TypedValue, signature.args[1:], args[1:])))
     value = _call(context, b, method, comm, given)
     if method not in _ON_ROOT:
@@ -246,7 +235,7 @@ def _lower(method: str, context: Any, b: ir.IRBuilder, signature: Any, args: Any
     return b.select(is_root, context.make_optional_value(b, kind, value), context.make_optional_none(b, kind))
 
 
-for _name in list(_PARAMETERS)[:-1]:
+for _name in abi.METHODS[:-1]:
     imputils.lower_builtin(f"numbacoll.{_name}", CommunicatorType, types.VarArg(types.Any))(
         functools.partial(_lower, _name)
     )

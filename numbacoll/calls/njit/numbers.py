@@ -18,7 +18,7 @@ from ..bind.steps import receives
 from ..call import Call, sign
 from . import abi
 from .abi import Arguments, Operand
-from .binders import Context
+from .state import Context
 
 BOOL, INT64, FLOAT64 = (dtypes.NAMES.index(name) for name in ("bool", "int64", "float64"))
 _WHOLE, _REAL = (layout_of(Number).fields[name][0] for name in ("whole", "real"))

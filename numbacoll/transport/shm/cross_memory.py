@@ -12,35 +12,25 @@ from ..state import Transport
 from .layout import RankHeader
 
 
-def _rank_headers(transport: Transport) -> list[RankHeader]:
-    first = transport.rank_header.address - transport.index * RankHeader.BYTES
-    return [RankHeader(first + index * RankHeader.BYTES) for index in range(transport.local_size)]
-
-
 def offer(transport: Transport) -> None:
-    """Before a sync: post a random word, and where this process has it."""
-    rank_header = transport.rank_header
-    rank_header.pid, rank_header.pid_namespace, rank_header.proof = (
-        os.getpid(),
-        linux.namespace("pid"),
-        secrets.randbits(63) | 1,
-    )
-    rank_header.proof_address = rank_header.address + layout_of(RankHeader).fields["proof"][0]
+    """Post a random word, and where this process has it. A barrier must follow."""
+    mine = transport.world_header
+    mine.pid, mine.pid_namespace, mine.proof = os.getpid(), linux.namespace("pid"), secrets.randbits(63) | 1
+    mine.proof_address = mine.address + layout_of(RankHeader).fields["proof"][0]
 
 
-def can_read(transport: Transport, rank_header: RankHeader) -> bool:
-    if rank_header.pid_namespace != transport.rank_header.pid_namespace:
+def can_read(transport: Transport, other: RankHeader) -> bool:
+    if other.pid_namespace != transport.world_header.pid_namespace:
         return False  # its pid means another process here
-    return linux.word_of_process(rank_header.pid, rank_header.proof_address) == rank_header.proof
+    return linux.word_of_process(other.pid, other.proof_address) == other.proof
 
 
 def probe(transport: Transport) -> None:
-    """After that sync, and before another."""
-    transport.rank_header.can_read = all(
-        can_read(transport, rank_header) for rank_header in _rank_headers(transport)
-    )
+    """Try to read every rank's word, after that barrier and before another."""
+    headers = transport.rank_headers.first(transport.local_size)
+    transport.world_header.can_read = all(can_read(transport, other) for other in headers)
 
 
 def works(transport: Transport) -> bool:
-    """After the second sync, all of the host's ranks reach the same answer."""
-    return all(rank_header.can_read for rank_header in _rank_headers(transport))
+    """Tell whether all could. After the second barrier, the host's ranks reach the same answer."""
+    return all(other.can_read for other in transport.rank_headers.first(transport.local_size))

@@ -1,4 +1,4 @@
-"""The same memory on every rank of a host: the first rank makes it, and the others ask for its descriptor."""
+"""Gives a host's ranks the same memory: the first makes it, and the others ask for its descriptor."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,6 @@ from ...control.channel import Channel, reason_for
 from ...control.wire import PEER_ERRORS, Wire
 from ...system import resources
 from ...system.linux import create_shared
-from .memory import Mapping
 
 
 class DescriptorPassing:
@@ -21,38 +20,40 @@ class DescriptorPassing:
         self._count = 0
         self._node.handlers["memory"] = self._on_memory
 
-    def share(self, size: int, local: list[int], call: str) -> Mapping:
-        """All the `local` ranks call this, with the same size."""
-        if len(local) == 1:
-            return Mapping(size)
+    def share(self, size: int, local: list[int], call: str) -> int:
+        """Give a descriptor of new memory, for the caller to close. All the `local` ranks call this."""
         self._count += 1
         try:
-            return self._channel.wait(self._node.post(self._map(self._count, size, local)), call)
+            return self._channel.wait(self._node.post(self._pass(self._count, size, local)), call)
         except (*PEER_ERRORS, MemoryError, resources.Shortage) as error:
             if isinstance(error, ConnectionError):
                 raise self._channel.cause(local[0]) from None
-            raise self._channel.abort(f"cannot share memory: {reason_for(error)}").error() from error
+            raise self.failure(error) from error
+
+    def failure(self, error: BaseException) -> Exception:
+        """Abort the communicator for this rank's lack of shared memory, and give the error."""
+        return self._channel.abort(f"cannot share memory: {reason_for(error)}").error()
 
     def _offer(self, number: int) -> asyncio.Future[tuple[int, asyncio.Queue[None]]]:
         return self._offers.setdefault(number, self._node.loop.create_future())
 
-    async def _map(self, number: int, size: int, local: list[int]) -> Mapping:
+    async def _pass(self, number: int, size: int, local: list[int]) -> int:
         if self._node.rank != local[0]:
             with contextlib.closing(await self._node.dial(local[0], "memory", number=number)) as peer:
-                descriptor = await peer.receive_descriptor()
-        else:
-            with resources.told_apart():
-                descriptor = create_shared(size)
+                return await peer.receive_descriptor()
+        with resources.told_apart():
+            descriptor = create_shared(size)
         try:
-            if self._node.rank == local[0]:
-                served: asyncio.Queue[None] = asyncio.Queue()
-                self._offer(number).set_result((descriptor, served))
-                for _ in local[1:]:
-                    await served.get()
-            return Mapping(size, descriptor)
+            served: asyncio.Queue[None] = asyncio.Queue()
+            self._offer(number).set_result((descriptor, served))
+            for _ in local[1:]:
+                await served.get()
+            return descriptor
+        except BaseException:
+            os.close(descriptor)
+            raise
         finally:
             self._offers.pop(number, None)
-            os.close(descriptor)
 
     async def _on_memory(self, peer: Wire, request: Message) -> None:
         number = field(request, "number", int)

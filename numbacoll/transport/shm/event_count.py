@@ -1,6 +1,6 @@
 """Sleeping on a futex without missing a wake-up.
 
-A sleeper reads the bell, counts itself in, and only then checks its condition for the last time. A waker
+A sleeper reads the epoch and counts itself in, and only then checks its condition for the last time. A waker
 makes the condition true, and only then looks for sleepers. All four steps are sequentially consistent,
 so one of the two sees the other.
 """
@@ -13,7 +13,7 @@ from .layout import EventCount
 
 @inline
 def prepare_wait(event: EventCount) -> int:
-    """Gives what to pass to `futex_wait`."""
+    """Count this thread in, and give the epoch to pass to `futex_wait`."""
     epoch = atomic_load(event.epoch)
     atomic_add(event.waiters, 1)
     return epoch

@@ -18,8 +18,8 @@ class Mapping:
     Python's `mmap` would keep a descriptor open for each.
     """
 
-    def __init__(self, size: int, descriptor: int = -1) -> None:
-        self.size, self.address = size, linux.map_memory(size, descriptor)
+    def __init__(self, size: int, descriptor: int = -1, offset: int = 0) -> None:
+        self.size, self.offset, self.address = size, offset, linux.map_memory(size, descriptor, offset)
         weakref.finalize(self, linux.unmap_memory, self.address, size).atexit = False
 
 
@@ -33,7 +33,7 @@ class GuardedMapping(Mapping):
         self.size, self.address = size, self.address + pages - size
 
 
-class Window:
+class _ArrayView:
     """Part of a mapping, for NumPy. Arrays made from it keep it, and so the mapping, alive."""
 
     def __init__(self, mapping: Mapping, offset: int, size: int) -> None:
@@ -70,9 +70,9 @@ class Regions:
         self._made += 1
         region, self._mappings[self._made] = self._table[place], mapping
         region.start, region.stride, region.number = mapping.address, stride_for(size), self._made
-        window = Window(mapping, transport.index * region.stride, size)
-        weakref.finalize(window, _forget, weakref.ref(self), place, self._made).atexit = False
-        return np.asarray(window)
+        view = _ArrayView(mapping, transport.index * region.stride, size)
+        weakref.finalize(view, _forget, weakref.ref(self), place, self._made).atexit = False
+        return np.asarray(view)
 
 
 def _forget(reference: "weakref.ref[Regions]", place: int, number: int) -> None:

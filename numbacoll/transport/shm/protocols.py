@@ -1,74 +1,79 @@
-"""How a large block travels: through the ring, written into the cache or streamed past it; or lent.
+"""Chooses how a large block travels: copied through the ring, the same past the cache, or in a single copy.
 
-No fixed rule fits. On a Zen 3 EPYC, a round trip of 1 MiB through the cache took 88 us between near cores and
-450 between distant ones, and streamed it took 200 between either. A loan took a third of the time from huge
-pages that it did from small ones. So each pair of ranks times the ways for each kind of block, and takes the
-quickest. Only copies are timed, so a late peer changes nothing.
+Which is quickest depends on the cores' distance and the block's pages, by factors of two to five. So each
+pair of ranks times the protocols for each size of block, and takes the quickest. Only copies are timed, so a
+late peer changes nothing.
 
-The two share their `Costs`, since a rank that fills a ring and also borrows does the work of both. They
-update those with no lock: a frame says whether its block is lent, so a lost update can only cost time.
+The two share their `Costs`, since a rank that fills a ring and also reads the other's memory does the work of
+both. They take no lock: a preamble says how its block travels, so a lost update can only cost time.
 """
 
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_load, atomic_release
-from ...system.linux import is_in_a_huge_page
-from ..link import TIMED, Direction, Transfer
-from ..state import PAGE_KINDS, Transport
-from .layout import CACHED, NON_TEMPORAL, SINGLE_COPY, SIZE_CLASSES, Costs, Timing
+from ..link import TIMED, Link, Transfer
+from ..state import Transport
+from .layout import (
+    COPY,
+    NON_TEMPORAL,
+    SINGLE_COPY,
+    SIZE_CLASSES,
+    Costs,
+    CostsBySize,
+    RankHeader,
+    Ring,
+    Timing,
+)
 
-LEAST_BYTES = 32 << 10  # from here, the cached way alone lost to loans between distant cores
+NAMES = ("copy", "non_temporal", "single_copy")
+LEAST_BYTES = 32 << 10  # from here, a single copy may win between distant cores
 _SHORT_BYTES = 128 << 10  # the first class of size ends here, and each further one at four times as much
 _CACHED_BYTES = 2 << 20  # below this, reading the clock at every step would cost a few percent
 _TIMING_GAP = 17  # so only one such block in this many is timed; a prime, unlike most programs' periods
-_FIRST_GAP, _LEAST_GAP = 8, 128  # blocks before a way's first trial, and between later ones
-_TRIAL_RATIO = 1024  # so four blocks that go a slower way add at most 1/256 to the time
-_HUGE_PAGE_BITS = 21
+_FIRST_GAP, _LEAST_GAP = 8, 128  # blocks before a protocol's first trial, and between later ones
+_TRIAL_RATIO = 1024  # so four blocks that take a slower protocol add at most 1/256 to the time
+
+
+class RingLink(Link):
+    """One end of a ring."""
+
+    ring: Ring
+    ring_bytes: int
+    position: int  # this end's counter in the ring
+    limit: int  # how far it may go, by the last look at the other end's
+    told: int  # the reader's position, as the writer knows it
+    peer_header: RankHeader
+    single_copies: int
+
+    costs: CostsBySize
+    copy_time: int  # this end's nanoseconds for the block that is timed
+    timed: Costs  # the writer's, until it has the report
+    timed_bytes: int
+    timed_protocol: int
+    timed_busy: bool
+    untimed: int  # blocks since the last
 
 
 @inline
-def has_choice(transfer: Transfer, length: int) -> bool:
-    """Both ends know this, so the receiver knows to expect a frame."""
-    return length >= LEAST_BYTES and bool(transfer.queue.ring)
+def _timing_of(costs: Costs, protocol: int) -> Timing:
+    return Timing(costs.copy.address + protocol * Timing.BYTES)
 
 
 @inline
-def timing_of(costs: Costs, protocol: int) -> Timing:
-    return Timing(costs.cached.address + protocol * Timing.BYTES)
-
-
-@inline
-def _place_of(address: int) -> int:
-    return address >> _HUGE_PAGE_BITS & (PAGE_KINDS - 1)
-
-
-@inline
-def _is_huge(transport: Transport, address: int) -> bool:
-    """Asking Linux took up to 3 us, so its answers are kept."""
-    page, place = address >> _HUGE_PAGE_BITS, _place_of(address)
-    if transport.page_kinds[place] >> 1 != page:
-        transport.page_kinds[place] = page << 1 | is_in_a_huge_page(transport.page_map, address)
-    return transport.page_kinds[place] & 1 != 0
-
-
-@compiled
-def _costs_for(transport: Transport, transfer: Transfer, middle: int, length: int, is_busy: bool) -> Costs:
-    size_class, is_huge = 0, _is_huge(transport, middle)
+def _costs_for(transport: Transport, link: RingLink, length: int, is_busy: bool) -> Costs:
+    size_class = 0
     while size_class < SIZE_CLASSES - 1 and length >= _SHORT_BYTES << 2 * size_class:
         size_class += 1
-    costs = transfer.link.costs[4 * size_class + 2 * is_huge + is_busy]
-    if not costs.blocks:  # until the first trial, the way that was quickest on most machines
-        is_single_copy = (is_busy and is_huge and size_class > 1) or size_class == SIZE_CLASSES - 1
-        costs.is_busy, costs.protocol = (
-            is_busy,
-            SINGLE_COPY if is_single_copy and transport.cross_memory else CACHED,
-        )
+    costs = link.costs[size_class]
+    if not costs.blocks:  # until the first trial, the one that is quickest on most machines
+        is_long = (is_busy and size_class > 1) or size_class == SIZE_CLASSES - 1
+        costs.protocol = SINGLE_COPY if is_long and transport.cross_memory else COPY
     return costs
 
 
 @inline
 def _is_due_for_a_trial(costs: Costs, protocol: int) -> bool:
-    """Early ones come each time the count has grown fourfold, since the first timings include page faults."""
-    present, other = timing_of(costs, costs.protocol), timing_of(costs, protocol)
+    """Tell whether to time a protocol. The first timings include page faults, so early trials are frequent."""
+    present, other = _timing_of(costs, costs.protocol), _timing_of(costs, protocol)
     quicker, slower = min(present.cost, other.cost), max(present.cost, other.cost)
     since = costs.blocks - other.last_trial
     is_affordable = since >= _LEAST_GAP and since * quicker >= _TRIAL_RATIO * (slower - quicker)
@@ -76,99 +81,94 @@ def _is_due_for_a_trial(costs: Costs, protocol: int) -> bool:
 
 
 @inline
-def _plan_a_trial(transport: Transport, costs: Costs, length: int) -> bool:
-    """It says whether any way was due for one."""
-    # For a short block, a sender that is not busy would only wait for its loan to come back.
-    allows_single_copy = transport.cross_memory and (costs.is_busy or length >= _SHORT_BYTES)
-    for protocol in range(SINGLE_COPY + allows_single_copy):
+def _allows_single_copy(transport: Transport, length: int, is_busy: bool) -> bool:
+    """Tell whether it may pay. For a short block, a sender that is not busy would only wait for it."""
+    return transport.cross_memory and (is_busy or length >= _SHORT_BYTES)
+
+
+@inline
+def _plan_a_trial(transport: Transport, costs: Costs, length: int, is_busy: bool) -> None:
+    for protocol in range(SINGLE_COPY + _allows_single_copy(transport, length, is_busy)):
         if protocol != costs.protocol and _is_due_for_a_trial(costs, protocol):
-            timing_of(costs, protocol).last_trial, costs.trial_protocol = costs.blocks, protocol
+            _timing_of(costs, protocol).last_trial, costs.trial_protocol = costs.blocks, protocol
             # Both ends of an exchange take part, and of blocks that stay in a cache, the first is cold.
-            costs.trial_blocks = (1 + costs.is_busy) * (1 + (length < _CACHED_BYTES))
-            return True
-    return False
+            costs.trial_blocks = (1 + is_busy) * (1 + (length < _CACHED_BYTES))
+            return
 
 
 @inline
 def _updated(cost: int, measured: int) -> int:
-    """It falls fast but rises slowly, since whatever disturbs a copy only delays it."""
+    """Give a new estimate, which falls fast but rises slowly, since a disturbance only delays a copy."""
     return min((cost + measured) // 2, cost + cost // 16 + 1) if measured > cost // 2 and cost else measured
 
 
 @inline
-def _take_report(queue: Direction) -> None:
-    """Once the receiver has copied the block that was timed. A sender that idles copies at the same time."""
-    costs, reported = queue.timed, atomic_load(queue.ring.report)
+def _take_report(link: RingLink) -> None:
+    """Update the costs, once the receiver has copied the timed block. An idle sender's copy overlaps that."""
+    costs, reported = link.timed, atomic_load(link.ring.report)
     if not reported:
         return
-    spent = reported + queue.copy_time if costs.is_busy else max(reported, queue.copy_time)
-    timing = timing_of(costs, queue.timed_protocol)
-    timing.cost = _updated(timing.cost, (spent << 20) // queue.timed_bytes + 1)
+    spent = reported + link.copy_time if link.timed_busy else max(reported, link.copy_time)
+    timing = _timing_of(costs, link.timed_protocol)
+    timing.cost = _updated(timing.cost, (spent << 20) // link.timed_bytes + 1)
     for protocol in range(SINGLE_COPY + 1):
-        cost = timing_of(costs, protocol).cost
-        if cost and cost + cost // 16 < timing_of(costs, costs.protocol).cost:
+        cost = _timing_of(costs, protocol).cost
+        if cost and cost + cost // 16 < _timing_of(costs, costs.protocol).cost:
             costs.protocol = protocol
-    queue.timed, queue.ring.report.value = Costs(0), 0  # the next timed frame releases that
+    link.timed, link.ring.report.value = Costs(0), 0  # the next timed preamble releases that
 
 
 @inline
-def _next_protocol(transport: Transport, costs: Costs) -> int:
+def _next_protocol(transport: Transport, costs: Costs, length: int, is_busy: bool) -> int:
+    if transport.fixed_protocol:
+        is_barred = transport.fixed_protocol - 1 == SINGLE_COPY and not transport.cross_memory
+        return COPY if is_barred else transport.fixed_protocol - 1
     protocol = costs.trial_protocol if costs.trial_blocks > 0 else costs.protocol
-    return CACHED if protocol == SINGLE_COPY and not transport.cross_memory else protocol
+    return (
+        COPY if protocol == SINGLE_COPY and not _allows_single_copy(transport, length, is_busy) else protocol
+    )
 
 
 @compiled
-def choose(
-    transport: Transport, transfer: Transfer, start: int, length: int, is_busy: bool, is_on_heap: bool
-) -> int:
-    """Set whether a block `non_temporal`, and give the `source_address` of its frame.
-
-    The sender `is_busy` if it has copies of its own to make meanwhile. Only a transfer that `is_on_heap` until
-    the receiver is through can lend.
-    """
-    if not start:
-        return 0
-    queue, middle = transfer.queue, start + length // 2
-    costs = _costs_for(transport, transfer, middle, length, is_busy)
-    if queue.timed:
-        _take_report(queue)
-    is_trial, protocol, queue.untimed = (
-        costs.trial_blocks > 0,
-        _next_protocol(transport, costs),
-        queue.untimed + 1,
-    )
-    protocol = CACHED if protocol == SINGLE_COPY and not is_on_heap else protocol
-    transfer.non_temporal, source_address = protocol == NON_TEMPORAL, start if protocol == SINGLE_COPY else 0
-    if not is_trial and length < _CACHED_BYTES and queue.untimed < _TIMING_GAP:
-        return source_address
-    costs.blocks += queue.untimed
-    queue.untimed = 0
+def choose(transport: Transport, transfer: Transfer, start: int) -> int:
+    """Choose the protocol of a send whose payload lies at `start`, and give its `source_address`."""
+    link, length, is_busy = RingLink(transfer.link.address), transfer.left, transfer.is_busy
+    costs = _costs_for(transport, link, length, is_busy)
+    if link.timed:
+        _take_report(link)
+    is_trial, protocol = costs.trial_blocks > 0, _next_protocol(transport, costs, length, is_busy)
+    protocol = COPY if protocol == SINGLE_COPY and transfer.is_urgent else protocol
+    transfer.non_temporal, address = protocol == NON_TEMPORAL, start if protocol == SINGLE_COPY else 0
+    link.untimed += 1
+    if not is_trial and length < _CACHED_BYTES and link.untimed < _TIMING_GAP:
+        return address
+    costs.blocks += link.untimed
+    link.untimed = 0
     if is_trial:
         costs.trial_blocks -= 1
-    elif _plan_a_trial(transport, costs, length):
-        transport.page_kinds[_place_of(middle)] = 0  # Linux may have changed its pages
-    if queue.timed:
-        return source_address
-    queue.timed, queue.timed_bytes, queue.timed_protocol, queue.copy_time = costs, length, protocol, 0
-    return source_address | TIMED
+    else:
+        _plan_a_trial(transport, costs, length, is_busy)
+    if link.timed:
+        return address
+    link.timed, link.timed_bytes, link.timed_protocol, link.timed_busy = costs, length, protocol, is_busy
+    link.copy_time = 0
+    return address | TIMED
 
 
 @inline
-def would_single_copy(transport: Transport, transfer: Transfer, start: int, length: int) -> bool:
-    """A busy sender's next block."""
-    if not start or not has_choice(transfer, length):
+def would_single_copy(transport: Transport, link: Link, length: int) -> bool:
+    """Tell whether a busy sender's next contiguous block of that length would go in a single copy."""
+    if length < LEAST_BYTES:
         return False
-    return (
-        _next_protocol(transport, _costs_for(transport, transfer, start + length // 2, length, True))
-        == SINGLE_COPY
-    )
+    costs = _costs_for(transport, RingLink(link.address), length, True)
+    return _next_protocol(transport, costs, length, True) == SINGLE_COPY
 
 
 @inline
 def note_copy(transfer: Transfer, nanoseconds: int) -> None:
-    """At either end of a timed block."""
-    queue = transfer.queue
-    queue.copy_time += nanoseconds
-    if not transfer.sends and not transfer.left:
-        atomic_release(queue.ring.report, queue.copy_time + 1)
-        queue.copy_time = 0
+    """Add to the time of a timed block, at either end."""
+    link = RingLink(transfer.link.address)
+    link.copy_time += nanoseconds
+    if not link.sends and not transfer.left:
+        atomic_release(link.ring.report, link.copy_time + 1)
+        link.copy_time = 0

@@ -1,22 +1,22 @@
-"""A message's peers and tag, as the caller gives them."""
+"""Reads a message's peers and tag, and makes room for one whose receive gave none."""
 
 import enum
 import operator
 from typing import Any, NoReturn
 
-from ..buffers.buffer import OPAQUE, Buffer, ElementType, element_of
-from ..jit.functions import callback, compiled, constant, inline, text
-from ..jit.intrinsics import address_of, on_stack
-from ..jit.structs import PyObject
-from ..p2p.blocking import NO_PEER
-from ..p2p.diagnostics import dtype_in
-from ..p2p.state import ANY_SOURCE, ANY_TAG, MAX_TAG, NO_ELEMENT, OBJECT, Header, Request, shape_in
-from ..pyobjects import capi as py
-from ..pyobjects.arena import adopt, element_at, raw_bytes
-from ..pyobjects.results import new_array
-from ..system import gil
-from .call import Call, peer
-from .njit import abi
+from ...buffers.buffer import OPAQUE, Buffer, ElementType, element_of
+from ...jit.functions import callback, compiled, constant, inline, text
+from ...jit.intrinsics import address_of, on_stack
+from ...p2p.blocking import NO_PEER
+from ...p2p.descriptions import dtype_in
+from ...p2p.protocol import ANY_SOURCE, ANY_TAG, MAX_TAG, NO_ELEMENT, OBJECT, Header, shape_in
+from ...p2p.state import Request
+from ...pyobjects import capi as py
+from ...pyobjects.arena import adopt, element_at, raw_bytes
+from ...pyobjects.results import new_array
+from ...system import gil
+from ..call import Call, argument, peer
+from ..njit import abi
 
 
 class Wildcard(enum.IntEnum):
@@ -46,7 +46,8 @@ def checked_tag(value: Any) -> int:
 
 
 @inline
-def tag_of(value: PyObject, sends: bool) -> int:
+def tag_of(call: Call, sends: bool) -> int:
+    value = argument(call, call.operation.tag)
     if value == _ANY and not sends:
         return ANY_TAG
     tag = py.as_checked_word(value, on_stack(py.Int32s, 1)) if py.type_of(value) == py.INT else -1
@@ -59,14 +60,16 @@ def _not_to_any() -> NoReturn:
 
 
 @inline
-def dst_of(call: Call, value: PyObject) -> int:
+def dst_of(call: Call) -> int:
+    value = argument(call, call.operation.dst)
     if value == _ANY:
         _not_to_any()
     return NO_PEER if value == py.NONE else peer(call, value, _DST)
 
 
 @inline
-def src_of(call: Call, value: PyObject) -> int:
+def src_of(call: Call) -> int:
+    value = argument(call, call.operation.src)
     return NO_PEER if value == py.NONE else ANY_SOURCE if value == _ANY else peer(call, value, _SRC)
 
 

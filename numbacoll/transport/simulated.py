@@ -1,0 +1,226 @@
+"""A network in one process with a clock of its own, on which the algorithms run for many hosts.
+
+Each rank is a thread, and only one runs at a time, so a run repeats exactly. Computing takes no time. A host
+sends and receives at the link's rate, and a packet arrives one latency after its last byte has left.
+"""
+
+import collections
+import ctypes
+import hashlib
+import heapq
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..buffers.copies import read, write
+from ..control.channel import Channel
+from ..errors import DeadlockError
+from ..jit.functions import callback, compiled
+from ..jit.structs import Atomic
+from .link import MESSAGES, Link, LinkKind, Transfer, count_off
+from .shm.layout import RankHeader, Segment, SegmentLayout
+from .shm.memory import Mapping
+from .state import Transport, Waiter
+from .topology import Topology
+
+_PACKET_BYTES = 64 << 10
+
+
+@dataclass
+class _Rank:
+    host: int
+    turn: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+    callers: Atomic = field(default_factory=Atomic.new)
+    inboxes: dict[tuple[int, int], collections.deque[memoryview]] = field(
+        default_factory=dict
+    )  # by peer and purpose
+    can_go_on: Callable[[], bool] | None = None  # while it waits: whether its host has given it reason to
+    progress: int = 0
+    shares: int = 0
+
+
+class SimulatedNetwork:
+    """It is the fabric of all ranks of one world. `latency` is in seconds, and `rate` in bytes a second."""
+
+    shares_memory = True
+
+    def __init__(self, hosts: Sequence[int], latency: float, rate: float) -> None:
+        self.remote_kind, self._latency, self._rate = KIND, latency, rate
+        self.clock = 0.0
+        self.sent: collections.Counter[tuple[int, int]] = collections.Counter()  # bytes by source and target
+        self.digest = hashlib.sha256()  # of all packets, in the order of their sending
+        self._ranks = [_Rank(host) for host in hosts]
+        self._neighbours = {host: [rank for rank in self._ranks if rank.host == host] for host in set(hosts)}
+        self._free_at = collections.defaultdict[tuple[int, bool], float](float)  # by host and direction
+        self._packets: list[tuple[float, int, int, tuple[int, int], bytes]] = []
+        self._numbers, self._ready = itertools.count(), collections.deque(self._ranks)
+        self._memory: dict[tuple[int, int], Mapping] = {}
+
+    # The fabric
+
+    def prepare(self, channel: Channel) -> None:
+        """Do nothing, since no rank has to ask for memory."""
+
+    def share(self, channel: Channel, topology: Topology, size: int) -> Mapping:
+        rank = self._ranks[channel.rank]
+        rank.shares += 1
+        if (key := (rank.host, rank.shares)) not in self._memory:
+            self._memory[key] = Mapping(size)
+        return self._memory[key]
+
+    def attach(self, transport: Transport, channel: Channel, topology: Topology) -> Mapping:
+        segment = self.share(channel, topology, SegmentLayout(len(topology.local)).size)
+        for index in range(len(topology.local)):
+            transport.world_headers[index] = RankHeader(
+                segment.address + Segment.BYTES + index * RankHeader.BYTES
+            )
+        transport.remote_callers, transport.idle = self._ranks[channel.rank].callers, _idle.pointer
+        return segment
+
+    def drain(self, transport: Transport, topology: Topology) -> None:
+        """Do nothing, since a packet that has been sent always arrives."""
+
+    def detach(self, transport: Transport, channel: Channel, segment: Mapping) -> None:
+        """Do nothing, since the memory lasts as long as the network."""
+
+    # Taking turns
+
+    def start(self) -> None:
+        self._pass_turn()
+
+    def enter(self, rank: int) -> None:
+        """Wait for a rank's first turn."""
+        self._ranks[rank].turn.acquire()
+
+    def leave(self, rank: int) -> None:
+        self._wake_neighbours(self._ranks[rank], True)
+        self._pass_turn()
+
+    def _make_ready(self, rank: _Rank) -> None:
+        if rank.can_go_on:
+            rank.can_go_on = None
+            self._ready.append(rank)
+
+    def _wake_neighbours(self, rank: _Rank, has_moved: bool) -> None:
+        for other in self._neighbours[rank.host]:
+            if other is not rank and other.can_go_on and (has_moved or other.can_go_on()):
+                self._make_ready(other)
+
+    def _pass_turn(self) -> None:
+        while not self._ready and self._packets:
+            self.clock, _, target, key, data = heapq.heappop(self._packets)
+            rank = self._ranks[target]
+            rank.callers.value += key[1] == MESSAGES and key not in rank.inboxes
+            rank.inboxes.setdefault(key, collections.deque()).append(memoryview(data))
+            self._make_ready(rank)
+        if (
+            rank_to_run := self._ready.popleft()
+            if self._ready
+            else next((r for r in self._ranks if r.can_go_on), None)
+        ):
+            rank_to_run.turn.release()
+
+    def idle(self, waiter: Waiter, word: Atomic, value: int) -> None:
+        """Let other ranks run, until something has happened that this one may be waiting for."""
+        rank = self._ranks[waiter.transport.rank]
+        if word.value >= value:
+            return
+        self._wake_neighbours(rank, rank.progress != (waiter.progress + waiter.moves))
+        rank.can_go_on, rank.progress = lambda: word.value >= value, (waiter.progress + waiter.moves)
+        self._pass_turn()
+        rank.turn.acquire()
+        if rank.can_go_on is not None:
+            rank.can_go_on = None
+            raise DeadlockError("no simulated rank can go on", [waiter.transport.rank])
+
+    # The links
+
+    def send(self, source: int, link: Link, data: bytes) -> None:
+        duration, free_at = len(data) / self._rate, self._free_at
+        out, into = (self._ranks[source].host, True), (self._ranks[link.peer].host, False)
+        left = free_at[out] = max(self.clock, free_at[out]) + duration
+        arrival = free_at[into] = max(left + self._latency, free_at[into] + duration)
+        heapq.heappush(self._packets, (arrival, next(self._numbers), link.peer, (source, link.purpose), data))
+        self.sent[source, link.peer] += len(data)
+        self.digest.update(data)
+
+    def receive(self, target: int, link: Link, most: int) -> bytes:
+        if not (inbox := self._ranks[target].inboxes.get((link.peer, link.purpose))):
+            return b""
+        packet = inbox.popleft()
+        if len(packet) > most:
+            inbox.appendleft(packet[most:])
+        return bytes(packet[:most])
+
+    def has_caller(self, target: int, peer: int) -> bool:
+        return (peer, MESSAGES) in self._ranks[target].inboxes
+
+
+def _network_of(transport: Transport) -> SimulatedNetwork:
+    return transport.owner.value.fabric
+
+
+@callback
+def _send_packet(transport: Transport, transfer: Transfer) -> int:
+    leading, length = transfer.preamble_left, min(transfer.left, _PACKET_BYTES)
+    packet = ctypes.create_string_buffer(leading + length)
+    ctypes.memmove(packet, transfer.preamble_end - leading, leading)
+    read(transfer.buffer, transfer.offset, ctypes.addressof(packet) + leading, length)
+    _network_of(transport).send(transport.rank, transfer.link, packet.raw)
+    return leading + length
+
+
+@callback
+def _receive_packet(transport: Transport, transfer: Transfer) -> int:
+    leading = transfer.preamble_left
+    data = _network_of(transport).receive(transport.rank, transfer.link, leading or transfer.left)
+    if leading:
+        ctypes.memmove(transfer.preamble_end - leading, data, len(data))
+    elif data and (transfer.buffer or transfer.offset):
+        write(transfer.buffer, transfer.offset, np.frombuffer(data, np.uint8).ctypes.data, len(data), False)
+    return len(data)
+
+
+@callback
+def _has_sent(transport: Transport, peer: int) -> bool:
+    return _network_of(transport).has_caller(transport.rank, peer)
+
+
+@callback
+def _let_others_run(waiter: Waiter, word: Atomic, value: int) -> None:
+    _network_of(waiter.transport).idle(waiter, word, value)
+
+
+@compiled
+def _open(transport: Transport, link: Link) -> None:
+    """Do nothing, since a simulated link has no state of its own."""
+
+
+@compiled
+def _watch(waiter: Waiter, transfer: Transfer) -> None:
+    """Do nothing, since any packet wakes its rank."""
+
+
+@compiled
+def _advance(transport: Transport, transfer: Transfer) -> int:
+    count = _send_packet(transport, transfer) if transfer.link.sends else _receive_packet(transport, transfer)
+    count_off(transfer, count)
+    return count
+
+
+@compiled
+def _has_caller(transport: Transport, peer: int) -> bool:
+    return _has_sent(transport, peer)
+
+
+@compiled
+def _idle(waiter: Waiter, word: Atomic, value: int) -> None:
+    _let_others_run(waiter, word, value)
+
+
+KIND = LinkKind.new()
+KIND.open, KIND.send, KIND.receive = _open.pointer, _advance.pointer, _advance.pointer
+KIND.watch, KIND.has_caller = _watch.pointer, _has_caller.pointer
