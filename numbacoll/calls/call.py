@@ -62,7 +62,7 @@ class Operation(Struct):
     wait: int
 
 
-class StartedCalls(Struct):
+class CallQueue(Struct):
     """Started calls. Whichever thread claims `runner` runs the first."""
 
     lock: Inline[Atomic]  # for `first` and `last`
@@ -94,7 +94,7 @@ class CommState(Struct):
     unusable: bool
     has_backend: bool  # another library takes the host's arrays too
     has_unreported: bool  # a started call failed, and nobody has been told
-    queue: Inline[StartedCalls]
+    queue: Inline[CallQueue]
 
     # While there is a trace: the addresses of what `tracing` has for each entry point
     trace_python: int

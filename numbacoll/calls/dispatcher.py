@@ -14,7 +14,7 @@ from ..collectives.check import Disagreement
 from ..collectives.engine import Engine
 from ..fused import recording
 from ..jit.functions import load_with_callees
-from ..jit.structs import PyObject
+from ..jit.structs import PyObject, Words
 from ..numerics.ops import signature
 from ..p2p import polling
 from ..p2p.blocking import MessageDisagreement, exchange
@@ -351,6 +351,7 @@ class Dispatcher:
 
     def close(self) -> None:
         """Close it, on the thread that has its lock. It raises `Busy` if another is waiting for a message."""
+        self._finish_overtaken_sends()
         self._exclude_visitors()
         self._read_last_messages()
         self._disown("is closed")
@@ -359,6 +360,15 @@ class Dispatcher:
         self.request_table.close()
         self.router.close()
         self.channel.close()
+
+    def _finish_overtaken_sends(self) -> None:
+        """Wait for small sends that a later one has passed, since their caller may take them to have gone."""
+        if not self.channel.status.failed.value and (sends := self.connections.overtaken_sends()):
+            addresses = Words.of([send.address for send in sends])
+            try:
+                self.call(handles.LAST_WAIT, addresses.address, len(sends))
+            except errors.RankError as error:
+                self.request_table.losses.append(f"sends that were never received ({error})")
 
     def _exclude_visitors(self) -> None:
         self.comm_state.unusable, began = True, time.monotonic()

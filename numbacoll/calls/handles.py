@@ -175,6 +175,13 @@ def _bind_poll(call: Call) -> None:
     add_wait(call, address_of(poll_requests), Requests(0), 0, True)
 
 
+@compiled
+def _bind_last_wait(call: Call) -> None:
+    """Take the address of an array of requests, and their count."""
+    add_wait(call, address_of(await_some), Requests(py.as_word(call.args[0])), py.as_word(call.args[1]))
+
+
+LAST_WAIT = operation("close", _bind_last_wait, REQUEST)
 WAIT_ANY = operation("wait_any", _bind_wait_any, REQUEST)
 WAIT_ALL = operation("wait", _bind_wait_all, REQUEST)
 POLL = operation("done", _bind_poll, REQUEST)

@@ -16,12 +16,12 @@ from .call import COLLECTIVE, MESSAGE, OUTSIDE, REQUEST, Call, operation
 _DISCOVERS = ", since it discovers its sizes when it runs"
 
 
-class Entry(NamedTuple):
+class TableRow(NamedTuple):
     address: int  # of its `Operation`
     parameters: inspect.Signature  # with the defaults that are literals
 
 
-TABLE: dict[str, Entry] = {}
+TABLE: dict[str, TableRow] = {}
 
 
 def _row(
@@ -43,7 +43,7 @@ def _row(
             for own, _, default in listed
         ]
     )
-    TABLE[name] = Entry(
+    TABLE[name] = TableRow(
         operation(name, binder, scope, not_recordable, list(signature.parameters), kind), signature
     )
     return TABLE[name].address

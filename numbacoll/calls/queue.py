@@ -25,7 +25,7 @@ from ..system import gil
 from ..system.linux import SECOND, futex_wait, futex_wake, lock, now, yield_core
 from ..transport.progress import YIELD_NANOSECONDS
 from ..transport.shm.event_count import finish_wait, notify, prepare_wait
-from .call import IN_STEP, Call, CommState, StartedCalls
+from .call import IN_STEP, Call, CallQueue, CommState
 from .transaction import raise_failure, recover, run_phases, tell_autograd
 
 _SLEEP_NANOSECONDS = 500_000
@@ -33,7 +33,7 @@ _SHORT_SLEEPS = 20  # with no new call, before it sleeps until it is woken
 
 
 @inline
-def _drop_finished(queue: StartedCalls) -> None:
+def _drop_finished(queue: CallQueue) -> None:
     """With the GIL. The count goes first, since freeing a call's arrays may run any code."""
     if atomic_load(queue.finished) != queue.dropped:
         lock(queue.lock)  # a free-threaded Python has no GIL
@@ -44,18 +44,18 @@ def _drop_finished(queue: StartedCalls) -> None:
 
 
 @inline
-def is_idle(queue: StartedCalls) -> bool:
+def is_idle(queue: CallQueue) -> bool:
     """For the holder, which then has the engine."""
     return atomic_load(queue.finished) == atomic_load(queue.started)
 
 
 @inline
-def has_program(queue: StartedCalls) -> bool:
+def has_program(queue: CallQueue) -> bool:
     return atomic_load(queue.finished) < queue.after_programs
 
 
 @compiled
-def wake(queue: StartedCalls) -> None:
+def wake(queue: CallQueue) -> None:
     atomic_add(queue.work.epoch, 1)
     futex_wake(queue.work.epoch)
 
@@ -95,7 +95,7 @@ def _run(call: Call) -> None:
 
 
 @compiled
-def _run_next(queue: StartedCalls) -> bool:
+def _run_next(queue: CallQueue) -> bool:
     """Without the GIL. False if there is no call, or another thread is running one.
 
     A call's exception is kept for its handle. One that is not the call's own, such as Ctrl-C, is raised too.
@@ -134,7 +134,7 @@ def _run_next(queue: StartedCalls) -> bool:
 
 
 @inline
-def _await_runner(queue: StartedCalls, count: int) -> None:
+def _await_runner(queue: CallQueue, count: int) -> None:
     """Until it lets go, unless that many calls have finished."""
     epoch = prepare_wait(queue.done)
     if atomic_load(queue.runner) and atomic_load(queue.finished) < count:
@@ -148,7 +148,7 @@ def hear_signals() -> None:
 
 
 @compiled
-def _help_until(queue: StartedCalls, count: int) -> None:
+def _help_until(queue: CallQueue, count: int) -> None:
     began = 0
     while atomic_load(queue.finished) < count:
         if not _run_next(queue):
@@ -187,7 +187,7 @@ def await_finished(comm_state: CommState, count: int) -> None:
 
 
 @compiled
-def _serve(queue: StartedCalls) -> None:
+def _serve(queue: CallQueue) -> None:
     sleeps = seen = 0
     while True:
         epoch, started = atomic_load(queue.work.epoch), atomic_load(queue.started)
@@ -207,7 +207,7 @@ def _serve(queue: StartedCalls) -> None:
 
 
 @compiled
-def serve(queue: StartedCalls) -> None:
+def serve(queue: CallQueue) -> None:
     """The background thread, until the queue is closing."""
     gil.without_gil(address_of(_serve), queue.address)
 

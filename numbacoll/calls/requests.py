@@ -42,7 +42,7 @@ class RequestTable:
     def __init__(self, comm_state: CommState, messenger: Messenger, background: Background) -> None:
         self._comm_state, self._messenger, self._background = comm_state, messenger, background
         self.channel = messenger.channel
-        self._losses: list[str] = []
+        self.losses: list[str] = []
         self._untaken = 0  # messages that came to receives whose handles were then dropped
         self._sent: MessageHandle[None] = MessageHandle()
         self._sent._call, self._sent._owner = [], self
@@ -137,11 +137,11 @@ class RequestTable:
 
     def note_loss(self, text: str) -> None:
         if not self.channel.liveness.failure:
-            self._losses.append(text)
+            self.losses.append(text)
 
     def warn_of_losses(self) -> None:
-        if self._losses:
-            text = f"rank {self.channel.rank} closed its communicator with {' and '.join(self._losses)}"
+        if self.losses:
+            text = f"rank {self.channel.rank} closed its communicator with {' and '.join(self.losses)}"
             warnings.warn(text, RuntimeWarning, 4)
 
 

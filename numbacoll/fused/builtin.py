@@ -10,7 +10,7 @@ from ..buffers import scales
 from ..numerics import dtypes, formulas
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
-from .operation import Operation
+from .operation import FusedCall
 from .typed import Input, Typed, strong, weak_type
 
 X = TypeVar("X")
@@ -57,7 +57,7 @@ def _scaled(form: str, x: Any, y: Any, a: Any, b: Any, *seed: Any) -> Typed:
 
 
 def _by_chance(form: str) -> Callable[..., Any]:
-    operation = Operation([*"xyab", "seed"], functools.partial(_scaled, form))
+    operation = FusedCall([*"xyab", "seed"], functools.partial(_scaled, form))
 
     def run(x: Any, y: Any, a: Any, b: Any, out: Any, rounding: str, seed: Any) -> Any:
         if rounding != "stochastic":
@@ -71,7 +71,7 @@ def _by_chance(form: str) -> Callable[..., Any]:
 
 
 _FORMS = ("scaled_add", "scaled_subtract", "decay_add")
-_add, _subtract, _decay = (Operation("xyab", functools.partial(_scaled, form)) for form in _FORMS)
+_add, _subtract, _decay = (FusedCall("xyab", functools.partial(_scaled, form)) for form in _FORMS)
 _add_by_chance, _subtract_by_chance, _decay_by_chance = map(_by_chance, _FORMS)
 
 
@@ -155,7 +155,7 @@ def _floor_divide(*operands: Any) -> Typed:
     return Typed([x, y], 2, result, functools.partial(formulas.floor_divide, x.dtype, y.dtype, result))
 
 
-_divide = Operation("xy", _floor_divide)
+_divide = FusedCall("xy", _floor_divide)
 
 
 @overload

@@ -12,7 +12,7 @@ from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
 from ..numerics.user_functions import UserFunction, Version, parameters_of
 from . import recording
-from .operation import Operation
+from .operation import FusedCall
 from .recording import RECORDERS
 from .typed import Input, Typed, strong, weak_type
 
@@ -33,7 +33,7 @@ def _number(x: Any, label: str, promoted: DType) -> Any:
 class _Version(Version):
     def __init__(self, survey: Survey, labels: list[str]) -> None:
         super().__init__(survey)
-        self._labels, self.operation = labels, Operation(labels, self._typed_call)
+        self._labels, self.operation = labels, FusedCall(labels, self._typed_call)
 
     def _typed_call(self, *operands: Any) -> Typed:
         from ..numerics.entries import result_dtype

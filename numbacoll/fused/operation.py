@@ -1,4 +1,4 @@
-"""`Operation`: the door of an elementwise call, which checks its operands and runs its kernel."""
+"""`FusedCall`: the door of an elementwise call, which checks its operands and runs its kernel."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ _Singles, _Doubles = Array[Float32], Array[float]
 _OPERATION, _LABELS, _PLANS = range(3)  # the door's owner is a tuple of these
 
 
-class Operation:
+class FusedCall:
     def __init__(self, labels: Sequence[str], typed: Callable[..., Typed]) -> None:
         self.labels, self.typed = tuple(labels), typed
         self.plans: dict[int, int] = {}  # by a hash of the operands' types
@@ -122,7 +122,7 @@ def _copy_of(x: DType) -> Typed:
     return Typed([Input(x)], 1, x, formulas.identity)
 
 
-_copy = Operation("x", _copy_of)
+_copy = FusedCall("x", _copy_of)
 _COPY = constant("elementwise copy", (_copy, _copy.labels, _copy.plans))
 
 

@@ -262,7 +262,7 @@ def _call_declared(context: Any, b: ir.IRBuilder, function: Declaration[..., Any
     return result and _widened(b, result, value)
 
 
-class Function(types.Callable, types.Dummy):
+class DeclarationType(types.Callable, types.Dummy):
     """Something to call. `typer` gives a call's signature, and `emit(context, builder, signature, args)`."""
 
     def __init__(self, name: str, subject: Any, typer: Callable[..., Any], emit: Callable[..., Any]) -> None:
@@ -291,11 +291,11 @@ class Function(types.Callable, types.Dummy):
 
 _lowerings: dict[str, Callable[..., Any]] = {}
 _installed: set[Callable[..., Any]] = set()
-register_model(Function)(models.OpaqueModel)
+register_model(DeclarationType)(models.OpaqueModel)
 
 
 @functools.cache
-def _declared(function: Declaration[..., Any]) -> Function:
+def _declared(function: Declaration[..., Any]) -> DeclarationType:
     python = inspect.signature(function.function)
     python = python.replace(  # a bool is a word too
         parameters=[p.replace(default=0) if p.default is False else p for p in python.parameters.values()]
@@ -307,27 +307,29 @@ def _declared(function: Declaration[..., Any]) -> Function:
         given = python.bind(*args, **dict(kwargs)).arguments
         return signature if all(context.can_convert(given[name], wanted[name]) for name in given) else None
 
-    return Function(
+    return DeclarationType(
         function.name, function, typer, lambda c, b, _, args: _call_declared(c, b, function, *args)
     )
 
 
 @functools.cache
-def _cast(struct: StructType) -> Function:
+def _cast(struct: StructType) -> DeclarationType:
     signature = Reference(struct)(types.int64)
-    return Function(f"type[{Reference(struct)}]", struct, lambda *_: signature, lambda c, b, _, args: args[0])
+    return DeclarationType(
+        f"type[{Reference(struct)}]", struct, lambda *_: signature, lambda c, b, _, args: args[0]
+    )
 
 
 @templates.infer_getattr
 class _Size(templates.AttributeTemplate):
-    key = Function
+    key = DeclarationType
 
-    def resolve_BYTES(self, struct: Function) -> types.Type:
+    def resolve_BYTES(self, struct: DeclarationType) -> types.Type:
         return types.int64
 
 
-@imputils.lower_getattr(Function, "BYTES")
-def _size(context: Any, b: ir.IRBuilder, struct: Function, value: ir.Value) -> ir.Value:
+@imputils.lower_getattr(DeclarationType, "BYTES")
+def _size(context: Any, b: ir.IRBuilder, struct: DeclarationType, value: ir.Value) -> ir.Value:
     return I64(struct.subject.BYTES)
 
 
@@ -340,7 +342,7 @@ def _on_stack(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Va
     return space
 
 
-def _stack_signature(struct: Function, *count: Any) -> Any:
+def _stack_signature(struct: DeclarationType, *count: Any) -> Any:
     is_bounded = count and builds.IS_CHECKED
     return (Bounded(struct.subject, count[0].literal_value) if is_bounded else Reference(struct.subject))(
         struct, *count
@@ -379,9 +381,9 @@ _SPECIALS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 
 
 @functools.cache
-def _special(name: str) -> Function:
+def _special(name: str) -> DeclarationType:
     typer, emit = _SPECIALS[name]
-    return Function(name, None, lambda context, args, kwargs: typer(*args), emit)
+    return DeclarationType(name, None, lambda context, args, kwargs: typer(*args), emit)
 
 
 typeof_impl.register(Declaration)(lambda function, context: _declared(function))

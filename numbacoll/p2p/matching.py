@@ -106,6 +106,7 @@ def on_clear_to_send(matcher: Matcher, state: PeerState, header: Header) -> None
     elif header.kind == CLEAR_TO_SEND or (agrees and tags_match(header.tag, request.tag)):
         assert request
         lists.remove(state.uncleared, request)
+        state.last_through = max(state.last_through, request.number)
         _make_room(request, header)
         _decide(matcher, request, header, agrees)
         if agrees and not request.flags & EAGER and not request.via_backend:
@@ -122,6 +123,7 @@ def has_credit(matcher: Matcher, state: PeerState) -> bool:
 def charge(state: PeerState, request: Request) -> None:
     """Give a send its number, and count what it may cost the peer."""
     request.number, state.numbered = state.numbered, state.numbered + 1
+    state.last_through = request.number if request.flags & EAGER else state.last_through
     payload = request.buffer.size if request.flags & EAGER and request.buffer else 0
     state.spent += _OVERHEAD + header_bytes_of(request) + payload
 

@@ -18,9 +18,9 @@ from ..transport.fabric import Network
 from ..transport.link import COLLECTIVES, MESSAGES, TIMED
 from ..transport.state import Transport, Waiter
 from . import descriptions, polling
-from .protocol import ANY_SOURCE, Header
+from .protocol import ANY_SOURCE, DATA, EAGER_BYTES, Header
 from .receiver import HEADER
-from .state import MISMATCHED, Matcher, PeerState, Registry, Request, Requests, clear, stop
+from .state import MISMATCHED, Matcher, PeerState, Record, Registry, Request, Requests, clear, stop
 
 UNEXPECTED_BYTES = 8 << 20  # for all peers together
 _LEAST_ALLOWANCE = 128 << 10
@@ -41,6 +41,13 @@ def _register(matcher: Matcher, is_open: bool) -> None:
     locks.release(matcher.registry.lock)
     if not is_open:
         stop(matcher)
+
+
+def _items(items: lists.LinkedList) -> Iterator[lists.ListItem]:
+    item = items.first
+    while item:
+        yield item
+        item = item.next
 
 
 def _awaited(waiter: Waiter) -> list[Request]:
@@ -179,6 +186,22 @@ class Messenger(Connections):
         return bool(
             mine.callers.value or (self.transport.host_count > 1 and self.transport.remote_callers.value)
         )
+
+    def overtaken_sends(self) -> list[Request]:
+        """List the small sends that had no credit, and that a later one to the same peer has passed."""
+        found = []
+        with self._peer_states() as states:
+            for state in states or []:
+                records = [Record(x.address) for x in (*_items(state.records), state.writing) if x]
+                sends = [Request(x.address) for x in _items(state.uncleared)] + [
+                    r.request for r in records if r.kind == DATA
+                ]
+                found += [
+                    r
+                    for r in sends
+                    if r.number < state.last_through and r.buffer and r.buffer.size <= EAGER_BYTES
+                ]
+        return found
 
     def has_single_copy_pending(self) -> bool:
         states = self.matcher.peer_states.first(self.matcher.peer_count)

@@ -94,6 +94,7 @@ class PeerState(Struct):
     # Sending
     uncleared: Inline[LinkedList]  # sends that wait for a CLEAR_TO_SEND
     numbered: int
+    last_through: int  # the highest number of a send that has gone eagerly, or been cleared
     spent: int
     credited: int
     ready: Inline[Header]  # the last READY_TO_RECEIVE; its kind is 0 while there is none

@@ -18,7 +18,7 @@ from ..tracing.recorder import new_job
 from . import plans, rendezvous
 from .failures import Identity
 from .messages import GroupMessages
-from .ordering import CallQueue
+from .ordering import GroupQueue
 from .work import Work
 
 NAME = "numbacoll"
@@ -68,7 +68,7 @@ class Group(dist.ProcessGroup):
                 )
                 assert posted
                 self._comms = comm, undo.enter_context(posted)
-                self._line = CallQueue(comm._dispatcher, identity)
+                self._line = GroupQueue(comm._dispatcher, identity)
                 undo.callback(self._line.close)
                 self._messages = GroupMessages(self._comms[1], identity)
                 undo.pop_all()

@@ -1,4 +1,4 @@
-"""`CallQueue`: a group's collectives run in the order of their calling, whichever threads call them.
+"""`GroupQueue`: a group's collectives run in the order of their calling, whichever threads call them.
 
 One that has been started runs on the line's thread, or on a thread that waits for it and comes first.
 
@@ -20,7 +20,7 @@ from .plans import BoundCall
 from .work import Work
 
 
-class CallQueue:
+class GroupQueue:
     def __init__(self, dispatcher: Dispatcher, identity: Identity) -> None:
         self._dispatcher, self._channel, self._identity = dispatcher, dispatcher.channel, identity
         self._call, self._validate = (

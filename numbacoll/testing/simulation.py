@@ -1,7 +1,7 @@
 """Runs a function on ranks of many simulated hosts, to test the algorithms and count their costs."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..backends.routing import Options
@@ -30,7 +30,7 @@ def _communicator(node: Node, network: SimulatedNetwork, options: Options) -> Co
 
 def simulate(
     function: Callable[[Communicator], Any],
-    hosts: Sequence[int],
+    hosts: Sequence[Hashable],
     *,
     latency: float = 50e-6,
     rate: float = 1.25e9,

@@ -10,7 +10,7 @@ import hashlib
 import heapq
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..buffers.copies import read, write
 from ..control.channel import Channel
 from ..errors import DeadlockError
 from ..jit.functions import callback, compiled
-from ..jit.structs import Atomic
+from ..jit.structs import Atomic, Words
 from .link import MESSAGES, Link, LinkKind, Transfer, count_off
 from .shm.layout import RankHeader, Segment, SegmentLayout
 from .shm.memory import Mapping
@@ -30,8 +30,9 @@ _PACKET_BYTES = 64 << 10
 
 
 @dataclass
-class _Rank:
-    host: int
+class _SimulatedRank:
+    host: Hashable
+    arrived: Words  # the packets that wait, by peer and purpose, so that looking needs no Python
     turn: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     callers: Atomic = field(default_factory=Atomic.new)
     inboxes: dict[tuple[int, int], collections.deque[memoryview]] = field(
@@ -47,17 +48,17 @@ class SimulatedNetwork:
 
     shares_memory = True
 
-    def __init__(self, hosts: Sequence[int], latency: float, rate: float) -> None:
+    def __init__(self, hosts: Sequence[Hashable], latency: float, rate: float) -> None:
         self.remote_kind, self._latency, self._rate = KIND, latency, rate
         self.clock = 0.0
         self.sent: collections.Counter[tuple[int, int]] = collections.Counter()  # bytes by source and target
         self.digest = hashlib.sha256()  # of all packets, in the order of their sending
-        self._ranks = [_Rank(host) for host in hosts]
+        self._ranks = [_SimulatedRank(host, Words.of([0] * 2 * len(hosts))) for host in hosts]
         self._neighbours = {host: [rank for rank in self._ranks if rank.host == host] for host in set(hosts)}
-        self._free_at = collections.defaultdict[tuple[int, bool], float](float)  # by host and direction
+        self._free_at = collections.defaultdict[tuple[Hashable, bool], float](float)  # by host and direction
         self._packets: list[tuple[float, int, int, tuple[int, int], bytes]] = []
         self._numbers, self._ready = itertools.count(), collections.deque(self._ranks)
-        self._memory: dict[tuple[int, int], Mapping] = {}
+        self._memory: dict[tuple[Hashable, int], Mapping] = {}
 
     # The fabric
 
@@ -78,6 +79,7 @@ class SimulatedNetwork:
                 segment.address + Segment.BYTES + index * RankHeader.BYTES
             )
         transport.remote_callers, transport.idle = self._ranks[channel.rank].callers, _idle.pointer
+        transport.remote_state = self._ranks[channel.rank].arrived.address
         return segment
 
     def drain(self, transport: Transport, topology: Topology) -> None:
@@ -99,12 +101,12 @@ class SimulatedNetwork:
         self._wake_neighbours(self._ranks[rank], True)
         self._pass_turn()
 
-    def _make_ready(self, rank: _Rank) -> None:
+    def _make_ready(self, rank: _SimulatedRank) -> None:
         if rank.can_go_on:
             rank.can_go_on = None
             self._ready.append(rank)
 
-    def _wake_neighbours(self, rank: _Rank, has_moved: bool) -> None:
+    def _wake_neighbours(self, rank: _SimulatedRank, has_moved: bool) -> None:
         for other in self._neighbours[rank.host]:
             if other is not rank and other.can_go_on and (has_moved or other.can_go_on()):
                 self._make_ready(other)
@@ -115,6 +117,7 @@ class SimulatedNetwork:
             rank = self._ranks[target]
             rank.callers.value += key[1] == MESSAGES and key not in rank.inboxes
             rank.inboxes.setdefault(key, collections.deque()).append(memoryview(data))
+            rank.arrived[2 * key[0] + key[1]] += 1
             self._make_ready(rank)
         if (
             rank_to_run := self._ready.popleft()
@@ -148,11 +151,10 @@ class SimulatedNetwork:
         self.digest.update(data)
 
     def receive(self, target: int, link: Link, most: int) -> bytes:
-        if not (inbox := self._ranks[target].inboxes.get((link.peer, link.purpose))):
-            return b""
-        packet = inbox.popleft()
-        if len(packet) > most:
+        inbox = self._ranks[target].inboxes[link.peer, link.purpose]
+        if len(packet := inbox.popleft()) > most:
             inbox.appendleft(packet[most:])
+        self._ranks[target].arrived[2 * link.peer + link.purpose] = len(inbox)
         return bytes(packet[:most])
 
     def has_caller(self, target: int, peer: int) -> bool:
@@ -206,7 +208,10 @@ def _watch(waiter: Waiter, transfer: Transfer) -> None:
 
 @compiled
 def _advance(transport: Transport, transfer: Transfer) -> int:
-    count = _send_packet(transport, transfer) if transfer.link.sends else _receive_packet(transport, transfer)
+    link = transfer.link
+    if not link.sends and not Words(transport.remote_state)[2 * link.peer + link.purpose]:
+        return 0
+    count = _send_packet(transport, transfer) if link.sends else _receive_packet(transport, transfer)
     count_off(transfer, count)
     return count
 

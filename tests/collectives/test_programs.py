@@ -9,6 +9,7 @@ import pytest
 import model
 import numbacoll as nc
 from numbacoll.collectives.tree_reduce import ReduceStep
+from numbacoll.pyobjects.work import listed
 from numbacoll.transport import steps
 
 LAYOUTS = pytest.mark.parametrize("layout", ["a", "aaa", "abc", "aab"])
@@ -74,8 +75,11 @@ def test_independent_small_allreduces_travel_together(run_ranks):
                 comm.allreduce(grad)
                 nc.scaled_add(weight, grad, b=rate)
             total = comm.allgather(weights[0])
-        listed = work.listed(program._work.first)
-        counts.extend(ReduceStep(step.address).count for step in listed if step.kind == steps.REDUCE)
+        counts.extend(
+            ReduceStep(step.address).count
+            for step in listed(program._work.first)
+            if step.kind == steps.REDUCE
+        )
         rate[0] = 3
         program.run()
         return weights.min(), weights.max(), total.min()

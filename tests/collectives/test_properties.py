@@ -130,7 +130,9 @@ def test_a_pair_reduces_whole_and_broken_chunks_in_any_layout(on_hosts, name):
     on_hosts("aa", work)
 
 
-@pytest.mark.parametrize(("lends", "count"), [(True, 4_500_001), (True, 34_000_001), (False, 34_000_001)])
+@pytest.mark.parametrize(
+    ("is_single_copy", "count"), [(True, 4_500_001), (True, 34_000_001), (False, 34_000_001)]
+)
 def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, is_single_copy, count):
     if not is_single_copy:
         monkeypatch.setattr(cross_memory, "can_read", lambda transport, rank_header: transport.rank != 0)

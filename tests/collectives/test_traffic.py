@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import numbacoll as nc
+from numbacoll.testing.simulation import simulate
 from numbacoll_tracker import Tracker
 
 
@@ -36,14 +37,10 @@ def test_a_host_sends_little_more_than_the_least_possible(make_hosts, start_rank
 
 
 @pytest.mark.parametrize(("layout", "rounds"), [("aabb", 1), ("abc", 2), ("abcdefgh", 3), ("aabcdefghi", 4)])
-def test_a_small_allreduce_takes_logarithmic_rounds(on_hosts, layout, rounds):
-    def work(comm):
-        links = comm._dispatcher.engine.links.first(comm.world_size)
-        before = [link.outgoing.posted for link in links]
-        total = comm.allreduce(np.ones(256, np.float32))[0]
-        return total, [sent for link, old in zip(links, before) if (sent := link.outgoing.posted - old)]
-
-    assert on_hosts(layout, work)[0] == (len(layout), [1] * rounds)
+def test_a_small_allreduce_takes_logarithmic_rounds(layout, rounds):
+    totals, network = simulate(lambda comm: comm.allreduce(np.ones(256))[0], layout, latency=1, rate=1e15)
+    assert totals == [len(layout)] * len(layout) and round(network.clock) == rounds
+    assert sum(source == 0 for source, _ in network.sent) == rounds
 
 
 def _total(comm):
@@ -82,9 +79,10 @@ def test_workers_listen_on_the_chosen_interface_and_ports(make_hosts, start_rank
     listening = start_ranks(
         work, 3, env=env, prefixes=[hosts.prefix(h) for h in (0, 0, 1)], interface="eth0:1"
     ).results()
-    assert sorted(itertools.chain(*listening)) == [("10.78.0.1", 7000 + i) for i in range(4)] + [
+    assert sorted(itertools.chain(*listening)) == [
+        ("10.78.0.1", 7000),
+        ("10.78.0.1", 7001),
         ("10.78.0.2", 7000),
-        ("10.78.0.2", 7001),
     ]
 
 

@@ -80,7 +80,18 @@ def test_ranks_that_wait_for_a_slow_one_are_no_cycle(on_hosts):
     assert on_hosts("aabb", work) == [4] * 4
 
 
-def _found(accounts, me):
+def _account(doing):
+    """In a single communicator."""
+    if not doing or doing.call is None:
+        return None
+    return deadlock.Account(
+        "", "", "", doing.entered, doing.needs, 0, False, {"": doing.entered}, {"": doing.counts}
+    )
+
+
+def _found(activities, me):
+    accounts = list(map(_account, activities))
+
     async def ask(ranks):
         return {rank: accounts[rank] for rank in ranks}
 

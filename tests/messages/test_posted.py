@@ -202,9 +202,7 @@ def test_an_array_that_is_reused_after_a_failure_never_reaches_its_receiver(run_
         handle = comm.isend(x, 1)
         comm.send_object(None, 1, tag=1)
         time.sleep(0.2)
-        wait_until(
-            lambda: handle.done() or comm._dispatcher.connections.diagnostics.has_single_copy_pending()
-        )
+        wait_until(lambda: handle.done() or comm._dispatcher.connections.has_single_copy_pending())
         comm._channel.liveness._spread = lambda: None  # the news is slow
         comm.abort("enough")
         with contextlib.suppress(nc.AbortedError):

@@ -1,11 +1,13 @@
 """Compiled callers get Python's exceptions, and their functions can be cached."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 
 import numbacoll as nc
 from numbacoll.calls.njit import abi
+from numbacoll.calls.njit.numba_types import COMMUNICATOR
 from ranks import command
 
 
@@ -192,3 +195,16 @@ def test_numbas_other_users_do_not_load_the_engine():
 def test_a_global_communicator_is_refused_with_the_remedy():
     with nc.init() as comm, pytest.raises(numba.TypingError, match="pass the communicator as an argument"):
         numba.njit(lambda x: comm.allreduce(x))(1)
+
+
+def test_the_indexes_that_numba_stored_with_the_first_release_open_and_are_stale():
+    names = []
+    for path in Path(__file__).with_name("index_0.2.0").iterdir():
+        with path.open("rb") as file:
+            pickle.load(file)  # Numba's version
+            _, overloads = pickle.loads(file.read())
+        names += [
+            kind for signature, *_ in overloads for kind in signature if "numbacoll" in type(kind).__module__
+        ]
+    assert sorted(type(kind).__name__ for kind in names) == ["CommunicatorType", "HandleType", "ReducerType"]
+    assert COMMUNICATOR not in names

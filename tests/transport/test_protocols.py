@@ -1,4 +1,4 @@
-"""A pair of ranks changes between the ways of sending a block as it goes, and no block suffers for it."""
+"""A pair of ranks changes between the protocols for sending a block as it goes, and no block suffers for it."""
 
 import ctypes
 import random
@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.transport.link import COLLECTIVES, MESSAGES
+from numbacoll.transport.link import COLLECTIVES, LINK_BYTES, MESSAGES
 from numbacoll.transport.shm import cross_memory
-from numbacoll.transport.shm.layout import KINDS_OF_BLOCK, PROTOCOLS, SINGLE_COPY
+from numbacoll.transport.shm.layout import PROTOCOLS, SINGLE_COPY, SIZE_CLASSES
+from numbacoll.transport.shm.protocols import RingLink
 
 
 def _timings(comm, costs):
-    """Of the ways that this pair may take."""
-    return [costs.cached, costs.non_temporal, costs.single_copy][: 2 + comm._dispatcher.engine.cross_memory]
+    """List those of the protocols that this pair may take."""
+    return [costs.copy, costs.non_temporal, costs.single_copy][: 2 + comm._dispatcher.engine.cross_memory]
 
 
 def _costs_in_use(comm, purpose):
-    link = comm._dispatcher.engine.links[purpose * comm.world_size + 1 - comm.rank]
-    return [costs for costs in link.costs.first(KINDS_OF_BLOCK) if costs.blocks]
+    link = RingLink(comm._dispatcher.engine.links + (4 * (1 - comm.rank) + 2 * purpose + 1) * LINK_BYTES)
+    return [costs for costs in link.costs.first(SIZE_CLASSES) if costs.blocks]
 
 
 def _halo(comm, x, out):
@@ -44,7 +45,7 @@ def _broadcasts(comm, x, out):
         comm.broadcast(x if comm.rank == root else out, root=root)
 
 
-@pytest.mark.parametrize("may_lend", [True, False])
+@pytest.mark.parametrize("allows_single_copy", [True, False])
 @pytest.mark.parametrize(
     ("swap", "purpose", "size"),
     [
@@ -57,7 +58,7 @@ def _broadcasts(comm, x, out):
         (_broadcasts, COLLECTIVES, 700_000),
     ],
 )
-def test_every_way_is_timed_and_every_block_arrives_whole(
+def test_every_protocol_is_timed_and_every_block_arrives_whole(
     on_hosts, monkeypatch, swap, purpose, size, allows_single_copy
 ):
     if not allows_single_copy:
@@ -70,7 +71,7 @@ def test_every_way_is_timed_and_every_block_arrives_whole(
             length = size - rng.randrange(1000)
             np.add(base, (turn + 7 * comm.rank) % 50, out=x)
             swap(comm, x[:length], out[:length])
-            x.fill(255)  # a block that is still on loan would show it
+            x.fill(255)  # a block that is still being read would show it
             assert np.array_equal(out[:length], base[:length] + (turn + 7 - 7 * comm.rank) % 50)
         in_use = _costs_in_use(comm, purpose)
         assert allows_single_copy or not any(costs.single_copy.cost for costs in in_use)
@@ -80,7 +81,7 @@ def test_every_way_is_timed_and_every_block_arrives_whole(
 
 
 @pytest.mark.parametrize("quickest", PROTOCOLS)
-def test_a_pair_changes_to_the_way_that_has_been_quickest(on_hosts, quickest):
+def test_a_pair_changes_to_the_protocol_that_has_been_quickest(on_hosts, quickest):
     def work(comm):
         if quickest == SINGLE_COPY and not comm._dispatcher.engine.cross_memory:
             pytest.skip("ranks may not read each other's memory here")
@@ -99,7 +100,7 @@ def test_a_pair_changes_to_the_way_that_has_been_quickest(on_hosts, quickest):
     assert on_hosts("aa", work) == [{quickest}] * 2
 
 
-def _exchange_after_loans_are_forbidden(comm, pattern):
+def _exchange_after_single_copies_are_forbidden(comm, pattern):
     other, x = 1 - comm.rank, np.arange(5 << 20) + comm.rank
     if not comm._dispatcher.engine.cross_memory:
         return None
@@ -116,8 +117,8 @@ def _exchange_after_loans_are_forbidden(comm, pattern):
 
 
 @pytest.mark.parametrize("pattern", ["messages", "collectives"])
-def test_blocks_go_through_the_ring_once_linux_refuses_a_loan(run_ranks, pattern):
-    results = run_ranks(_exchange_after_loans_are_forbidden, 2, pattern)
+def test_blocks_go_through_the_ring_once_linux_refuses_a_single_copy(run_ranks, pattern):
+    results = run_ranks(_exchange_after_single_copies_are_forbidden, 2, pattern)
     if None in results:
         pytest.skip("ranks cannot read each other's memory here")
     assert results == [False, False]
