@@ -79,5 +79,5 @@ class _HostMemory:
 
 
 def as_numpy(array: DeviceArray) -> np.ndarray:
-    """The same memory for NumPy. If that is on a device, only its layout may be looked at."""
+    """View the same memory as a NumPy array. If that is on a device, only its layout may be looked at."""
     return np.asarray(_HostMemory(array)).view(array.dtype)

@@ -71,7 +71,7 @@ def _encoded(dtype: DType) -> str | None:
 
 
 def signature_of(dtype: DType) -> int:
-    """What ranks compare it by: its row in the table of dtypes, or else a hash."""
+    """Give the number by which ranks compare a dtype: its row in the table of dtypes, or else a hash."""
     return (
         dtypes.NAMES.index(dtypes.name(dtype)) if dtypes.is_numeric(dtype) else signature(str(encode(dtype)))
     )
@@ -88,6 +88,6 @@ def check_movable(dtype: DType, label: object) -> None:
 
 
 def has_gaps(dtype: DType) -> bool:
-    """Whether some bytes of an element belong to none of its fields."""
+    """Tell whether some bytes of an element belong to none of its fields."""
     parts = [dtype[name] for name in dtype.names or ()]
     return bool(parts) and sum(part.itemsize for part in parts) < dtype.itemsize

@@ -45,7 +45,7 @@ def device_count() -> int:
 
 @functools.cache
 def cuda() -> Any:
-    """`cupy.cuda`, once it is known to work."""
+    """Give `cupy.cuda`, once it is known to work."""
     device_count()
     return cupy().cuda
 
@@ -82,7 +82,7 @@ def is_cupy(x: Any) -> bool:
 
 
 def from_interface(x: Any, label: object) -> tuple[DeviceArray, int]:
-    """With the stream that it is being worked on, or 0."""
+    """Describe an array by its CUDA array interface, and give the stream that it is being worked on, or 0."""
     interface, runtime = x.__cuda_array_interface__, cuda().runtime
     if interface.get("mask") is not None:
         raise TypeError(
@@ -98,7 +98,7 @@ def from_interface(x: Any, label: object) -> tuple[DeviceArray, int]:
 
 
 def empty(shape: tuple[int, ...], dtype: DType, index: int) -> Any:
-    """From the pool of CuPy's current stream."""
+    """Allocate an array from the pool of CuPy's current stream."""
     before = select(index)
     try:
         return cupy().empty(shape, private(dtype))

@@ -19,7 +19,7 @@ def device_of(array: Array) -> tuple[str, int]:
 
 
 def describe(array: Array, shape: Iterable[Any] | None = None) -> str:
-    """`float32[10, 3]`: what ranks must agree on about an array."""
+    """Spell what ranks must agree on about an array, such as `float32[10, 3]`."""
     text = f"{array.dtype}[{', '.join(map(str, array.shape if shape is None else shape))}]"
     kind = device_of(array)[0]
     return text if kind == CPU else f"{text} on {kind}"
@@ -33,7 +33,7 @@ class Family(NamedTuple):
     number: int = 0
 
     def maker(self, dtype: DType) -> Callable[[tuple[int, ...]], Any]:
-        """What makes a new array, given its shape."""
+        """Give the function that makes a new array of this dtype from a shape."""
         if self.torch and self.kind in (CPU, CUDA):
             import torch
 

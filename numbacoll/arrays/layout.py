@@ -34,7 +34,7 @@ def overlap(a: Array, b: Array) -> bool:
 
 
 def coincide(a: Array, b: Array) -> bool:
-    """Whether each element of one lies exactly on the same element of the other."""
+    """Tell whether each element of one lies exactly on the same element of the other."""
     if a is b:
         return True
     if a.shape != b.shape or a.itemsize != b.itemsize or pointer(a) != pointer(b):
@@ -43,7 +43,7 @@ def coincide(a: Array, b: Array) -> bool:
 
 
 def overlapping_pairs(arrays: Sequence[Array]) -> list[tuple[int, int]]:
-    """Every `(i, j)` with `i < j` whose arrays overlap, without trying all pairs."""
+    """List every `(i, j)` with `i < j` whose arrays overlap, without trying all pairs."""
     pairs: list[tuple[int, int]] = []
     open_ranges: list[tuple[int, int]] = []
     for (start, end), j in sorted((bounds(array), j) for j, array in enumerate(arrays)):

@@ -13,7 +13,7 @@ Device = Callable[[], int] | None  # gives this rank's GPU; None for the host
 
 class NumPy:
     def dtype_of(self, x: Any) -> Any:
-        """As plain data."""
+        """Give an array's dtype as plain data."""
         return np.dtype(x.dtype)
 
     def is_on_gpu(self, x: Any) -> bool:
@@ -23,7 +23,7 @@ class NumPy:
         return np.array(x)
 
     def assign(self, target: Any, source: Any) -> Any:
-        """The target with the source's values; or, if it cannot be written, an array that has them."""
+        """Give the target with the source's values; or, if it cannot be written, an array that has them."""
         if not target.flags.writeable:
             return source.copy()
         target[...] = source

@@ -1,4 +1,4 @@
-"""Nested dicts, lists and tuples, in Python: their leaves' paths, and a nest with new leaves."""
+"""Nested dicts, lists and tuples, in Python: their leaves' paths, and a pytree with new leaves."""
 
 import copy
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ _KEY_TYPES = (str, int, float, bytes, type(None))
 
 
 def plain_key(key: Any) -> Any:
-    """A NumPy scalar is the same key as its Python value."""
+    """Turn a NumPy scalar into its Python value, which is the same key."""
     return key.item() if hasattr(key, "item") else key
 
 
@@ -29,7 +29,7 @@ def _keys(node: Any) -> Any:
 
 
 def flatten(tree: Any, label: str, depth: int = 0) -> list[tuple[str, Any]]:
-    """Each leaf with its path, such as `x['layer'][0]`, in the nest's own order."""
+    """List each leaf with its path, such as `x['layer'][0]`, in the pytree's own order."""
     if not isinstance(tree, CONTAINERS):
         return [(label, tree)]
     if depth == MAX_DEPTH:
@@ -52,7 +52,7 @@ def _with_children(tree: Any, children: dict[Any, Any], in_place: bool = False) 
 
 
 def copied(tree: Any) -> Any:
-    """Copy a nest's containers, and not its leaves."""
+    """Copy a pytree's containers, and not its leaves."""
     children = {key: copied(child) for key in _keys(tree) if isinstance(child := tree[key], CONTAINERS)}
     return _with_children(tree, children) if children else copy.copy(tree)
 

@@ -48,7 +48,10 @@ class Actions:
     """Each method gives the actions for one thing, which may be none."""
 
     def __init__(self, plan: Plan, kind: type[Backend], rank: int, alarm: Alarm | None) -> None:
-        """A reducer's exception on a GPU sets the `alarm` off."""
+        """Prepare to add one rank's actions to a plan.
+
+        A reducer's exception on a GPU sets the `alarm` off.
+        """
         self.plan, self.kind, self.rank, self._alarm = plan, kind, rank, alarm
         self.has_kernels = kind.device_kind in (CPU, CUDA)
 
@@ -80,7 +83,10 @@ class Actions:
         return [bind] if len(actions) > 1 else list(actions)
 
     def kernel(self, job: KernelJob, numbers: Sequence[tuple[int, PointerSlot]] = ()) -> list[Action]:
-        """`numbers` are the operands that each call has its own value for, counting the output as 0."""
+        """Give the actions that run a kernel.
+
+        `numbers` are the operands that each call has its own value for, counting the output as 0.
+        """
         if not job.out.size:
             return []
         if not isinstance(job.out, DeviceArray):

@@ -124,7 +124,10 @@ class Combiner:
                 self._fold(self._as_leaves(rows), (0, size), flat(target, start, count), True, scales)
 
     def reduce_scatter(self, source: Array, target: Array, parts: Sequence[int]) -> None:
-        """`parts` has each rank's count of elements, the largest first."""
+        """Combine all ranks' sources, and leave each rank its part.
+
+        `parts` has each rank's count of elements, the largest first.
+        """
         starts = list(itertools.accumulate(parts, initial=0))
         for done, most in self._steps(0, parts[0], self._piece):
             shares = [(start + done, max(0, min(most, count - done))) for start, count in zip(starts, parts)]
@@ -161,21 +164,21 @@ class Combiner:
             self.actions += self._make.exchange([(rank, mine) for rank in wanting], receives)
         return rows
 
-    def _holder(self, subtree: Subtree, share: int) -> int:
+    def _owner(self, subtree: Subtree, share: int) -> int:
         """Give the rank that combines a subtree's values of that share."""
         return subtree[0] + share * (subtree[1] - subtree[0]) // self._size
 
     def _combine_shares(self, source: Array, shares: Sequence[Span], result: Array) -> None:
         """Give this rank's share its defined value."""
         partials = self._combine_in_subtree(source, shares)
-        holders = {subtree: self._holder(subtree, self._rank) for subtree in self._subtrees}
+        owners = {subtree: self._owner(subtree, self._rank) for subtree in self._subtrees}
         leaves = {
             (low, high): partials[self._rank]
-            if holder == self._rank
+            if owner == self._rank
             else self._buffer(result.size, self._wide if high - low > 1 else self._dtype)
-            for (low, high), holder in holders.items()
+            for (low, high), owner in owners.items()
         }
-        self.actions += self._make.exchange(partials.items(), zip(holders.values(), leaves.values()))
+        self.actions += self._make.exchange(partials.items(), zip(owners.values(), leaves.values()))
         self._fold(leaves, (0, self._size), result, True)
 
     def _combine_in_subtree(self, source: Array, shares: Sequence[Span]) -> dict[int, Array]:
@@ -183,7 +186,7 @@ class Combiner:
         subtree = next(tree for tree in self._subtrees if self._rank in range(*tree))
         held: dict[int, list[int]] = {rank: [] for rank in range(*subtree)}
         for share in range(self._size):
-            held[self._holder(subtree, share)].append(share)
+            held[self._owner(subtree, share)].append(share)
         if len(held) == 1:
             return {share: flat(source, *span) for share, span in enumerate(shares)}
         runs = {rank: _merged([shares[share] for share in held[rank]]) for rank in held}

@@ -128,7 +128,7 @@ def _job(
 
 
 @callback
-def _carrier(
+def _backend_transfer(
     driver: Any, key: int, values: Any, owners: Any, made: Any, handles: Any, recorded: int, work: StepList
 ) -> Any:
     transfer = BackendTransfer(
@@ -146,7 +146,10 @@ def _stage(step: MessageStep, receives: bool) -> Buffer:
 
 @compiled
 def _make_room(request: Request, header: Header) -> None:
-    """Give a half host memory, if its payload is to go over our own link. A send's is filled too."""
+    """Give a send or receive host memory, if its payload is to go over our own link.
+
+    A send's is filled too.
+    """
     if not request.via_backend and (not header or request.signature == header.signature):
         request.buffer = _stage(MessageStep(request.owner), request.flags & RECEIVES != 0)
         request.make_room = 0
@@ -179,8 +182,9 @@ def dispatch_to_backend(
     started: bool,
     recorded: bool,
 ) -> None:
-    """`first_buffer` is one of the arrays; the rest are with it. `drivers` are those that the router has given.
+    """Hand a call's steps to the back end for its arrays.
 
+    `first_buffer` is one of the arrays; the rest are with it. `drivers` are those that the router has given.
     Everything is compiled and allocated now, so that nothing can fail on one rank alone after the check.
     """
     arena, survey, step = work.arena, on_stack(_Survey), work.first
@@ -200,7 +204,7 @@ def dispatch_to_backend(
     key, values, handles = survey.key, survey.values, survey.handles
     owners, made = survey.owners, survey.made
     if work.last.kind == steps.MESSAGE or work.last.kind == steps.COPY:  # the latter to this rank itself
-        transfer = adopt(arena, _carrier(driver, key, values, owners, made, handles, recorded, work))
+        transfer = adopt(arena, _backend_transfer(driver, key, values, owners, made, handles, recorded, work))
         if work.last.kind == steps.MESSAGE:
             _add_transfer(MessageStep(work.last.address), transfer, first_buffer)
         return

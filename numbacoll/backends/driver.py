@@ -43,7 +43,10 @@ class Driver:
         exact: bool | None,
         alarm: Alarm | None = None,
     ) -> None:
-        """On a GPU, a reducer's exception sets the `alarm` off."""
+        """Prepare to drive one back end on one device.
+
+        On a GPU, a reducer's exception sets the `alarm` off.
+        """
         self.name, self.kind, self.device = name, kind, device
         self._peers, self.channel = peers, peers.channel
         self.size, self._world = self.channel.size, World(self.channel.rank, peers.hosts(), exact)
@@ -57,7 +60,10 @@ class Driver:
         self.channel.failure_hooks.append(self._aborter.start)
 
     def _blame(self, error: Exception) -> errors.Error:
-        """A library's error is usually the echo of a rank's failure, which is the better thing to report."""
+        """Give the error to raise for a library's.
+
+        A library's error is usually the echo of a rank's failure, which is the better thing to report.
+        """
         return self.channel.blame(f"{self.name} failed with {type(error).__name__}: {error}")
 
     @contextlib.contextmanager

@@ -41,7 +41,7 @@ class GlooBackend(Backend):
 
     def connect(self) -> None:
         client = self._cleanup.enter_context(
-            contextlib.closing(Client(self._tracker, self._token, patience=10))
+            contextlib.closing(Client(self._tracker, self._token, timeout=10))
         )
         terms = {"job": "gloo", "world_size": self.world_size, "rank": self.rank}
         client.join(Member("", 0, "", "", 0), None, backend="gloo", exact=False, **terms)

@@ -153,7 +153,7 @@ class GpuDriver(Driver):
                 self.channel.wait(ticket, call, [self.channel.rank].copy)
 
     def _claim(self) -> None:
-        """Only after a failure does another thread have the library."""
+        """Take the library for this thread. Only after a failure does another thread have the library."""
         if self._in_library.acquire(False):
             if not self._is_aborted:  # read under the lock, or a whole abort could pass in between
                 return
@@ -237,7 +237,7 @@ class GpuDriver(Driver):
         return True
 
     def _end_all(self, how: Callable[[Backend], None]) -> None:
-        """A communicator does not end before its graphs have."""
+        """End the graphs, and then the communicators. A communicator does not end before its graphs have."""
         for graph in list(self._graphs):
             graph.release()
         super()._end_all(how)

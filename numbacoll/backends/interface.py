@@ -51,24 +51,27 @@ class Backend(abc.ABC):
 
     @classmethod
     def reduces(cls, dtype: np.dtype[Any], op: str) -> bool:
-        """Whether `allreduce` takes these. What it does not take is combined by numbacoll's kernels."""
+        """Tell whether `allreduce` takes these. What it does not take is combined by numbacoll's kernels."""
         return False
 
     def allreduce(self, source: Any, target: Any, op: str, stream: int) -> None:
-        """`target` may be the same memory as `source`."""
+        """Enqueue the reduction of all ranks' sources into each rank's target.
+
+        `target` may be the same memory as `source`.
+        """
         raise NotImplementedError
 
     @classmethod
     def is_exact(cls, dtype: np.dtype[Any], op: str, world_size: int) -> bool:
-        """Whether `allreduce`, `reduce` and `reduce_scatter` take these, and give the defined value."""
+        """Tell whether `allreduce`, `reduce` and `reduce_scatter` take these, and give the defined value."""
         return False
 
     def reduce(self, source: Any, target: Any, op: str, root: int, stream: int) -> None:
-        """Only the root's target is written."""
+        """Enqueue the reduction of all ranks' sources. Only the root's target is written."""
         raise NotImplementedError
 
     def reduce_scatter(self, source: Any, target: Any, op: str, stream: int) -> None:
-        """All ranks' parts are equally long."""
+        """Enqueue a reduction of which each rank gets one part. All ranks' parts are equally long."""
         raise NotImplementedError
 
     def allgather(self, source: Any, target: Any, stream: int) -> None:
@@ -82,7 +85,7 @@ class Backend(abc.ABC):
 
     @classmethod
     def group(cls) -> contextlib.AbstractContextManager[object]:
-        """Around calls, on one communicator or several, that the library may enqueue as one."""
+        """Give a context for calls, on one communicator or several, that the library may enqueue as one."""
         return contextlib.nullcontext()
 
     def copy(self, target: Any, source: Any) -> None:

@@ -46,7 +46,7 @@ class Libraries:
     def __init__(
         self, peers: Peers, name: str, kind: type[Backend], device: int, watched: Callable[[Any, str], None]
     ) -> None:
-        """`watched(job, text)` runs a job that may block."""
+        """Prepare to make a back end's communicators. `watched(job, text)` runs a job that may block."""
         self._peers, self._name, self._kind, self._device, self._watched = peers, name, kind, device, watched
         self.world: Backend | None = None
         self.has_shared_gpu = False  # some of them are `SharedGpu`s
@@ -78,7 +78,7 @@ class Libraries:
         return any(isinstance(self._pairs.get(peer), SharedGpu) for peer in peers)
 
     def join_world(self) -> Backend:
-        """Collective."""
+        """Make the back end's communicator of all ranks. It is collective."""
 
         def allgather(blob: bytes) -> list[bytes]:
             try:
@@ -109,9 +109,10 @@ class Libraries:
         return self._pairs[peer]
 
     def join_pairs(self, peers: tuple[int, ...]) -> object:
-        """A message before any collective cannot wait for the whole world, so its two ends join alone.
+        """Make a communicator with each of these peers.
 
-        The peers are sorted. So every rank takes its pairs in one global order, and none wait in a circle.
+        A message before any collective cannot wait for the whole world, so its two ends join alone. The peers
+        are sorted. So every rank takes its pairs in one global order, and none wait in a circle.
         """
         if peers not in self._sets:
             self._sets[peers] = _Pairs(self._kind, {peer: self._pair(peer) for peer in peers})

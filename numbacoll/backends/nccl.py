@@ -48,20 +48,20 @@ class NcclBackend(Backend):
         self._lock = threading.Lock()  # ends the communicator once, whichever thread gets there
         self._comm: Any = None
         self._ended = False
-        self._check_seats(setup)
+        self._check_gpus(setup)
         # Making the id starts a listener in this process, which is why the tracker cannot do it.
         identity = _LIBRARY.get_unique_id() if self.rank == 0 else None
         self._identity = msgpack.unpackb(setup.allgather(msgpack.packb(identity))[0])
 
-    def _check_seats(self, setup: Setup) -> None:
+    def _check_gpus(self, setup: Setup) -> None:
         """Raise if two ranks are on one GPU, unless NCCL has been told to put up with that."""
         machine = os.environ.get("NCCL_HOSTID") or host.identity()
         bus = gpu.cuda().runtime.deviceGetPCIBusId(self._device)
         mine = machine, bus, os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
-        seats: dict[tuple[str, str], int] = {}
+        users: dict[tuple[str, str], int] = {}
         for rank, blob in enumerate(setup.allgather(msgpack.packb(mine))):
             machine, bus, is_allowed = msgpack.unpackb(blob)
-            if (other := seats.setdefault((machine, bus), rank)) != rank and not is_allowed:
+            if (other := users.setdefault((machine, bus), rank)) != rank and not is_allowed:
                 raise GpuIsShared([other, rank], bus)
 
     def connect(self) -> None:

@@ -48,7 +48,9 @@ class BackendTransfer:
         return self._jobs[name]
 
     def copying(self) -> Callable[[], None]:
-        """For a call that opens with a copy: to this rank itself, or of a source that its target overlaps."""
+        """Give the job that copies a message's source: to this rank itself, or aside if its target overlaps
+        it.
+        """
         return self._job(
             "copy", (), lambda: Copy(array_for(self._first.source), array_for(self._first.target))
         )
@@ -64,7 +66,10 @@ class BackendTransfer:
         return DeviceArray(slot, slot.pointer, target.shape, None, target.dtype, target.device)
 
     def run(self, sends: bool, receives: bool, holds: bool) -> None:
-        """If it `holds`, what arrives waits for `deliver`. That needs a device that we can allocate on."""
+        """Enqueue the send, the receive, or both. If it `holds`, what arrives waits for `deliver`.
+
+        That needs a device that we can allocate on.
+        """
         step, holds = self._step, holds and receives and self._is_ours
         if holds and self._aside is None:
             self._aside = self._make_room()
@@ -83,7 +88,7 @@ class BackendTransfer:
             self._job("deliver", (), lambda: Copy(aside, array_for(self._step.target)))()
 
     def stage(self, receives: bool) -> Buffer:
-        """Give the buffer of a half whose payload goes over our own link, and not by the library."""
+        """Give the buffer of a send or receive whose payload goes over our own link, not the library's."""
         route = self._route or streams.route_for(self._driver.device, None)
         buffer = self._step.target if receives else self._step.source
         staged = self._staged[receives] = Staged(self._driver.channel, buffer, route, receives)
@@ -94,5 +99,5 @@ class BackendTransfer:
         self._staged.pop(True).upload()
 
     def run_both(self) -> None:
-        """For a graph, whose messages are known to match."""
+        """Enqueue the send and the receive for a graph, whose messages are known to match."""
         self.run(bool(self._step.source), bool(self._step.target), False)

@@ -30,7 +30,10 @@ class Plan:
     def __init__(
         self, value_count: int, peers: tuple[int, ...] | None, scratch: np.ndarray | tuple[str, int]
     ) -> None:
-        """`scratch` is the host's memory; or the device, where each call appends a pointer to its values."""
+        """Begin an empty plan.
+
+        `scratch` is the host's memory; or the device, where each call appends a pointer to its values.
+        """
         self.peers = peers  # of a message; None for a collective
         self.actions: list[Action] = []
         self.temporaries: list[int] = []  # their sizes; their pointers follow that of the scratch memory

@@ -62,7 +62,7 @@ def check(options: Options) -> None:
 
 
 def _gpu_index(device: int | None, local_rank: int) -> int:
-    """Where a launcher shows each rank one GPU, that one is number 0 for all."""
+    """Choose a rank's GPU. Where a launcher shows each rank one GPU, that one is number 0 for all."""
     count = gpu.device_count()
     if device is not None and device >= count:
         raise ValueError(f"device={device}, but this process sees {count} GPUs")
@@ -71,7 +71,10 @@ def _gpu_index(device: int | None, local_rank: int) -> int:
 
 class Router:
     def __init__(self, peers: Peers, options: Options, first_local_rank: int) -> None:
-        """A rank keeps the GPU of its `first_local_rank`, from `init`, through `split` and `shrink`."""
+        """Begin with no back end.
+
+        A rank keeps the GPU of its `first_local_rank`, from `init`, through `split` and `shrink`.
+        """
         self._peers, self._options, self.first_local_rank = peers, options, first_local_rank
         self.takes_host_arrays = options.backend not in _OWN  # or else refuses them
         self._driver: Driver | None = None
@@ -92,7 +95,7 @@ class Router:
         return self._driver
 
     def start(self) -> None:
-        """A back end that was asked for by name joins now. With "auto", NCCL waits for a GPU array."""
+        """Join a back end that was asked for by name. With "auto", NCCL waits for a GPU array."""
         if self._options.backend not in _OWN:
             self._create(self._options.backend).connect()
 

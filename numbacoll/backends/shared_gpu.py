@@ -28,7 +28,10 @@ class SharedGpu(Backend):
     device_kind = CUDA
 
     def __init__(self, setup: Setup, links: Links, ranks: Sequence[int]) -> None:
-        """`ranks` has the communicator's number for each of its own."""
+        """Make the back end over the given links.
+
+        `ranks` has the communicator's number for each of its own.
+        """
         super().__init__(setup)
         self._links, self._ranks = links, ranks
 

@@ -52,13 +52,13 @@ def copy(channel: Channel, pairs: list[tuple[DeviceArray, np.ndarray]], stream: 
 
 
 class Staged:
-    """One half of a message, with host memory in place of its GPU array.
+    """A send or a receive, with host memory in place of its GPU array.
 
     The engine takes `buffer`, which describes the array to the peer as it is, on its GPU.
     """
 
     def __init__(self, channel: Channel, buffer: Buffer, route: Route, receives: bool) -> None:
-        """A send's array is copied now."""
+        """Give a GPU array a buffer on the host. A send's array is copied into it now."""
         self._channel, self._array = channel, views.layout_of(buffer)
         self._route, self._host = route, np.empty(buffer.size, BYTE)
         self.buffer = Buffer.new()

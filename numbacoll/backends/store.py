@@ -20,7 +20,7 @@ def _bytes(value: Any) -> bytes:
 
 class Store(torch.distributed.Store):
     def __init__(self, client: Client) -> None:
-        """`client` has joined a world, whose ranks all see the same keys."""
+        """Wrap a tracker's client that has joined a world, whose ranks all see the same keys."""
         super().__init__()
         self._client = client
 

@@ -85,7 +85,7 @@ def _ranks(which: int, size: int) -> Sequence[int]:
 
 
 def _scale(buffer: Buffer, step: Step) -> Array | PointerSlot:
-    """For a device, a number is only a place in the call's values."""
+    """Give a scale as a kernel's operand. For a device, a number is only a place in the call's values."""
     return PointerSlot(buffer.slot - 1, 0) if step.source.device and not buffer.device else array_for(buffer)
 
 
@@ -114,7 +114,7 @@ def _gather(step: Step, size: int) -> Move | Allgather:
     )
 
 
-def _uneven(exchange: Exchange, size: int) -> Move:
+def _vector_move(exchange: Exchange, size: int) -> Move:
     array_at = functools.cache(lambda address: array_for(Buffer(address)))  # blocks may share one
 
     def runs(ranks: int, blocks: Blocks, same: bool) -> list[Run]:
@@ -131,7 +131,7 @@ def _uneven(exchange: Exchange, size: int) -> Move:
 
 
 def tasks_of(first: Step, size: int) -> Iterator[Task]:
-    """Of a collective's steps, but for those on Python's own values."""
+    """Yield a task for each of a collective's steps, but for those on Python's own values."""
     for step in listed(first):
         if step.internal:
             continue
@@ -143,6 +143,6 @@ def tasks_of(first: Step, size: int) -> Iterator[Task]:
             for part in views.parts_of(step.source or step.target):
                 yield Broadcast(array_for(part), step.root)
         elif step.kind == steps.VECTOR:
-            yield _uneven(Exchange(step.argument), size)
+            yield _vector_move(Exchange(step.argument), size)
         else:
             yield _gather(step, size)

@@ -35,7 +35,10 @@ class Watchdog:
     def __init__(
         self, channel: Channel, device: int, timeline: Timeline, check: Callable[[], object]
     ) -> None:
-        """`check` looks for errors in the work, and fails the communicator if there is one."""
+        """Begin to watch a device's work.
+
+        `check` looks for errors in the work, and fails the communicator if there is one.
+        """
         self._channel, self._device, self._timeline, self._check = channel, device, timeline, check
         self.awaited_since: float | None = None  # while a thread waits for all of the work
         self._state: tuple[int, bool] | None = None  # the entries finished, and whether the next has begun
@@ -68,6 +71,6 @@ class Watchdog:
         if since is not None and channel.is_overdue(max(since, self._since)):
             channel.time_out_on_gpu(doing, has_begun)
 
-    def close(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         self._stop.set()
-        self._thread.join(patience)
+        self._thread.join(timeout)

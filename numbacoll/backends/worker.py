@@ -27,7 +27,10 @@ class Worker:
             pass
 
     def _serve_one(self) -> bool:
-        """A method of its own, so that no finished job's arrays are held while the thread idles."""
+        """Run the next job.
+
+        It is a method of its own, so that no finished job's arrays are held while the thread idles.
+        """
         if (entry := self._jobs.get()) is None:
             return False
         future, job = entry
@@ -37,6 +40,6 @@ class Worker:
             future.set_exception(error)
         return True
 
-    def close(self, patience: float | None = None) -> None:
+    def close(self, timeout: float | None = None) -> None:
         self._jobs.put(None)
-        self._thread.join(patience)
+        self._thread.join(timeout)

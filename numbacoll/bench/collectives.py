@@ -26,14 +26,14 @@ class Case(NamedTuple):
     shared: bool = False
 
     def input(self, rank: int, ranks: int) -> np.ndarray:
-        """Small whole numbers, so that any order of summing is exact."""
+        """Give a rank's input: small whole numbers, so that any order of summing is exact."""
         dtype = dtypes.named(self.dtype)
         count = max(1, self.size // dtype.itemsize)
         shape = (ranks, max(1, count // ranks)) if self.call in _SPLIT else (count,)
         return np.resize(((np.arange(1021) + rank) % 5).astype(dtype), shape)
 
     def arrays(self, rank: int, ranks: int) -> tuple[np.ndarray, np.ndarray]:
-        """`x`, and an `out` for the calls that take one."""
+        """Give `x`, and an `out` for the calls that take one."""
         x = self.input(rank, ranks)
         shapes = {"allgather": (ranks, *x.shape), "reduce_scatter": (1, *x.shape[1:])}
         return x, np.zeros(shapes.get(self.call, x.shape), x.dtype)
@@ -58,7 +58,7 @@ class Case(NamedTuple):
         return np.stack(list(inputs))
 
     def bus_factor(self, ranks: int) -> float:
-        """From bytes of `x` to bytes over the busiest link."""
+        """Give the factor from bytes of `x` to bytes over the busiest link."""
         if self.call.startswith("allreduce"):
             return 2 * (ranks - 1) / ranks
         return ranks - 1 if "gather" in self.call else (ranks - 1) / ranks if self.call in _SPLIT else 1
@@ -83,20 +83,20 @@ def measure(
     trial: Trial,
     slowest: Callable[[float], float],
     budget: float,
-    settle: Callable[[], object] = lambda: None,
+    synchronize: Callable[[], object] = lambda: None,
 ) -> Result:
     """Time the call, then refill `x` and check what that same call gives."""
-    seconds = seconds_per_call(trial.call, budget, slowest, settle)
-    return Result(seconds, int(slowest(float(wrong_elements(case, rank, ranks, trial, settle)))))
+    seconds = seconds_per_call(trial.call, budget, slowest, synchronize)
+    return Result(seconds, int(slowest(float(wrong_elements(case, rank, ranks, trial, synchronize)))))
 
 
 def wrong_elements(
-    case: Case, rank: int, ranks: int, trial: Trial, settle: Callable[[], object] = lambda: None
+    case: Case, rank: int, ranks: int, trial: Trial, synchronize: Callable[[], object] = lambda: None
 ) -> int:
     fresh = case.input(rank, ranks)
     trial.x.set(fresh) if hasattr(trial.x, "set") else np.copyto(trial.x, fresh)
     result, expected = trial.call(), case.expected(rank, ranks)
-    settle()
+    synchronize()
     wrong = 0
     if expected is not None:
         parts = [
@@ -145,9 +145,9 @@ def run(comm: Communicator, cases: Sequence[Case], budget: float, gpu: bool = Fa
     def slowest(value: float) -> float:
         return comm.allreduce(value, "max")
 
-    settle = comm.synchronize if gpu else lambda: None
+    synchronize = comm.synchronize if gpu else lambda: None
     rank, ranks, results = comm.rank, comm.world_size, []
     for case in cases:
         trial = trial_of(comm, case, *map(place, case.arrays(rank, ranks)))
-        results.append(measure(case, rank, ranks, trial, slowest, budget, settle))
+        results.append(measure(case, rank, ranks, trial, slowest, budget, synchronize))
     return results

@@ -112,7 +112,7 @@ def _row(
         calls["cupy"] = _in_turn(lambda out, *inputs: kernel(*inputs, out), list(map(arguments, sets)))
     if _torch():
         calls["torch"] = _in_turn(operation.torch, [arguments(list(map(_tensor, arrays))) for arrays in sets])
-    seconds = race(list(calls.values()), budget, settle=cupy.cuda.runtime.deviceSynchronize)
+    seconds = race(list(calls.values()), budget, synchronize=cupy.cuda.runtime.deviceSynchronize)
     return Row(case, dtype, dict(zip(calls, seconds)), wrong, aim)
 
 

@@ -158,7 +158,10 @@ def _small(budget: float) -> Iterator[Row]:
 
 
 def run(threads: int, budget: float) -> Iterator[Row]:
-    """Every contender that has threads gets `threads` of them. NumPy, and so the copy, has one."""
+    """Yield a row for each case. Every contender that has threads gets `threads` of them.
+
+    NumPy, and so the copy, has one.
+    """
     os.environ["NUMBACOLL_NUM_THREADS"] = os.environ["NUMEXPR_NUM_THREADS"] = str(threads)
     torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
     if torch:

@@ -50,8 +50,8 @@ class _Bench:
                 self.bare.allReduce(source.data.ptr, target.data.ptr, source.size, code, library.NCCL_AVG, 0)
             library.groupEnd()
 
-        settle = gpu.cuda().runtime.deviceSynchronize
-        seconds = race([bare, ours], self._budget, lambda time: comm.allreduce(time, "max"), settle)
+        synchronize = gpu.cuda().runtime.deviceSynchronize
+        seconds = race([bare, ours], self._budget, lambda time: comm.allreduce(time, "max"), synchronize)
         for target in targets:
             target.data.memset_async(0, target.nbytes)
         ours()

@@ -12,21 +12,21 @@ def race(
     calls: Sequence[Callable[[], object]],
     budget: float,
     slowest: Callable[[float], float] = float,
-    settle: Callable[[], object] = lambda: None,
+    synchronize: Callable[[], object] = lambda: None,
 ) -> list[float]:
-    """Each call's seconds: the median over batches that take about `budget` seconds in all.
+    """Give each call's seconds: the median over batches that take about `budget` seconds in all.
 
     The calls take turns batch by batch, so that a machine whose speed drifts treats them alike.
-    `slowest` gives the largest of all ranks' times, and `settle` waits for a device.
+    `slowest` gives the largest of all ranks' times, and `synchronize` waits for a device.
     """
 
     def batch(call: Callable[[], object], count: int) -> float:
-        settle()
+        synchronize()
         slowest(0.0)
         began = time.perf_counter()
         for _ in itertools.repeat(None, count):
             call()
-        settle()
+        synchronize()
         return slowest(time.perf_counter() - began) / count
 
     def count_for(call: Callable[[], object]) -> int:
@@ -43,6 +43,6 @@ def seconds_per_call(
     call: Callable[[], object],
     budget: float,
     slowest: Callable[[float], float] = float,
-    settle: Callable[[], object] = lambda: None,
+    synchronize: Callable[[], object] = lambda: None,
 ) -> float:
-    return race([call], budget, slowest, settle)[0]
+    return race([call], budget, slowest, synchronize)[0]

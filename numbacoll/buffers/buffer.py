@@ -32,7 +32,7 @@ _elements: dict[DType, ElementType] = {}
 
 
 def element_of(dtype: DType) -> ElementType:
-    """There is one for each dtype, so they compare by address."""
+    """Give a dtype's `ElementType`. There is one for each dtype, so they compare by address."""
     if (dtype := dtype_text.private(dtype)) not in _elements:
         element = ElementType.new()
         linker.keep_for_ever(element)
@@ -87,7 +87,7 @@ class Buffer(Struct):
     next_tensor: int  # in its arena's list
     is_written: bool
     needs_grad: bool
-    origin: "Buffer"  # for a leaf of a nest that is written: the only one that it depends on
+    origin: "Buffer"  # for a leaf of a pytree that is written: the only one that it depends on
     is_scalar: bool
     given: PyObject  # the argument
     array: PyObject  # the object that owns the memory; null if an arena does
@@ -117,7 +117,7 @@ def part_of(buffer: Buffer, index: int) -> Buffer:
 
 @inline
 def signature_of(buffer: Buffer, first_axis: int = 0) -> int:
-    """A hash of what ranks must agree on about an array."""
+    """Hash what ranks must agree on about an array."""
     signature = mix(buffer.element.signature, buffer.device << 8 | buffer.ndim)
     for axis in range(first_axis, buffer.ndim):
         signature = mix(signature, buffer.shape[axis])
@@ -134,7 +134,7 @@ def has_shape(buffer: Buffer, ndim: int, shape: Words) -> bool:
 
 @inline
 def row_bytes(buffer: Buffer) -> int:
-    """The size of one entry of the first axis."""
+    """Give the bytes of one entry of the first axis."""
     size = buffer.element.size
     for axis in range(1, buffer.ndim):
         size *= buffer.shape[axis]

@@ -3,7 +3,7 @@
 Offsets and lengths are in bytes. `flat` is the address of bytes that lie together.
 """
 
-from ..jit.functions import compiled, early, inline
+from ..jit.functions import compiled, inline, preloaded
 from ..jit.intrinsics import (
     CACHE_LINE,
     copy_bytes,
@@ -38,7 +38,7 @@ def _copy_by_detour(target: int, source: int, count: int) -> None:
         copy_in_bulk(target + done, stage, min(count - done, _DETOUR_BYTES))
 
 
-@early
+@preloaded
 @compiled
 def _copy_lines(target: int, source: int, count: int) -> None:
     """Copy a cache line or more. A string copy does not fetch the lines that it fills from other cores."""
@@ -157,7 +157,7 @@ def _lies_in(buffer: Buffer, offset: int, length: int) -> bool:
     return length >= 0 and (not buffer or not length or 0 <= offset <= buffer.size - length)
 
 
-@early
+@preloaded
 @compiled
 def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
     """Copy a buffer's bytes to `flat`."""
@@ -170,7 +170,7 @@ def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
         _move_strided(buffer, offset, flat, length, False)
 
 
-@early
+@preloaded
 @compiled
 def write(buffer: Buffer, offset: int, flat: int, length: int, non_temporal: bool = False) -> None:
     """Copy bytes from `flat` into a buffer. Only a contiguous one is written past the cache."""

@@ -13,7 +13,7 @@ def _solve(a: Buffer, b: Buffer) -> bool:
 
 @inline
 def _run(buffer: Buffer) -> int:
-    """The bytes that lie together along its last axes."""
+    """Count the bytes that lie together along a buffer's last axes."""
     run = buffer.element.size
     for axis in range(buffer.ndim - 1, -1, -1):
         if buffer.shape[axis] > 1 and buffer.strides[axis] != run:
@@ -24,7 +24,7 @@ def _run(buffer: Buffer) -> int:
 
 @inline
 def _period(buffer: Buffer, period: int) -> int:
-    """The greatest divisor of `period` and of the steps from one of its runs to another."""
+    """Give the greatest divisor of `period` and of the steps from one of its runs to another."""
     covered, run = buffer.element.size, _run(buffer)
     for axis in range(buffer.ndim - 1, -1, -1):
         covered *= buffer.shape[axis]
@@ -36,7 +36,10 @@ def _period(buffer: Buffer, period: int) -> int:
 
 @compiled
 def _share_bytes(a: Buffer, b: Buffer) -> bool:
-    """For two whose bounds overlap. Columns, faces and interleaved views are told apart without Python."""
+    """Tell whether two buffers whose bounds overlap share a byte.
+
+    Columns, faces and interleaved views are told apart without Python.
+    """
     if a.data == b.data or (a.contiguous and b.contiguous):
         return True
     period = _period(b, _period(a, 0))
@@ -52,7 +55,7 @@ def overlap(a: Buffer, b: Buffer) -> bool:
 
 @compiled
 def coincide(a: Buffer, b: Buffer) -> bool:
-    """Whether each element of one lies exactly on the same element of the other."""
+    """Tell whether each element of one buffer lies exactly on the same element of the other."""
     if a.data != b.data or a.ndim != b.ndim or a.element.size != b.element.size:
         return False
     for axis in range(a.ndim):

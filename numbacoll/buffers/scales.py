@@ -16,14 +16,14 @@ def wrapped(value: Any) -> np.int64:
 
 
 def check_dtype(dtype: DType, label: str, work: DType) -> None:
-    """Of a scale that is an array."""
+    """Check the dtype of a scale that is an array."""
     if dtypes.kind(dtype) not in ("biuf" if work.kind == "f" else "biu"):
         wanted = "real" if work.kind == "f" else "an integer, as x is"
         raise TypeError(f"{label} is {dtype}, but it must be {wanted}")
 
 
 def converted(value: Any, label: str, work: DType) -> np.generic:
-    """A number as a scalar of the `work` dtype, so that a new one never recompiles."""
+    """Convert a number to a scalar of the `work` dtype, so that a new one never recompiles."""
     if isinstance(value, np.generic):
         dtypes.check(value.dtype, label)
         value = value.item()
@@ -45,7 +45,7 @@ def _not_one_element(scale: Buffer) -> NoReturn:
 
 @inline
 def one_element(scale: Buffer) -> Buffer:
-    """From now on it has no dimensions."""
+    """Check that a scale has one element, and view it with no dimensions."""
     if scale.size != scale.element.size:
         _not_one_element(scale)
     scale.ndim = 0

@@ -31,28 +31,28 @@ def device_of(buffer: Buffer) -> tuple[str, int]:
 
 
 def layout_of(buffer: Buffer) -> DeviceArray:
-    """Where its elements lie. This does not keep them alive."""
+    """Describe where a buffer's elements lie. This does not keep them alive."""
     strides, dtype = tuple(buffer.strides.first(buffer.ndim)), buffer.element.dtype.value
     return DeviceArray(None, buffer.data, shape_of(buffer), strides, dtype, device_of(buffer))
 
 
 def numpy_of(buffer: Buffer) -> np.ndarray:
-    """For one on the host."""
+    """View a buffer on the host as a NumPy array."""
     array = layout_of(buffer)
     array.owner, array.writeable = buffer.array.value if buffer.array else None, buffer.writeable
     return as_numpy(array)
 
 
 def parts_of(buffer: Buffer) -> list[Buffer]:
-    """None for a null buffer, and itself unless it is a joined one."""
+    """List a joined buffer's parts. Any other buffer is its own part, and a null one has none."""
     return [] if not buffer else buffer.parts.first(buffer.part_count) or [buffer]
 
 
 def text_of(buffer: Buffer, shape: Any = None) -> str:
-    """`float32[10, 3]`: what ranks must agree on about an array."""
+    """Spell what ranks must agree on about an array, such as `float32[10, 3]`."""
     return intake.describe(layout_of(buffer), shape)
 
 
 def pattern_of(buffer: Buffer) -> str:
-    """`float32[*, 3]`, where first axes may differ."""
+    """Spell an array whose first axis may differ between ranks, such as `float32[*, 3]`."""
     return text_of(buffer, ("*", *shape_of(buffer)[1:]))

@@ -115,7 +115,10 @@ class Background:
         self._comm_state.has_unreported = bool(self._unreported)
 
     def raised(self, error: BaseException, finished: bool) -> None:
-        """A handle's `wait` has raised. Leaving an unfinished call fails it, as with a blocking one."""
+        """Note that a handle's `wait` has raised.
+
+        Leaving an unfinished call fails it, as with a blocking one.
+        """
         self.forget(error)
         if not finished:
             self._give_up(error)
@@ -131,7 +134,7 @@ class Background:
             raise entries[0].error
 
     def raise_dropped(self) -> None:
-        """The errors whose handles are gone, so that nothing else could raise them."""
+        """Raise the errors whose handles are gone, so that nothing else could raise them."""
         self._raise_first([entry for entry in self._unreported if entry.handle and entry.handle() is None])
 
     def raise_unreported(self) -> None:

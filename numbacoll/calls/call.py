@@ -17,7 +17,7 @@ from ..pyobjects import capi as py
 from ..pyobjects.kinds import op_of
 from ..pyobjects.pytrees import PyTree, Ranking
 from ..pyobjects.work import StepList
-from ..tracing.events import Lane
+from ..tracing.events import Track
 from ..transport.shm.layout import EventCount
 from ..transport.state import Waiter
 
@@ -100,8 +100,8 @@ class CommState(Struct):
     trace_python: int
     trace_queue: int
     trace_njit: int
-    lane: Lane  # for the users' threads
-    background_lane: Lane  # for the queue's runner
+    track: Track  # for the users' threads
+    background_track: Track  # for the queue's runner
 
     # Messages that have been posted, and not waited for
     request_table: PyObject

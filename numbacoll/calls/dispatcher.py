@@ -23,7 +23,7 @@ from ..pyobjects.arena import keep
 from ..pyobjects.pytrees import PyTree
 from ..pyobjects.work import add_python
 from ..system.resources import is_shortage
-from ..tracing.recorder import OwnedLane
+from ..tracing.recorder import OwnedTrack
 from ..transport import steps
 from ..transport.shm import abort_flag
 from ..transport.state import Waiter
@@ -80,11 +80,11 @@ class PythonCall:
         return self._dispatcher.share(text, value)
 
     def end(self) -> None:
-        """Every rank has seen all of the call, so an exception from now on is only its result."""
+        """Note that every rank has seen all of the call, so that a later exception is only its result."""
         self._call.stage = IN_STEP
 
     def prepare_again(self) -> None:
-        """Until the next exchange, an exception refuses the call again."""
+        """Let an exception refuse the call again, until the next exchange."""
         self._call.stage = BINDING
 
 
@@ -117,9 +117,9 @@ class Dispatcher:
         self.channel.waits.called = self._called
         _dispatchers.add(self)
 
-    def trace_into(self, lanes: list[OwnedLane]) -> None:
-        self._lanes = lanes  # the call that closes them still writes there
-        tracing.switch_on(self.comm_state, *(owned.lane for owned in lanes))
+    def trace_into(self, tracks: list[OwnedTrack]) -> None:
+        self._tracks = tracks  # the call that closes them still writes there
+        tracing.switch_on(self.comm_state, *(owned.track for owned in tracks))
 
     # Making calls
 
@@ -142,7 +142,7 @@ class Dispatcher:
         return handle
 
     def collectively(self, name: str, function: Callable[[PythonCall], T]) -> T:
-        """A collective that Python makes: one transaction, after the started calls."""
+        """Run a collective that Python makes, as one transaction after the started calls."""
         return self.call(composite.IN_PYTHON, name, function)
 
     def locally(self, name: str, function: Callable[[], T]) -> T:
@@ -158,7 +158,7 @@ class Dispatcher:
         self.inner(composite.AGREE, signature(text))
 
     def share(self, text: str, value: Any) -> list[Any]:
-        """Every rank's plain data."""
+        """Gather every rank's plain data."""
         return self.inner(objects.SHARE, value, signature(text))
 
     def swap(self, mine: Any, dst: int | None, theirs: Any, src: int | None) -> None:
@@ -235,13 +235,13 @@ class Dispatcher:
         return errors.Busy("the communicator is in use by another thread; it serves one at a time")
 
     def failure(self) -> errors.Error:
-        """The first cause, once the communicator has failed."""
+        """Give the first cause, once the communicator has failed."""
         return self.unavailable() if self.unusable else self.channel.abort("a call was interrupted").error()
 
     # Exceptions
 
     def give_up(self, error: BaseException) -> None:
-        """This rank has left a call half done, so it can never be in step again."""
+        """Abort the communicator, since a rank that leaves a call half done is never in step again."""
         if not self.unusable:
             abort_flag.declare(self.engine)
             self.channel.give_up(error)
@@ -250,10 +250,10 @@ class Dispatcher:
     def handle_error(
         self, error: BaseException, address: int, is_queued: bool, interrupted: bool
     ) -> BaseException:
-        """Every exception of every call comes here. It gives the one to raise.
+        """Decide what a call's exception means for the other ranks, and give the one to raise.
 
-        A call `is_queued` if it was being run from the queue. If settling is `interrupted` by another
-        exception, that one comes here in turn.
+        Every exception of every call comes here. A call `is_queued` if it was being run from the queue. If
+        handling is `interrupted` by another exception, that one comes here in turn.
         """
         call = Call(address)
         if call.mode == STARTED and self.router.gpu:
@@ -292,7 +292,7 @@ class Dispatcher:
             raise mismatched
 
     def _bring_in_step(self, call: Call, error: BaseException) -> tuple[BaseException, bool]:
-        """The error for the caller, and whether the other ranks can go on."""
+        """Give the error for the caller, and whether the other ranks can go on."""
         if isinstance(error, Disagreement):
             return self._explain(call) or error, True
         if isinstance(error, MessageDisagreement):
@@ -310,7 +310,10 @@ class Dispatcher:
         return [_Description(*description) for description in self.share("accounts", tuple(mine))]
 
     def _explain(self, call: Call) -> Exception | None:
-        """Compare the ranks' calls after a failed check. Give None if they differ only in harmless sharing."""
+        """Compare the ranks' calls after a failed check.
+
+        Give None if they differ only in harmless sharing.
+        """
         sharing = shared_outputs.text_of(call), shared_outputs.pairs_of(call)
         descriptions = self._descriptions(_Description(mismatch.without_sharing(call), False, *sharing))
         is_one_call = len({description.text for description in descriptions}) == 1
@@ -379,7 +382,7 @@ class Dispatcher:
             time.sleep(0.001)
 
     def _read_last_messages(self) -> None:
-        """So that the close can tell of those that were never received."""
+        """Read the messages that have arrived, so that the close can tell of those never received."""
         if self.connections.has_callers() and not self.channel.status.failed.value:
             with contextlib.suppress(errors.Error, OSError):
                 self.inner(handles.POLL)

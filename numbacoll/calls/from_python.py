@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 from ..fused import recording
-from ..jit.functions import callback, compiled, early, inline
+from ..jit.functions import callback, compiled, inline, preloaded
 from ..jit.intrinsics import (
     address_of,
     atomic_add,
@@ -128,7 +128,7 @@ def _await_started_calls(call: Call) -> None:
     call.engine.caller = call.address  # for a back end, which names its work
 
 
-@early
+@preloaded
 @compiled
 def _run_blocking(call: Call) -> None:
     """Run a call in its turn. A message waits only for what may have messages too, or another library's."""
@@ -141,7 +141,7 @@ def _run_blocking(call: Call) -> None:
     run_from_python(call)
 
 
-@early
+@preloaded
 @compiled
 def blocking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     if recording.is_recording():
@@ -151,14 +151,14 @@ def blocking(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     )
 
 
-@early
+@preloaded
 @compiled
 def _run_inner(call: Call) -> None:
     bind(call)
     run_from_python(call)
 
 
-@early
+@preloaded
 @compiled
 def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
     """Make a part of a call that is under way. Its exceptions are that call's."""
@@ -173,7 +173,7 @@ def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 
 @compiled
 def validate(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """Only check the arguments, which any thread may do at any time."""
+    """Check a call's arguments and do no more, which any thread may do at any time."""
     return _without_transaction(
         begin_on_stack(on_stack(Words, CALL_WORDS), owner, INNER, args), address_of(bind)
     )

@@ -209,7 +209,10 @@ def _bind_and_wait(call: Call) -> None:
 
 @compiled
 def wait(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """Take one of the operations above, and a tuple of handles. If any one is enough, give its index or -1."""
+    """Take one of the operations above, and a tuple of handles.
+
+    If any one is enough, give its index or -1.
+    """
     return from_python.transact(
         from_python.begin_on_stack(on_stack(Words, CALL_WORDS), owner, POSTED, args),
         address_of(_bind_and_wait),

@@ -74,7 +74,10 @@ class Lifetime:
             at_exit.fail(unreported)
 
     def _on_drop(self, name: str) -> None:
-        """The collector may call this on any thread, the communicator's own too, so another one closes."""
+        """Close a communicator that the program has dropped.
+
+        The collector may call this on any thread, the communicator's own too, so another one closes.
+        """
         if self._dispatcher.unusable:
             return
         self._closer = threading.Thread(target=self._end_unattended, name="numbacoll-close", daemon=False)

@@ -30,7 +30,10 @@ def _excerpts(texts: Sequence[str]) -> list[str]:
 def explain(
     number: int, texts: Sequence[str], refused: Sequence[int], name: Callable[[int], str]
 ) -> MismatchError:
-    """At fault are the ranks that `refused` their own arguments; else the minority; else all."""
+    """Make the error for ranks whose calls differ.
+
+    At fault are the ranks that `refused` their own arguments; else the minority; else all.
+    """
     groups: dict[str, list[int]] = {}
     for rank, text in enumerate(texts):
         groups.setdefault(text, []).append(rank)
@@ -60,7 +63,10 @@ def of_sizes(
     expected: Sequence[Sequence[int]],
     name: Callable[[int], str],
 ) -> MismatchError:
-    """Each table has a rank's counts by peer. At fault are the ranks that are in every bad pair; else all."""
+    """Make the error for counts that do not match. Each table has a rank's counts by peer.
+
+    At fault are the ranks that are in every bad pair; else all.
+    """
     pairs = [(a, b) for a, row in enumerate(sent) for b, count in enumerate(row) if count != expected[b][a]]
     lines = [
         f"\n  {name(a)} sends {sent[a][b]} elements to {name(b)}, which expects {expected[b][a]}"
@@ -96,13 +102,13 @@ def without_sharing(call: Call) -> str:
     settings += ["exclusive=True"] * (call.scans and call.ranks == call.engine.rank)
     settings += ["pickle=True"] * call.pickles
     if call.pytree:
-        subject = _pytree_text(call.pytree)
+        operand = _pytree_text(call.pytree)
     elif call.first_buffer and call.first_buffer.part_count:
-        subject = f"[{', '.join(map(views.text_of, views.parts_of(call.first_buffer)))}]"
+        operand = f"[{', '.join(map(views.text_of, views.parts_of(call.first_buffer)))}]"
     elif call.first_buffer and "scatter" not in name[:8]:  # only the root of a scatter has an array
-        subject = (views.pattern_of if call.resume else views.text_of)(call.first_buffer)
+        operand = (views.pattern_of if call.resume else views.text_of)(call.first_buffer)
     elif call.has_scalars:
-        subject = "number"
+        operand = "number"
     else:
         return f"{name}({', '.join(settings)})"
-    return f"{name}({', '.join(settings)}) {subject}" if settings else f"{name} {subject}"
+    return f"{name}({', '.join(settings)}) {operand}" if settings else f"{name} {operand}"

@@ -20,7 +20,9 @@ Message = tuple[str, dict[bool, tuple[int, str]]]
 
 
 def messages_of(calls: Sequence[Recorded]) -> list[list[Message]]:
-    """Those before the first collective, those between it and the second, and so on."""
+    """Group a program's messages: those before the first collective, those between it and the second, and so
+    on.
+    """
     stretches: list[list[Message]] = [[]]
     for call in calls:
         if has_scope(call, COLLECTIVE):
@@ -28,10 +30,10 @@ def messages_of(calls: Sequence[Recorded]) -> list[list[Message]]:
         for step in listed(call.work.first):
             if step.kind == steps.MESSAGE:
                 message = MessageStep(step.address)
-                halves = {True: (message.dst, step.source), False: (message.src, step.target)}
+                sides = {True: (message.dst, step.source), False: (message.src, step.target)}
                 described = {
                     sends: (peer, f"{views.text_of(x)} {message.tag}")
-                    for sends, (peer, x) in halves.items()
+                    for sends, (peer, x) in sides.items()
                     if peer != NO_PEER
                 }
                 stretches[-1] += [(blocking.text_of(message), described)] * bool(described)
@@ -44,14 +46,14 @@ def _pair_off(queues: list[collections.deque[Message]]) -> None:
     while ready:
         if not (queue := queues[rank := ready.pop()]):
             continue
-        halves = queue[0][1]
-        for sends, (peer, array) in list(halves.items()):
+        sides = queue[0][1]
+        for sends, (peer, array) in list(sides.items()):
             if queues[peer] and queues[peer][0][1].get(not sends) == (rank, array):
-                del halves[sends], queues[peer][0][1][not sends]
+                del sides[sends], queues[peer][0][1][not sends]
                 if not queues[peer][0][1]:
                     queues[peer].popleft()
                     ready.append(peer)
-        if not halves:
+        if not sides:
             queue.popleft()
             ready.append(rank)
 
@@ -61,12 +63,17 @@ def _awaited(queue: collections.deque[Message]) -> set[int]:
 
 
 def all_meet(everyone: Sequence[Any]) -> bool:
-    """Whether no message is left for a call outside the programs. After `mismatch_in` has found none."""
-    return not any(halves for stretches in everyone for _, halves in stretches[-1])
+    """Tell whether no message is left for a call outside the programs, once `mismatch_in` has found no
+    mismatch.
+    """
+    return not any(sides for stretches in everyone for _, sides in stretches[-1])
 
 
 def mismatch_in(everyone: Sequence[Any], name: Callable[[int], str]) -> MismatchError | None:
-    """Given every rank's `messages_of`. After the last collective, a peer may go on outside its program."""
+    """Find a mismatch in the ranks' `messages_of`.
+
+    After the last collective, a peer may go on outside its program.
+    """
     for number, stretch in enumerate(zip(*everyone)):
         queues = list(map(collections.deque, stretch))
         _pair_off(queues)

@@ -28,7 +28,7 @@ from ..numerics.ops import BoundReducer, Reducer, signature
 from ..numerics.user_functions import UserFunction
 from ..p2p.blocking import MessageStep
 from ..pyobjects import pointer_guard
-from ..pyobjects.arena import lasting
+from ..pyobjects.arena import owner_of
 from ..pyobjects.describe import stream_of
 from ..pyobjects.work import StepList, function_of, listed, relink
 from ..system import gil
@@ -102,7 +102,7 @@ class Program:
         self._communicator = dispatcher and dispatcher.communicator()  # which stays open while this is held
         self._calls: list[Recorded] = []
         self._work = StepList.new()
-        self._held = lasting(self._work.arena)
+        self._held = owner_of(self._work.arena)
         self._arguments: tuple[Any, ...] | None = (
             None  # of `composite.PROGRAM`, once it has been put together
         )
@@ -160,7 +160,7 @@ class Program:
         return text
 
     def _launches(self) -> Iterator[Callable[[], object]]:
-        """Its work on the GPU, without the checks."""
+        """Yield the functions that do the program's work on the GPU, without the checks."""
         for step in listed(self._work.first):
             if step.kind == steps.PYTHON:
                 yield function_of(step)
@@ -205,7 +205,7 @@ class Program:
         return driver.start(own, job_on) if started else job_on(own)
 
     def _play(self, routes: list[Route]) -> None:
-        """For a program that has work on a GPU, or no communicator."""
+        """Run a program that has work on a GPU, or no communicator."""
         assert self._arguments
         dispatcher, driver, (first, *identity) = self._dispatcher, self._driver(), self._arguments
         with streams.playing(routes):
@@ -248,7 +248,7 @@ class Program:
             self._dispatcher.call(composite.PROGRAM, *arguments)
 
     def start(self) -> Handle[None]:
-        """`run()` in the background."""
+        """Begin `run()` in the background, and give its handle."""
         arguments, job = self._ready(), self._prepared(started=True)
         if self._dispatcher is None:
             worker = Worker("numbacoll-program")

@@ -1,7 +1,7 @@
 """Started calls run in order: on the background thread, or on a thread that waits for them if it comes first.
 
-Waking the background thread costs more than a small call does. So while calls keep coming it naps, and
-is woken only for a large one; the thread that waits usually finds its small call still in the queue.
+Waking the background thread costs more than a small call does. So while calls keep coming it sleeps briefly,
+and is woken only for a large one; the thread that waits usually finds its small call still in the queue.
 """
 
 from ..collectives.check import are_brief
@@ -34,7 +34,10 @@ _SHORT_SLEEPS = 20  # with no new call, before it sleeps until it is woken
 
 @inline
 def _drop_finished(queue: CallQueue) -> None:
-    """With the GIL. The count goes first, since freeing a call's arrays may run any code."""
+    """Free the calls that have finished, with the GIL.
+
+    The count goes first, since freeing a call's arrays may run any code.
+    """
     if atomic_load(queue.finished) != queue.dropped:
         lock(queue.lock)  # a free-threaded Python has no GIL
         count = atomic_load(queue.finished) - queue.dropped
@@ -45,7 +48,10 @@ def _drop_finished(queue: CallQueue) -> None:
 
 @inline
 def is_idle(queue: CallQueue) -> bool:
-    """For the holder, which then has the engine."""
+    """Tell whether every started call has finished.
+
+    The owner of the communicator's lock then has the engine.
+    """
     return atomic_load(queue.finished) == atomic_load(queue.started)
 
 
@@ -67,7 +73,7 @@ def _start_thread(comm_state: CommState) -> None:
 
 @compiled
 def add(call: Call) -> None:
-    """For the communicator's holder. Once it returns, the call belongs to whoever runs it."""
+    """Queue a call, with the communicator's lock. Once this returns, the call belongs to whoever runs it."""
     queue = call.comm_state.queue
     if not queue.has_thread:
         _start_thread(call.comm_state)
@@ -82,7 +88,7 @@ def add(call: Call) -> None:
         queue.first = call
     queue.last = call
     atomic_release(queue.lock, 0)
-    atomic_add(queue.started, 1)  # and only then look for a sleeper; see `bells`
+    atomic_add(queue.started, 1)  # and only then look for a sleeper; see `event_count`
     if not is_brief or atomic_load(queue.work.waiters):
         call_at(waker, queue)
 
@@ -96,7 +102,7 @@ def _run(call: Call) -> None:
 
 @compiled
 def _run_next(queue: CallQueue) -> bool:
-    """Without the GIL. False if there is no call, or another thread is running one.
+    """Run the next call, without the GIL. It gives False if there is none, or another thread is running one.
 
     A call's exception is kept for its handle. One that is not the call's own, such as Ctrl-C, is raised too.
     """
@@ -135,7 +141,7 @@ def _run_next(queue: CallQueue) -> bool:
 
 @inline
 def _await_runner(queue: CallQueue, count: int) -> None:
-    """Until it lets go, unless that many calls have finished."""
+    """Wait until the thread that runs calls lets go, unless that many have finished."""
     epoch = prepare_wait(queue.done)
     if atomic_load(queue.runner) and atomic_load(queue.finished) < count:
         futex_wait(queue.done.epoch, epoch, TICK_NANOSECONDS)
@@ -208,7 +214,7 @@ def _serve(queue: CallQueue) -> None:
 
 @compiled
 def serve(queue: CallQueue) -> None:
-    """The background thread, until the queue is closing."""
+    """Run calls on the background thread, until the queue is closing."""
     gil.without_gil(address_of(_serve), queue.address)
 
 
@@ -225,7 +231,10 @@ def _raise_if_lost(comm_state: CommState) -> None:
 
 @compiled
 def result_of(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """A builtin that takes what the door gave. It waits, and gives the call's result or raises its error."""
+    """Wait for a started call, and give its result or raise its error.
+
+    It is a builtin that takes what the entry point gave.
+    """
     comm_state, call = CommState(py.as_word(owner)), call_in(args[0])
     if comm_state.unusable and atomic_load(comm_state.queue.finished) <= call.number:
         raise_failure(comm_state)

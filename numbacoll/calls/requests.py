@@ -215,7 +215,20 @@ def _poll(handles: Sequence[Handle[Any]], wants_all: bool) -> list[bool]:
 
 
 def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
-    """Every handle's result, in order. It raises the first error, and the rest can still be waited for."""
+    """Wait for every handle.
+
+    Args:
+        handles: Those of started calls and posted messages, of any communicators.
+
+    Returns:
+        Their results, in order.
+
+    Raises:
+        Error: The first that a handle's `wait` raises. The rest can still be waited for.
+
+    Example:
+        nc.wait_all([comm.irecv(halo, left), comm.isend(edge, right)])
+    """
     given = tuple(handles)
     if not given:
         return []
@@ -229,7 +242,20 @@ def wait_all(handles: Iterable[Handle[T]]) -> list[T]:
 
 
 def wait_any(handles: Iterable[Handle[Any]]) -> int:
-    """The index of the first that has finished, whose `wait()` then returns at once."""
+    """Wait until one of the handles has finished.
+
+    Args:
+        handles: Those of started calls and posted messages, of any communicators.
+
+    Returns:
+        The index of the first that has finished, whose `wait` then returns or raises at once.
+
+    Raises:
+        ValueError: If there are no handles.
+
+    Example:
+        result = handles.pop(nc.wait_any(handles)).wait()
+    """
     if not (given := tuple(handles)):
         raise ValueError("wait_any needs at least one handle")
     tables = {handle._owner if isinstance(handle, MessageHandle) else None for handle in given}

@@ -19,12 +19,12 @@ from .call import COLLECTIVE, MESSAGE, Call
 
 
 def has_scope(recorded: Recorded, scope: int) -> bool:
-    """An elementwise call has none."""
+    """Tell whether a recorded call is of that scope. An elementwise call has none."""
     return isinstance(recorded.work, Call) and recorded.work.operation.scope == scope
 
 
 def _dependencies(calls: Sequence[Recorded]) -> list[set[int]]:
-    """For each call, the earlier ones that it must follow. Nothing passes a message or a barrier."""
+    """Give for each call the earlier ones that it must follow. Nothing passes a message or a barrier."""
     uses: dict[Hashable, tuple[Any, list[tuple[int, bool]]]] = {}
     for i, call in enumerate(calls):
         for written, buffers in ((False, call.reads), (True, call.writes)):
@@ -49,7 +49,7 @@ def _dependencies(calls: Sequence[Recorded]) -> list[set[int]]:
 
 
 def _joining_key(step: Step, op: Hashable) -> Hashable:
-    """What steps must share to travel together. It is the same on every rank."""
+    """Give what steps must share to travel together. It is the same on every rank."""
     buffer = step.source or step.target
     if step.kind == steps.BROADCAST and (buffer.part_count or buffer.size <= SMALL_BYTES):
         return step.kind, step.root
@@ -95,7 +95,7 @@ class Schedule:
         self._place(dict.fromkeys(self._collectives, 0))
 
     def first_unlike_sharing(self, everyone: Sequence[Sequence[Any]]) -> str | None:
-        """Given every rank's `sharing`, describe the first collective that it makes a mismatch."""
+        """Describe the first collective that the ranks' `sharing` makes a mismatch."""
         for i, (call, *pairs) in enumerate(zip(self._bound, *everyone)):
             if any(own != pairs[0] for own in pairs) and not shared_outputs.is_harmless(call, pairs):
                 return f"record [{i}] {mismatch.text_of(call)}"
@@ -109,7 +109,7 @@ class Schedule:
         self.collective_levels = [self._levels[i] for i in self._collectives]
 
     def agree_on_levels(self, everyone: Sequence[list[int]]) -> bool:
-        """Given every rank's `collective_levels`: whether they are the same. If not, raise this rank's."""
+        """Tell whether the ranks' `collective_levels` are the same. If not, raise this rank's levels."""
         floors = [max(column) for column in zip(*everyone)]
         self._place(dict(zip(self._collectives, floors)))
         return all(theirs == floors for theirs in everyone)

@@ -1,4 +1,4 @@
-"""While there is a trace, each door runs a call's body through one of these, which times it."""
+"""While there is a trace, each entry point runs a call's body through one of these, which times it."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from ..jit.functions import callback, compiled, inline, text
 from ..jit.intrinsics import atomic_load, atomic_release, call_at, fails, unwind
 from ..pyobjects import capi as py
 from ..system.linux import lock, now
-from ..tracing.events import EVENTS, NO_PEER, Lane
+from ..tracing.events import EVENTS, NO_PEER, Track
 from ..transport import steps
 from .call import COLLECTIVE, IN_STEP, MESSAGE, OPEN, POSTED, REQUEST, STARTED, Call, CommState
 
@@ -20,17 +20,17 @@ def _flush(function: Any) -> None:
 
 
 @inline
-def _make_room(lane: Lane, call: Call) -> None:
-    """Have a lane written out if it is nearly full. What is left is for the calls of other threads."""
-    if atomic_load(lane.written) - atomic_load(lane.taken) >= EVENTS - _SPARE_EVENTS:
+def _make_room(track: Track, call: Call) -> None:
+    """Have a track written out if it is nearly full. What is left is for the calls of other threads."""
+    if atomic_load(track.written) - atomic_load(track.taken) >= EVENTS - _SPARE_EVENTS:
         stage, call.stage = call.stage, OPEN  # a signal's exception may come here
-        _flush(lane.flush)
+        _flush(track.flush)
         call.stage = stage
 
 
 @inline
-def _begin(lane: Lane, call: Call) -> int:
-    _make_room(lane, call)
+def _begin(track: Track, call: Call) -> int:
+    _make_room(track, call)
     return now()
 
 
@@ -51,60 +51,63 @@ def _size_of(call: Call) -> int:
 
 
 @inline
-def _record(lane: Lane, call: Call, began: int, failed: bool) -> None:
+def _record(track: Track, call: Call, began: int, failed: bool) -> None:
     engine, waiter, scope, ended = call.engine, call.waiter, call.operation.scope, now()
-    lock(lane.lock)
-    written = atomic_load(lane.written)
-    if written - atomic_load(lane.taken) < EVENTS:
-        event = lane.events[written & (EVENTS - 1)]
+    lock(track.lock)
+    written = atomic_load(track.written)
+    if written - atomic_load(track.taken) < EVENTS:
+        event = track.events[written & (EVENTS - 1)]
         event.began, event.ended, event.failed, event.size = began, ended, failed, _size_of(call)
         event.name = call.args[0] if call.operation.name == _NAMED_BY_ARGUMENT else call.operation.name
         event.number = engine.status.entered if scope == COLLECTIVE and not failed else 0
         event.algorithm = engine.algorithm if event.number and call.first else py.NULL
         event.waited = waiter.waited if scope == MESSAGE or scope == REQUEST else 0
         event.peer = NO_PEER if waiter.waited_for == engine.rank else waiter.waited_for
-        atomic_release(lane.written, written + 1)
-    atomic_release(lane.lock, 0)
+        atomic_release(track.written, written + 1)
+    atomic_release(track.lock, 0)
 
 
 @compiled
 def _of_python(call: Call, body: int) -> None:
-    """A started call is timed when it runs, and an isend that does not go at once, when it is posted."""
+    """Run and trace a call from Python.
+
+    A started call is timed when it runs, and an isend that does not go at once, when it is posted.
+    """
     if call.mode == STARTED or call.operation.name == _POLL:
         call_at(body, call)
         return
-    lane = call.comm_state.lane
-    began = _begin(lane, call)
+    track = call.comm_state.track
+    began = _begin(track, call)
     failed = fails(body, call)
     if call.mode != POSTED or call.result != py.FALSE:
-        _record(lane, call, began, failed)
+        _record(track, call, began, failed)
     if failed:
         unwind()
 
 
 @compiled
 def _of_queue(call: Call, body: int) -> None:
-    lane = call.comm_state.background_lane
-    began = _begin(lane, call)
+    track = call.comm_state.background_track
+    began = _begin(track, call)
     failed = fails(body, call)
-    _record(lane, call, began, failed)
+    _record(track, call, began, failed)
     if failed:
         unwind()
 
 
 @compiled
 def _of_njit(call: Call, body: int, context: int, given: int) -> None:
-    """One that is handed to Python is timed there."""
-    lane = call.comm_state.lane
-    began = _begin(lane, call)
+    """Run and trace a call from `@njit` code. One that is handed to Python is timed there."""
+    track = call.comm_state.track
+    began = _begin(track, call)
     failed = fails(body, context, call, given)
     if failed or call.stage == IN_STEP:
-        _record(lane, call, began, failed)
+        _record(track, call, began, failed)
     if failed:
         unwind()
 
 
-def switch_on(comm_state: CommState, lane: Lane, background_lane: Lane) -> None:
-    comm_state.lane, comm_state.background_lane, comm_state.engine.is_traced = lane, background_lane, True
+def switch_on(comm_state: CommState, track: Track, background_track: Track) -> None:
+    comm_state.track, comm_state.background_track, comm_state.engine.is_traced = track, background_track, True
     comm_state.trace_python, comm_state.trace_queue = _of_python.load(), _of_queue.load()
     comm_state.trace_njit = _of_njit.load()

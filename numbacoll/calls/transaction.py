@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ..backends.dispatch import dispatch_to_backend
 from ..collectives.check import are_brief, run_checked
-from ..jit.functions import callback, code_of, compiled, early, inline, text
+from ..jit.functions import callback, code_of, compiled, inline, preloaded, text
 from ..jit.intrinsics import address_of, atomic_load, atomic_store, call_at, fails, mix, on_stack, unwind
 from ..jit.structs import PyObject
 from ..pyobjects import autograd
@@ -77,10 +77,13 @@ def begin(call: Call, comm_state: CommState, mode: int, args: py.Objects) -> Non
     call.args = py.Objects(args.address + 8)
 
 
-@early
+@preloaded
 @compiled
 def bind(call: Call) -> None:
-    """Check the arguments, and turn them into steps. It needs the GIL, and changes nothing of the caller's."""
+    """Check the arguments, and turn them into steps.
+
+    It needs the GIL, and changes nothing of the caller's.
+    """
     operation, comm_state = call.operation, call.comm_state
     if operation.scope != LOCAL and call.mode != RECORDED and call.mode != INNER:
         if atomic_load(call.engine.status.failed):
@@ -109,7 +112,7 @@ def tell_autograd(call: Call) -> None:
         autograd.note_call(call.arena, call.arena.tensors, not call.is_for_pytorch)
 
 
-@early
+@preloaded
 @compiled
 def _run_steps(call: Call) -> None:
     waiter, engine = call.waiter, call.engine
@@ -167,7 +170,7 @@ def _resume(call: Call) -> None:
         tell_autograd(call)
 
 
-@early
+@preloaded
 @compiled
 def run_phases(call: Call) -> None:
     """Run a bound call, up to its `finish`. It needs no GIL, and takes that between two phases."""

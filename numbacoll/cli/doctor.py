@@ -33,7 +33,7 @@ def _cache() -> str:
 
 
 def _driver_version() -> int:
-    """0 without a driver."""
+    """Give the CUDA driver's version, or 0 without a driver."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -43,7 +43,10 @@ def _driver_version() -> int:
 
 
 def _oldest_gpu() -> int:
-    """Its compute capability, such as 70; or 0. The driver knows it even if CuPy does not work."""
+    """Give the lowest compute capability here, such as 70; or 0.
+
+    The driver knows it even if CuPy does not work.
+    """
     driver, count, major, minor = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     driver.cuInit(0)
     driver.cuDeviceGetCount(ctypes.byref(count))

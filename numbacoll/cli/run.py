@@ -48,7 +48,7 @@ def _say(text: str) -> None:
 
 
 def _note_in(file: IO[bytes]) -> list[str]:
-    """The fields of what the script has left there, if it has failed."""
+    """Give the fields of what the script has left in the file, if it has failed."""
     note = os.pread(file.fileno(), script.MAX_NOTE, 0).decode(errors="replace")
     return note.split(" ", 3) if note else []
 
@@ -79,7 +79,7 @@ def _signals_reaching(group: RankProcesses, grace: float) -> Iterator[None]:
         for again in _STOPPING:
             signal.signal(again, signal.SIG_IGN)
         _say(f"stopping all ranks on {signal.Signals(number).name}; they have {grace:g} s")
-        group.patience = grace
+        group.timeout = grace
         raise _Stopped(number)
 
     handlers = dict.fromkeys(_STOPPING, stop) | dict.fromkeys(

@@ -4,7 +4,7 @@ A chunk is the part of an array that goes through the slots at once, and a slice
 """
 
 from ..buffers.copies import copy_memory, flatten, read
-from ..jit.functions import compiled, early, inline
+from ..jit.functions import compiled, inline, preloaded
 from ..transport.callbacks import poll_events
 from ..transport.shm.layout import PAIR_BUFFER_BYTES
 from ..transport.shm.slots import inbox, outbox
@@ -39,7 +39,7 @@ def reduce_with_the_check(engine: Engine, step: ReduceStep, first: int, count: i
         reduce_and_deliver(engine, step, 0, count)
 
 
-@early
+@preloaded
 @compiled
 def one_shot(engine: Engine, step: ReduceStep) -> None:
     """Let every rank combine all elements, which come with the check. It works between hosts too."""
@@ -62,7 +62,7 @@ def one_rank(engine: Engine, step: ReduceStep) -> None:
 
 @compiled
 def two_shot(engine: Engine, step: ReduceStep) -> None:
-    """For each chunk, post the slices of the other ranks, combine this rank's, and post the result."""
+    """Post for each chunk the slices of the other ranks, combine this rank's, and post the result."""
     size, width = step.reduction.element.size, result_width(step)
     for chunk in range(0, step.count, SLOT_CHUNK // width):
         length = min(step.count - chunk, SLOT_CHUNK // width)

@@ -16,7 +16,7 @@ from ..transport import callbacks, transfers
 from ..transport.link import Batch, Preamble
 from ..transport.progress import wait
 from ..transport.shm.layout import SLOT_BYTES
-from ..transport.shm.slots import announced_length, inbox, local_rank, outbox, sync
+from ..transport.shm.slots import announced_length, inbox, local_rank, outbox, swap_slots
 from ..transport.steps import MESSAGE, PYTHON, Step, run
 from .engine import Engine
 
@@ -41,7 +41,7 @@ def _disagree() -> NoReturn:
 
 @inline
 def can_piggyback(engine: Engine, posters: int, length: int) -> bool:
-    """Whether that many ranks may each publish that many bytes."""
+    """Tell whether that many ranks may each publish that many bytes."""
     return length == 0 or posters * (length + OVERHEAD) <= engine.piggyback_bytes
 
 
@@ -93,7 +93,7 @@ def _collect(engine: Engine, agreed: bool) -> int:
 @compiled
 def _agree_between_hosts(engine: Engine, agreed: bool) -> bool:
     size = _collect(engine, agreed) if engine.index == 0 else 0
-    if not sync(engine, engine.signature if size >= 0 else 0, size):
+    if not swap_slots(engine, engine.signature if size >= 0 else 0, size):
         return False
     record = _Record(inbox(engine, 0))
     end = record.address + announced_length(engine, 0)
@@ -105,8 +105,11 @@ def _agree_between_hosts(engine: Engine, agreed: bool) -> bool:
 
 @inline
 def publish(engine: Engine, length: int) -> None:
-    """Check, and show every rank what this one has put in `outbox(engine, length)`. It must ride."""
-    agreed = sync(engine, engine.signature, length)
+    """Check, and show every rank what this one has put in `outbox(engine, length)`.
+
+    It must fit on the check.
+    """
+    agreed = swap_slots(engine, engine.signature, length)
     if engine.host_count > 1:
         agreed = _agree_between_hosts(engine, agreed)
     if not agreed:
@@ -116,7 +119,7 @@ def publish(engine: Engine, length: int) -> None:
 
 @inline
 def posted(engine: Engine, rank: int) -> int:
-    """Where that rank's payload can be read, until the next sync."""
+    """Give the address at which that rank's payload can be read, until the next host barrier."""
     if engine.host_count > 1:
         return engine.posts[rank]
     return inbox(engine, rank, announced_length(engine, rank))
@@ -130,15 +133,18 @@ def check(engine: Engine) -> None:
 
 @inline
 def host_barrier(engine: Engine) -> None:
-    """Sync this host. If that is the only one, the first sync is the check; otherwise `check` first."""
-    if not sync(engine, engine.signature):
+    """Meet the ranks of this host.
+
+    If that is the only one, the first meeting is the check; otherwise `check` first.
+    """
+    if not swap_slots(engine, engine.signature):
         _disagree()
     engine.checked = True
 
 
 @inline
 def are_brief(engine: Engine, step: Step) -> bool:
-    """From this one on, as far as their buffers tell, and but for waiting."""
+    """Tell whether the steps from this one on are brief, to judge by their buffers, but for waiting."""
     size = 0
     while step and size < engine.piggyback_bytes and step.kind != PYTHON and step.kind != MESSAGE:
         size += step.source.size if step.source else step.target.size if step.target else 0
@@ -148,7 +154,7 @@ def are_brief(engine: Engine, step: Step) -> bool:
 
 @inline
 def run_checked(engine: Engine, step: Step, signature: int) -> None:
-    """As a collective. Its first step that involves other ranks opens with the check."""
+    """Run steps as a collective. The first that involves other ranks opens with the check."""
     engine.signature, engine.checked = signature, False
     run(engine, step)
     check(engine)

@@ -1,6 +1,6 @@
-"""`Engine` is all that the algorithms need of one communicator, with the choice of an algorithm for a step."""
+"""`Engine` is all that the algorithms need of one communicator, and it chooses each step's algorithm."""
 
-from ..jit.functions import Function, code_of, compiled, early
+from ..jit.functions import Function, code_of, compiled, preloaded
 from ..jit.intrinsics import call_at
 from ..jit.structs import Array, Inline, PyObject, Struct, Words
 from ..transport.callbacks import drop_gil
@@ -70,7 +70,7 @@ def place_in_choices(kind: int, has_root: bool) -> int:
     return 2 * kind + has_root
 
 
-@early
+@preloaded
 @compiled
 def run_chosen(engine: Engine, step: Step) -> None:
     """Run a collective's step by the first algorithm that takes it, which is the same on every rank."""

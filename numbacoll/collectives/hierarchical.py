@@ -64,7 +64,7 @@ class _Chunk(Struct):
     slice_start: int  # where this rank's begins, within the chunk
     slice_length: int
     memory: int  # its stage of the scratch
-    result: int  # of the lane
+    result: int  # of the slice
     batch: Inline[Batch]
 
 
@@ -98,26 +98,31 @@ def _peer(engine: Engine, host: int) -> int:
 
 @inline
 def _share(engine: Engine, chunk: _Chunk, host: int) -> int:
-    """Where that host's share of the lane begins."""
+    """Give the element at which that host's share of the slice begins."""
     return cut(chunk.slice_length, engine.host_count, host)
 
 
 @inline
 def _room(engine: Engine, step: ReduceStep, chunk: _Chunk, is_own: bool) -> int:
-    """The bytes of a stage that a subtree takes: a whole lane of this host's, and a share of another's."""
+    """Give the bytes of a stage that a subtree takes: a whole slice for this host's, and a share for
+    another's.
+    """
     share = _share(engine, chunk, engine.host + 1) - _share(engine, chunk, engine.host)
     return ((chunk.slice_length if is_own else share) * step.reduction.element.wide_size + 63) & -64
 
 
 @inline
 def _own_slice(step: ReduceStep, chunk: _Chunk) -> int:
-    """Its offset in the source."""
+    """Give the offset of this rank's slice in the source."""
     return (step.first + chunk.start + chunk.slice_start) * step.reduction.element.size
 
 
 @inline
 def _partial(engine: Engine, step: ReduceStep, chunk: _Chunk, tree: Subtree, memory: int) -> int:
-    """Where a subtree of this host has its lane. This rank's own elements are sent from where they lie."""
+    """Give the address of the slice of a subtree of this host.
+
+    This rank's own elements are sent from where they lie.
+    """
     lying = address_in(step.source, _own_slice(step, chunk))
     return lying if lying and tree.ranks == 1 and tree.first == engine.rank else memory
 
@@ -204,7 +209,7 @@ def _combine(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
 
 @compiled
 def _deliver(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
-    """Show this rank's lane to the host's others, and take theirs."""
+    """Show this rank's slice to the host's others, and take theirs."""
     wait(engine, chunk.batch)
     if not _wants(engine, step, engine.host):
         return

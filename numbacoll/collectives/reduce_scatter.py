@@ -51,7 +51,7 @@ def one_reduce_each(engine: Engine, step: ReduceStep) -> None:
 
 @compiled
 def slots(engine: Engine, step: ReduceStep) -> None:
-    """In each round, post a piece of every other rank's part, and combine a piece of this rank's."""
+    """Post in each round a piece of every other rank's part, and combine a piece of this rank's."""
     first, count = _part_start(engine, step, engine.rank), _part_length(engine, step, engine.rank)
     size, me = step.reduction.element.size, engine.rank
     room = max(64, SLOT_CHUNK // engine.size & -64)

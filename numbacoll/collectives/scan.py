@@ -40,7 +40,7 @@ def subtrees(engine: Engine, step: ReduceStep) -> None:
 
 @inline
 def _reduce_result(engine: Engine, step: ReduceStep, values: int, start: int, length: int) -> None:
-    """Those elements of it, from that many of `engine.values`."""
+    """Work out those elements of the result from that many of `engine.values`, and deliver them."""
     result = place_for(step, start, engine.results)
     tree_reduce(engine, step.reduction, values, length, result, step.reduction.element.size, 0, step.ranks)
     deliver(engine, step, start, length, result)
@@ -64,9 +64,10 @@ def _use(engine: Engine, values: Partials, first: int, end: int) -> None:
 
 @compiled
 def _scan_chunk(engine: Engine, step: ReduceStep, start: int, length: int) -> None:
-    """The ranks before this one make a subtree for each bit of its number, whose last rank sends it here.
+    """Scan those elements.
 
-    The smallest of them and this rank make the subtree that ends here, which as many ranks after it need.
+    The ranks before this one make a subtree for each bit of its number, whose last rank sends it here. The
+    smallest of them and this rank make the subtree that ends here, which as many ranks after it need.
     """
     me, reduction, values = engine.rank, step.reduction, on_stack(Partials, MAX_DEPTH)
     larger, smaller, sent = on_stack(Batch), on_stack(Batch), on_stack(Batch)
@@ -102,7 +103,10 @@ def _scan_chunk(engine: Engine, step: ReduceStep, start: int, length: int) -> No
 
 @compiled
 def _pass_result_on(engine: Engine, step: ReduceStep, values: int, start: int, length: int) -> None:
-    """In an exclusive scan, a rank gets what the one before it would have got."""
+    """Send this rank's inclusive result to the next rank.
+
+    In an exclusive scan, a rank gets what the one before it would have got.
+    """
     me, size, batch = engine.rank, step.reduction.element.size, on_stack(Batch)
     if me + 1 < engine.size:
         tree_reduce(engine, step.reduction, values, length, engine.results, size)

@@ -76,7 +76,10 @@ def target_of(engine: Engine, rank: int) -> int:
 
 @compiled
 def release_barrier(engine: Engine) -> None:
-    """No rank may reuse its arrays while another still works on them. One that gave up may have."""
+    """Wait until no rank still works on another's arrays.
+
+    Raise if one gave up, since it may have reused its own.
+    """
     host_barrier(engine)
     if abort_flag.is_declared(engine):
         callbacks.abandoned(engine)

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from ..buffers import copies
 from ..buffers.buffer import Buffer
-from ..jit.functions import callback, compiled, early, inline
+from ..jit.functions import callback, compiled, inline, preloaded
 from ..jit.intrinsics import call_at, fails, on_stack
 from ..jit.structs import Array, Float32
 from ..kernels.cpu import exceptions
@@ -44,7 +44,7 @@ def _raised(reduction: Reduction) -> NoReturn:
 
 @inline
 def width_of(reduction: Reduction, ranks: int) -> int:
-    """The bytes of an element of a value."""
+    """Give the bytes of an element of a value."""
     return reduction.element.wide_size if ranks > 1 else reduction.element.size
 
 
@@ -66,7 +66,7 @@ def _index_for(reduction: Reduction, left: Partial, right: Partial, whole: int) 
     return (LEFT_WIDE if left.ranks > 1 else 0) | (RIGHT_WIDE if right.ranks > 1 else 0) | divides
 
 
-@early
+@preloaded
 @compiled
 def tree_reduce(
     engine: Engine,
@@ -130,7 +130,7 @@ def tree_reduce(
 
 @inline
 def place_for(step: ReduceStep, start: int, spare: int) -> int:
-    """Where to compute the result's elements from `start` on: where they belong, or else at `spare`."""
+    """Choose where to compute the result's elements from `start` on: where they belong, or at `spare`."""
     if step.update or not step.target or not step.target.contiguous:
         return spare
     return step.target.data + start * step.reduction.element.size
@@ -150,7 +150,7 @@ def _update(engine: Engine, step: ReduceStep, start: int, length: int, result: i
 
 @inline
 def deliver(engine: Engine, step: ReduceStep, start: int, length: int, result: int) -> None:
-    """Those elements of the result go to the target, if there is one and they are not there already."""
+    """Copy those elements of the result to the target, if there is one and they are not there already."""
     if step.update:
         _update(engine, step, start, length, result)
     elif step.target:
@@ -160,7 +160,7 @@ def deliver(engine: Engine, step: ReduceStep, start: int, length: int, result: i
 
 @inline
 def reduce_and_deliver(engine: Engine, step: ReduceStep, start: int, length: int) -> None:
-    """With a value of every rank."""
+    """Combine a value of every rank for those elements, and deliver the result."""
     result = place_for(step, start, engine.results)
     tree_reduce(engine, step.reduction, engine.size, length, result, result_width(step))
     if result == engine.results:
@@ -175,5 +175,8 @@ def set_value(engine: Engine, index: int, start: int, ranks: int = 1) -> None:
 
 @inline
 def cut(length: int, ways: int, index: int) -> int:
-    """Where that one of near-equal shares begins. The cuts are at multiples of 64 elements."""
+    """Give the element at which that one of near-equal shares begins.
+
+    The cuts are at multiples of 64 elements.
+    """
     return min(length, (length * index // ways + 63) & -64)

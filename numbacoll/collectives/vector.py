@@ -86,7 +86,7 @@ def _post(engine: Engine, exchange: Exchange, posters: int, listed: int) -> int:
 
 @compiled
 def announce(engine: Engine, step: Step) -> None:
-    """The first step. It fills in the `rows` of each block that this rank will receive."""
+    """Fill in the `rows` of each block that this rank will receive. This is the first step."""
     exchange, me = Exchange(step.argument), engine.rank
     posters, listed = engine.size if exchange.sender == EVERY_RANK else 1, 1 if exchange.same else engine.size
     if not can_piggyback(engine, posters, _Head.BYTES + 8 * (listed + (NOTE_WORDS if posters == 1 else 0))):
@@ -110,7 +110,7 @@ def announce(engine: Engine, step: Step) -> None:
 
 @compiled
 def _swap_rows(engine: Engine, exchange: Exchange) -> None:
-    """`rows` is the first word of a block."""
+    """Send each peer its block's count of rows, which is the block's first word."""
     batch, me = on_stack(Batch), engine.rank
     for rank in range(engine.size):
         sends = includes(exchange.sender, me) and includes(exchange.receiver, rank)
@@ -125,7 +125,7 @@ def _swap_rows(engine: Engine, exchange: Exchange) -> None:
 
 @compiled
 def move(engine: Engine, step: Step) -> None:
-    """The second step, once the blocks to be received have their buffers."""
+    """Move the blocks, once those to be received have their buffers. This is the second step."""
     exchange, me, batch = Exchange(step.argument), engine.rank, on_stack(Batch)
     row, root = exchange.row_bytes, exchange.sender
     if exchange.same and root != EVERY_RANK and not exchange.receives[root].posted:

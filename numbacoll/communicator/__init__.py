@@ -174,7 +174,7 @@ class Communicator(Collectives, StartedCollectives, Messages):
         return self._membership.split(color, key, Communicator)
 
     def shrink(self, *, min_size: int | None = None) -> "Communicator":
-        """After a failure, make a communicator of the survivors. All of them call it.
+        """Make a communicator of the survivors, after a failure. All of them call it.
 
         Args:
             min_size: The fewest ranks to go on with; by default a majority.

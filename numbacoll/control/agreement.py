@@ -71,7 +71,7 @@ class Agreement:
         self._changed.set()
 
     async def _on_shrink(self, peer: Wire, request: Message) -> None:
-        """An offer, or with no member a probe. Either is answered with the decision, when there is one."""
+        """Answer an offer, or a probe that has no member, with the decision when there is one."""
         peer.watch()
         if request.get("member") is not None:
             self._take_offer(self.node.caller(request), Member.parse(request["member"]), request.get("grows"))
@@ -100,7 +100,10 @@ class Agreement:
         return [rank for rank in range(self.node.size) if rank not in self._offers and rank not in self._gone]
 
     async def agree(self, member: Member, joiners: Sequence[Member] | None = None) -> Decision:
-        """In `grow` there is a list of `joiners`. The coordinator's come in, if every survivor is growing."""
+        """Give the decision on who is in the next world. In `grow` there is a list of `joiners`.
+
+        The coordinator's come in, if every survivor is growing.
+        """
         me = self.node.rank
         self._take_offer(me, member, joiners is not None)
         for candidate in range(me):

@@ -56,9 +56,10 @@ def _await_either(first: Future[Any], second: Future[Any], seconds: float | None
 
 class Channel:
     def __init__(self, node: Node, timeout: float | None, job: Job, label: str = "") -> None:
-        """`node` has its place. Nothing waits for another rank, or serves one, until `connect`.
+        """Make the channel of a node that has its place.
 
-        The `label` tells it from the job's other communicators; the whole world has none.
+        Nothing waits for another rank, or serves one, until `connect`. The `label` tells it from the job's
+        other communicators; the whole world has none.
         """
         self.node, self.timeout, self.job, self.label = node, timeout, job, label
         self.identity = hashlib.sha256(node.world).hexdigest()[:16]
@@ -85,7 +86,7 @@ class Channel:
         job.adopt(self)
 
     def connect(self, complete: bool) -> None:
-        """`complete` says that the node knows every member already."""
+        """Link up with the other ranks. `complete` says that the node knows every member already."""
         self.node.open()
         if not complete or self.liveness.unlinked():
             self.wait(self.node.post(self.liveness.assemble(complete)), "joining", self.liveness.unlinked)
@@ -136,14 +137,14 @@ class Channel:
         return self.liveness.lose(suspect).error()
 
     def awaited_failure(self, unless_left: int | None = None) -> Failure | None:
-        """The first cause, if it is known or comes soon, and before that rank's goodbye."""
+        """Give the first cause, if it is known or comes soon, and before that rank's goodbye."""
         liveness, deadline = self.liveness, time.monotonic() + _CAUSE_SECONDS
         while not liveness.failure and unless_left not in liveness.departed and time.monotonic() < deadline:
             time.sleep(0.001)
         return liveness.failure
 
     def blame(self, problem: str) -> errors.RankError:
-        """For an error that names no rank: the failure behind it, or else this rank's abort."""
+        """Give for a problem that names no rank the failure behind it, or else this rank's abort."""
         return (self.awaited_failure() or self.abort(problem)).error()
 
     def _left(self, ranks: Sequence[int], call: str) -> errors.RankError:
@@ -191,11 +192,11 @@ class Channel:
             raise self.own_failure(reason).error() from None
 
     def late_ranks(self) -> list[int]:
-        """Those that hold up the present call."""
+        """List the ranks that hold up the present call."""
         return stall_diagnosis.culprits(self._survey() | {self.rank: self.activity()}, self.rank)
 
     def hurry_if_dead(self, awaited: int) -> None:
-        """Then nothing more will come, so the last look need not wait."""
+        """Shorten the last poll if the awaited rank is dead, since nothing more will come."""
         if self.status.tick.value == _TICK_AFTER_A_DEATH and awaited in self.liveness.lost:
             self.status.tick.value = 0
 
@@ -280,7 +281,7 @@ class Channel:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around any wait. A rank that leaves one half done can never be in step again."""
+        """Abort the communicator if an exception leaves this wait, since the rank is then out of step."""
         try:
             yield
         except BaseException as error:
@@ -306,7 +307,10 @@ class Channel:
         return future.result()
 
     def _may_have_lost_a_host(self) -> bool:
-        """Until its connections break, a silent host looks just like a stopped process."""
+        """Tell whether a rank of another host is silent.
+
+        Until its connections break, a silent host looks just like a stopped process.
+        """
         here = self.node.member.machine
         remote = [rank for rank, member in list(self.node.members.items()) if member.machine != here]
         answers = self._survey() if remote and not self._trouble.done() else {}

@@ -7,7 +7,7 @@ from ..system import linux
 
 
 def identity() -> str:
-    """A name that is equal for exactly those processes that can hand each other shared memory.
+    """Give a name that is equal for exactly those processes that can hand each other shared memory.
 
     That takes an abstract Unix socket, so the same kernel and network namespace, and the same user.
     """

@@ -65,16 +65,18 @@ class Job:
         ]
 
     def adopt(self, channel: _Channel) -> None:
-        """Until it has closed."""
+        """Keep a channel in the job's list until it has closed."""
         self.identity = self.identity or channel.identity
         self.channels.append(channel)
         channel.after_goodbye.callback(self.channels.remove, channel)
 
     def mark(self, event: str, text: str) -> None:
-        """In the trace, if there is one."""
+        """Mark an event in the trace, if there is one."""
 
     def tell(self, event: str, text: str, level: int = logging.INFO) -> None:
-        """Only to a log that the user has set up, since an exception tells of a failure too."""
+        """Log an event, but only to a log that the user has set up, since an exception tells of a failure
+        too.
+        """
         self.mark(event, text)
         if log.hasHandlers():
             log.log(level, "job %r: %s", self.name, "; ".join(plain(s.strip()) for s in text.splitlines()))
@@ -101,7 +103,9 @@ class Job:
             await peer.send(await self.query(request))
 
     async def query(self, request: Message) -> Message:
-        """For `status`: this rank's communicators, or what all ranks of the one to `survey` are doing."""
+        """Answer `status` with this rank's communicators, or with what all ranks of the one to `survey` are
+        doing.
+        """
         channels = {channel.identity: channel for channel in list(self.channels) if not channel.is_superseded}
         if "survey" not in request:
             listed = [[identity, channel.label] for identity, channel in channels.items()]

@@ -18,9 +18,10 @@ _ERRORS = {e.__name__: e for e in (*_LOSSES, errors.AbortedError, errors.Deadloc
 
 
 def _linked(rank: int, size: int) -> list[int]:
-    """Its neighbours. A large world keeps the tree and a path through its leaves, which halves its links.
+    """List a rank's neighbours.
 
-    No one rank can cut that graph either, since every subtree has a leaf.
+    A large world keeps the tree and a path through its leaves, which halves its links. No one rank can cut
+    that graph either, since every subtree has a leaf.
     """
     return [
         peer
@@ -50,7 +51,10 @@ class Liveness:
     def __init__(
         self, node: Node, on_failure: Callable[[Failure], None], tell_of: Callable[[Failure], None]
     ) -> None:
-        """Any thread calls `on_failure` at once. The control thread calls `tell_of` once the news is out."""
+        """Begin with no news. Any thread calls `on_failure` at once.
+
+        The control thread calls `tell_of` once the news is out.
+        """
         self.node = node
         self.failure: Failure | None = None
         self.departed: dict[int, int] = {}  # by rank: the collectives that it completed

@@ -31,7 +31,7 @@ class Node:
         self.rank, self.size, self.world = 0, 1, b""
         self.world_ranks: Sequence[int] = [0]
         self.contexts: Sequence[int] = [0]  # by which each rank's server knows the communicator
-        # The first is given what has ended one of its tasks, such as a shortage. No peer is at fault for that.
+        # The first is given what has ended one of its tasks, such as a shortage. No peer is at fault.
         self.on_trouble: Callable[[BaseException], None] = lambda error: None
         self.on_news: Callable[[int, Message], None] = lambda rank, news: None
         self.on_loss: Callable[[int, BaseException], None] = lambda rank, error: None

@@ -56,7 +56,10 @@ class Activity(NamedTuple):
 async def survey(
     destinations: Mapping[int, tuple[wire.Address, int]], key: bytes, **fields: bool
 ) -> dict[int, Activity | None]:
-    """Each rank's activity; None if silent, as when stopped or holding the GIL. The gone are left out."""
+    """Ask for each rank's activity. It is None for one that is silent, as when stopped or holding the GIL.
+
+    The gone are left out.
+    """
     answers: dict[int, Activity | None] = {}
     room = asyncio.Semaphore(_AT_ONCE)
 

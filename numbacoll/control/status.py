@@ -69,7 +69,7 @@ def _job(name: str, state: str, world: Entry, communicators: list[Entry], newcom
 
 
 async def _ask_all(queries: list[StatusQuery]) -> list[Message | None]:
-    """None for one that is silent, and empty for one that has gone."""
+    """Give each query's reply: None from a process that is silent, and empty from one that has gone."""
     room = asyncio.Semaphore(_AT_ONCE)
 
     async def ask(query: StatusQuery) -> Message | None:
@@ -83,7 +83,7 @@ async def _ask_all(queries: list[StatusQuery]) -> list[Message | None]:
 
 
 async def _surveyed(replies: list[tuple[StatusQuery, Message]]) -> list[Entry]:
-    """Each communicator that these ranks are in, as one of its own finds it."""
+    """Describe each communicator that these ranks are in, as one of its own finds it."""
     known = {
         identity: (label, query) for query, answer in replies for identity, label in answer["communicators"]
     }
@@ -104,7 +104,7 @@ async def _surveyed(replies: list[tuple[StatusQuery, Message]]) -> list[Entry]:
 
 
 async def through_tracker(job: Message, tracker_host: str, token: str) -> Entry:
-    """`job` is as the tracker describes it. While it shrinks, its workers may be in two worlds."""
+    """Describe a job that the tracker lists. While it shrinks, its workers may be in two worlds."""
     workers, size = job["workers"], job["world_size"]
     if job["state"] == "forming":
         return _job(job["job"], "forming", _forming(size, workers), [], [])
@@ -142,7 +142,7 @@ async def _running_here(replies: list[tuple[StatusQuery, Message]]) -> Entry:
 
 
 async def on_this_host() -> tuple[list[Entry], list[int]]:
-    """This user's jobs; and the pids of processes that do not answer, and that none of those lists."""
+    """List this user's jobs; and the pids of processes that do not answer, and that none of those lists."""
     pids = status_socket.on_this_host()
     queries: list[StatusQuery] = [functools.partial(status_socket.ask, address) for address in pids]
     replies = await _ask_all(queries)

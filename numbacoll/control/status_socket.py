@@ -35,7 +35,7 @@ def open_one() -> socket.socket:
 
 
 async def serve(status_listener: socket.socket, query: StatusQuery) -> None:
-    """Nothing that goes wrong here may fail the job."""
+    """Answer status queries. Nothing that goes wrong here may fail the job."""
 
     async def answer(peer: Wire) -> None:
         with contextlib.closing(peer), contextlib.suppress(Exception):
@@ -49,13 +49,13 @@ async def serve(status_listener: socket.socket, query: StatusQuery) -> None:
             await wire.readable(status_listener)
             answering.add(task := asyncio.create_task(answer(Wire(status_listener.accept()[0]))))
             task.add_done_callback(answering.discard)
-            await asyncio.sleep(0)  # so that a stranger's descriptor is back before the next is taken
+            await asyncio.sleep(0)  # so that another user's descriptor is back before the next is taken
         except (OSError, MemoryError):
             await asyncio.sleep(0.01)
 
 
 def on_this_host() -> dict[str, int]:
-    """This user's, each with its pid."""
+    """List this user's status sockets, each with its pid."""
     found = re.finditer(rf"@({_prefix()}(\d+)-[0-9a-f]+)$", linux.unix_sockets(), re.MULTILINE)
     return {f"\0{match[1]}": int(match[2]) for match in found}
 

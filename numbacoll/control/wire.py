@@ -86,7 +86,7 @@ def _pass_for(address: str, key: bytes) -> bytes:
 
 
 async def admit_local(peer: Wire, key: bytes) -> None:
-    """The listener's side of `_dial_local`."""
+    """Admit a caller on this host, as the listener's side of `_dial_local`."""
     check_same_user(peer.sock)
     shown = protocol.field(await peer.receive(protocol.MAX_GREETING), "pass", bytes)
     if not hmac.compare_digest(shown, _pass_for(peer.sock.getsockname().decode(), key)):
@@ -94,7 +94,7 @@ async def admit_local(peer: Wire, key: bytes) -> None:
 
 
 async def connect_locally(address: str, *messages: Message) -> Wire:
-    """To a process of the same user, which then gets the messages."""
+    """Connect to a process of the same user, which then gets the messages."""
     with resources.told_apart():
         wire = Wire(socket.socket(socket.AF_UNIX))
     try:

@@ -93,7 +93,25 @@ def scaled_add(
     rounding: Rounding = "nearest",
     seed: Any = None,
 ) -> Any:
-    """`a*x + b*y`, into `x` unless `out` is given. Scales are numbers or one-element arrays."""
+    """Compute `a*x + b*y` in one pass.
+
+    Args:
+        x, y: Arrays of integers or real floats, which broadcast.
+        a, b: Numbers or one-element arrays. A new value never recompiles.
+        out: Where the result goes, if not into `x`.
+        rounding: "stochastic" rounds a float16 or bfloat16 result by chance.
+        seed: For stochastic rounding, an integer such as the step's number.
+
+    Returns:
+        The array that was written.
+
+    Raises:
+        TypeError: If a dtype is not taken, or the result cannot be cast to the output's.
+        ValueError: If the shapes do not broadcast, or the output cannot be written.
+
+    Example:
+        nc.scaled_add(weights, gradient, b=-rate)
+    """
     if rounding == "nearest" and seed is None:
         return _add.run(x if out is None else out, x, y, a, b)
     return _add_by_chance(x, y, a, b, out, rounding, seed)
@@ -117,7 +135,13 @@ def scaled_subtract(
     rounding: Rounding = "nearest",
     seed: Any = None,
 ) -> Any:
-    """`a*x - b*y`; see `scaled_add`."""
+    """Compute `a*x - b*y` in one pass.
+
+    The arguments, result and errors are those of `scaled_add`.
+
+    Example:
+        nc.scaled_subtract(weights, gradient, b=rate)
+    """
     if rounding == "nearest" and seed is None:
         return _subtract.run(x if out is None else out, x, y, a, b)
     return _subtract_by_chance(x, y, a, b, out, rounding, seed)
@@ -134,7 +158,13 @@ def decay_add(
 def decay_add(
     x: Any, y: Any, *, a: Any, b: Any, out: Any = None, rounding: Rounding = "nearest", seed: Any = None
 ) -> Any:
-    """`x - a*x + b*y`; see `scaled_add`."""
+    """Compute `x - a*x + b*y` in one pass.
+
+    The arguments, result and errors are those of `scaled_add`.
+
+    Example:
+        nc.decay_add(weights, update, a=rate * decay, b=-rate)
+    """
     if rounding == "nearest" and seed is None:
         return _decay.run(x if out is None else out, x, y, a, b)
     return _decay_by_chance(x, y, a, b, out, rounding, seed)
@@ -163,5 +193,20 @@ def floor_divide(x: Any, y: Any, *, out: None = None) -> Any: ...
 @overload
 def floor_divide(x: Any, y: Any, *, out: Out) -> Out: ...
 def floor_divide(x: Any, y: Any, *, out: Any = None) -> Any:
-    """`x // y` with NumPy's values, and without its warnings."""
+    """Compute `x // y` with NumPy's values, and without its warnings.
+
+    Args:
+        x, y: Arrays or numbers, which broadcast.
+        out: Where the result goes, if not into a new array.
+
+    Returns:
+        The array that was written.
+
+    Raises:
+        TypeError: If a dtype is not taken, or the result cannot be cast to the output's.
+        ValueError: If the shapes do not broadcast, or the output cannot be written.
+
+    Example:
+        bins = nc.floor_divide(positions, width)
+    """
     return _divide.run(out, x, y)

@@ -38,7 +38,10 @@ def _copy(work: StepList, sources: PyObject, targets: PyObject, unlike: PyObject
 
 @compiled
 def copy_alike(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """It takes lists of sources and of targets, and one for the indices of the pairs that are not alike."""
+    """Copy each source to its target.
+
+    It takes a list of each, and one for the indices of the pairs that are not alike.
+    """
     work, body = on_stack(StepList), address_of(_copy)
     begin_with(work.arena, on_stack(Words, STACK_WORDS).address)
     raised = fails(body, work, args[0], args[1], args[2])

@@ -103,5 +103,18 @@ class Elementwise(UserFunction[_Version]):
 
 
 def elementwise(function: Callable[..., Any]) -> Elementwise:
-    """Compile a function of one to eight scalars into `f(*operands, out=None)` over broadcast arrays."""
+    """Compile a function of scalars into one pass over broadcast arrays.
+
+    Args:
+        function: It takes one to eight scalars, and Numba must be able to compile it.
+
+    Returns:
+        A function `f(*operands, out=None)`, which compiles for each set of dtypes on first use.
+
+    Raises:
+        TypeError: If the function's parameters cannot be operands.
+
+    Example:
+        relu = nc.elementwise(lambda x: max(x, 0))
+    """
     return Elementwise(function)

@@ -51,7 +51,7 @@ def _words(values: list[int]) -> Words:
 
 @callback
 def _learn_launch(plan: KernelPlan, key: int, sweep: Sweep, operands: Buffers, count: int) -> Any:
-    """The template's address, and what keeps it alive."""
+    """Make a launch's template, and give its address and what keeps it alive."""
     out, *inputs = operands.first(count)
     if (kind := views.device_of(out)[0]) != CUDA:
         raise TypeError(f"elementwise math runs on the CPU and on CUDA GPUs, not on {kind}")
@@ -99,7 +99,7 @@ def _check_alarm(device: int) -> None:
 
 
 def function_of(step: Step) -> Callable[[], None]:
-    """What that step of a program does."""
+    """Give the function that does that step of a program."""
     return functools.partial(LaunchStep(step.address).submit.value, step.argument, None)
 
 

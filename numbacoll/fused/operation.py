@@ -1,4 +1,4 @@
-"""`FusedCall`: the door of an elementwise call, which checks its operands and runs its kernel."""
+"""`FusedCall`: the entry point of an elementwise call, which checks its operands and runs its kernel."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ from .typed import AS_FLOAT, AS_GIVEN, AS_INTEGER, Conversion, Input, KernelPlan
 _KEEP_GIL = 16 << 10  # bytes of output; below this, letting go of the GIL costs more than the work
 _CAPTURED = text("a captured array")
 _Singles, _Doubles = Array[Float32], Array[float]
-_OPERATION, _LABELS, _PLANS = range(3)  # the door's owner is a tuple of these
+_OPERATION, _LABELS, _PLANS = range(3)  # the entry point's owner is a tuple of these
 
 
 class FusedCall:
@@ -68,7 +68,7 @@ def _learn_plan(operation: Any, key: int, args: py.Objects, operands: Buffers) -
 
 @inline
 def _class_of(scalar: PyObject) -> int:
-    """All that a plan may depend on about a scalar."""
+    """Sum up in a number all that a plan may depend on about a scalar."""
     kind = py.type_of(scalar)
     if kind == py.FLOAT or not py.is_subtype(kind, py.INT):
         return kind.address
@@ -223,14 +223,17 @@ def _record(work: StepList, operands: Buffers, labels: Any, tables: Buffer) -> N
 def _bind_and_record(
     work: StepList, owner: PyObject, args: py.Objects, count: int, result: py.Objects
 ) -> None:
-    """The arena outlasts the call, so the record cannot refer to the `work` that the caller has."""
+    """Bind a call, and add it to the program that is being recorded.
+
+    The arena outlasts the call, so the record cannot refer to the `work` that the caller has.
+    """
     for k in range(count):
         keep(work.arena, args[k])
     keep(work.arena, owner)
-    lasting, operands = StepList(allocate(work.arena, StepList.BYTES)), on_stack(Buffers, MAX_OPERANDS)
+    recorded, operands = StepList(allocate(work.arena, StepList.BYTES)), on_stack(Buffers, MAX_OPERANDS)
     tables = _bind(work, owner, args, count, operands)
-    copy_bytes(lasting.address, work.address, StepList.BYTES)
-    _record(lasting, operands, py.tuple_item(owner, _LABELS), tables)
+    copy_bytes(recorded.address, work.address, StepList.BYTES)
+    _record(recorded, operands, py.tuple_item(owner, _LABELS), tables)
     result[0] = operands[0].given
 
 

@@ -60,7 +60,10 @@ def _is_fortran(buffer: Buffer) -> bool:
 def _new_output(
     arena: Arena, plan: KernelPlan, operands: Buffers, count: int, ndim: int, shape: Words
 ) -> Buffer:
-    """A tensor if any operand is one. In Fortran order if all that have the whole shape are."""
+    """Allocate an output, which is a tensor if any operand is one.
+
+    It is in Fortran order if all that have the whole shape are.
+    """
     like, whole, fortran = on_stack(Buffer), 0, 0
     for k in range(1, count):
         x = operands[k]
@@ -79,7 +82,7 @@ def _new_output(
 def output_for(
     arena: Arena, plan: KernelPlan, given: PyObject, operands: Buffers, count: int, label: PyObject
 ) -> Buffer:
-    """`given` once it is checked; or if that is None, a new array."""
+    """Check and describe `given`; or if that is None, allocate the output."""
     shape, first = on_stack(Words, MAX_DIMENSIONS), NO_BUFFER
     ndim = _broadcast(operands, plan.shaping, shape)
     for k in range(1, count):

@@ -53,7 +53,7 @@ def _inputs(step: Step) -> list[Buffer]:
 
 
 def add(work: StepList, also_read: list[Buffer]) -> None:
-    """To this thread's recorder, with the buffers that its steps use."""
+    """Add a call to this thread's recorder, with the buffers that its steps use."""
     steps_of_work = listed(work.first)
     reads = [buffer for step in steps_of_work for buffer in _inputs(step)] + also_read
     writes = [buffer for step in steps_of_work for buffer in views.parts_of(step.target)]

@@ -33,7 +33,7 @@ class Typed(NamedTuple):
 
 
 def strong(x: Any, label: str) -> Input:
-    """For an operand that is not a Python number."""
+    """Give the kernel's input for an operand that is not a Python number."""
     if isinstance(x, np.dtype):
         return Input(x)
     dtype = np.asarray(x).dtype
@@ -42,7 +42,7 @@ def strong(x: Any, label: str) -> Input:
 
 
 def weak_type(x: Any) -> type | None:
-    """The type of a Python number, which does not widen the arrays beside it."""
+    """Give the type of a Python number, which does not widen the arrays beside it."""
     return None if isinstance(x, np.generic) else next((t for t in NUMBERS if isinstance(x, t)), None)
 
 
@@ -66,7 +66,9 @@ class KernelPlan(Struct):
 
 
 def _way(given: Input, sample: Any) -> int:
-    """What is right for every number that has the sample's type and, if it is an `int`, its range."""
+    """Choose the conversion that is right for every number of the sample's type and, if it is an `int`, its
+    range.
+    """
     if given.convert is None:
         return AS_GIVEN
     if isinstance(sample, np.integer):
@@ -82,7 +84,7 @@ def _way(given: Input, sample: Any) -> int:
 
 
 def plan_of(typed: Typed, samples: list[Any]) -> tuple[KernelPlan, object]:
-    """With what it points to, which the caller must keep."""
+    """Make a kernel's plan, and give it with what it points to, which the caller must keep."""
     plan, conversions = KernelPlan.new(), Array[Inline[Conversion]].of_length(len(samples))
     for conversion, given, sample in zip(conversions.first(len(samples)), typed.inputs, samples):
         conversion.way, conversion.element = _way(given, sample), element_of(given.dtype)

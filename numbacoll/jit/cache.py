@@ -77,7 +77,10 @@ def _generation() -> str:
 
 @functools.cache
 def _folder(root: Path) -> Path:
-    """This generation's, marked as being in use. The first to use a generation removes the stale ones."""
+    """Give this generation's folder, and mark it as in use.
+
+    The first to use a generation removes the stale ones.
+    """
     folder = root / _generation()
     with contextlib.suppress(OSError):
         os.utime(folder) if folder.exists() else _prune(root)
@@ -85,7 +88,9 @@ def _folder(root: Path) -> Path:
 
 
 def _prune(root: Path) -> None:
-    """Only what has the cache's own names, since the user may keep other things there."""
+    """Remove stale generations, but only what has the cache's own names, since the user may keep other things
+    there.
+    """
     for folder in root.glob("[0-9a-f]" * 16):
         if time.time() - folder.stat().st_mtime > _STALE_SECONDS:
             for entry in folder.glob("[0-9a-f]" * 32 + "*"):
@@ -162,7 +167,7 @@ def keep_quiet() -> None:
 
 @contextlib.contextmanager
 def _turn(path: Path) -> Iterator[None]:
-    """Of the many ranks that start cold at once, one compiles and the others wait for it."""
+    """Lock an entry, so that of many ranks that start cold at once, one compiles and the others wait."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a cache that cannot be written is no cache
             _make(path.parent)
@@ -177,7 +182,7 @@ def _turn(path: Path) -> Iterator[None]:
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The code stored under `key`, which must name the target too; built now if there is none."""
+    """Give the code stored under `key`, which must name the target too. It is built now if there is none."""
     path = _folder(directory()) / digest(key)
     if (code := _read(path)) is None:
         began = time.monotonic()

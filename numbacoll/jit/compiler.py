@@ -45,7 +45,10 @@ done:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """`NUMBA_DISABLE_JIT` is for debugging the user's own code. Ours cannot run uncompiled."""
+    """Let Numba compile, whatever the user has set. `NUMBA_DISABLE_JIT` is for debugging the user's own code.
+
+    Ours cannot run uncompiled.
+    """
     with global_compiler_lock:
         was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
         try:
@@ -65,7 +68,10 @@ def _wrapped(text: str, inner: str, count: int, symbol: str, listener: str = "")
 
 
 def _export_only(module: llvm.ModuleRef, symbol: str) -> None:
-    """Numba's own names repeat between processes, so objects must not share any."""
+    """Hide all of a module's symbols but one.
+
+    Numba's own names repeat between processes, so objects must not share any.
+    """
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol and not value.name.startswith("llvm."):
             value.linkage = "internal"
@@ -73,7 +79,7 @@ def _export_only(module: llvm.ModuleRef, symbol: str) -> None:
 
 @compiling()
 def compile_kernel(function: Callable[..., Any], symbol: str, standalone: bool, listener: str = "") -> bytes:
-    """A function of integers, which may call whatever Numba can compile.
+    """Compile a function of integers, which may call whatever Numba can compile.
 
     `standalone` code is for the cache, so it must link in a process that has not imported Numba.
     The C function named `listener` gets Numba's record of an exception.
@@ -185,7 +191,7 @@ class _Pipeline(compiler.CompilerBase):
 
 @functools.cache
 def _translated(declaration: Declaration[..., Any]) -> tuple[str, str]:
-    """Its LLVM code, and its name there."""
+    """Give a function's LLVM code, and its name there."""
     original: Any = declaration.function
     names = original.__globals__ | {
         "min": intrinsics.least,
@@ -214,7 +220,7 @@ def _module_of(declaration: Declaration[..., Any], symbol: str) -> llvm.ModuleRe
 
 @compiling()
 def compile_declared(declaration: Declaration[..., Any], symbol: str) -> bytes:
-    """A `compiled` function, with the `inline` ones that it calls."""
+    """Compile a `compiled` function, with the `inline` ones that it calls."""
     module, machine = _module_of(declaration, symbol), linker.target_machine()
     while missing := [f.name for f in module.functions if f.is_declaration and f.name in numba_types.INLINED]:
         for name in missing:

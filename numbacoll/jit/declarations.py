@@ -72,5 +72,5 @@ class Intrinsic(Declaration[P, R]):
 
 
 def intrinsic(emit: Callable[..., Any]) -> Callable[[Callable[P, R]], Intrinsic[P, R]]:
-    """What Python cannot spell. `emit(builder, *arguments)` writes its LLVM instructions."""
+    """Declare what Python cannot spell. `emit(builder, *arguments)` writes its LLVM instructions."""
     return lambda function: Intrinsic(function, emit)

@@ -18,6 +18,9 @@ from . import (
 from .declarations import Declaration, External, Inlined, InPython, P, R, Separate
 from .structs import PyObject, Struct
 
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
 _METH_FASTCALL = 0x80
 
 
@@ -60,7 +63,7 @@ class compiled(Separate[P, R]):
         linker.define(f"{self.name}.load", linker.keep_for_ever(self.load))
 
     def load(self) -> int:
-        """The address of its machine code."""
+        """Give the address of its machine code."""
 
         def build(symbol: str) -> bytes:
             from .compiler import compile_declared
@@ -93,26 +96,28 @@ class compiled(Separate[P, R]):
         return method
 
     def builtin(self, owner: object) -> Callable[..., Any]:
-        """It as a Python builtin, which takes nanoseconds to call.
+        """Wrap it as a Python builtin, which takes nanoseconds to call.
 
         It receives `owner`, the array of the arguments, and their count, and gives a new reference.
         """
-        new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(self._method), owner, None)
+        return _new_builtin(ctypes.addressof(self._method), owner, None)
 
 
-_early: list[compiled[..., Any]] = []
+_preloaded: list[compiled[..., Any]] = []
 
 
-def early(function: compiled[P, R]) -> compiled[P, R]:
-    """Marks one that nearly every program needs, for `load_early`."""
-    _early.append(function)
+def preloaded(function: compiled[P, R]) -> compiled[P, R]:
+    """Marks one that nearly every program needs, for `preload`."""
+    _preloaded.append(function)
     return function
 
 
-def load_early(backwards: bool) -> None:
-    """With a cold cache, processes that start at opposite ends share the compiling."""
-    for function in _early[:: -1 if backwards else 1]:
+def preload(backwards: bool) -> None:
+    """Load the functions that nearly every program needs.
+
+    With a cold cache, processes that start at opposite ends share the compiling.
+    """
+    for function in _preloaded[:: -1 if backwards else 1]:
         function.load()
 
 
@@ -164,12 +169,12 @@ def code_of(function: Function[..., Any]) -> int:
 
 
 def external(symbol: str, failure: int | None = None) -> Callable[[Callable[P, R]], External[P, R]]:
-    """A C function of this process. If it returns `failure`, it has set a Python exception."""
+    """Declare a C function of this process. If it returns `failure`, it has set a Python exception."""
     return lambda function: External(function, symbol, failure)
 
 
 def constant(symbol: str, value: object) -> PyObject:
-    """A Python object that compiled code can name."""
+    """Declare a Python object that compiled code can name."""
     reference = PyObject(linker.keep_for_ever(value))
     vars(reference)["symbol"] = f"numbacoll.constant.{symbol}"
     linker.define(vars(reference)["symbol"], reference.address)

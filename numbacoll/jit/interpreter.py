@@ -85,7 +85,10 @@ def _builtin(declaration: compiled[..., Any], owner: object) -> Callable[..., An
 
 
 def _callback(declaration: callback[..., Any], *args: Any, **keywords: Any) -> Any:
-    """Python's own callers pass objects, and the engine's pass their addresses."""
+    """Wrap an uncompiled function so that it has an address.
+
+    Python's own callers pass objects, and the engine's pass their addresses.
+    """
     frame = sys._getframe(1)
     caller = Declaration.by_name.get(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
     if not isinstance(caller, compiled | Inlined):

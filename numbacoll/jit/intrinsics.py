@@ -38,7 +38,7 @@ def atomic_store(word: Atomic, value: int) -> None: ...
 
 @intrinsic(lambda b, word, value: b.store_atomic(value, pointer(b, word), "release", 8))
 def atomic_release(word: Atomic, value: int) -> None:
-    """A store that only releases, and so does not wait for the cache line."""
+    """Store a word with release ordering only, and so without waiting for the cache line."""
 
 
 @intrinsic(lambda b, word, amount: b.atomic_rmw("add", pointer(b, word), amount, "seq_cst"))
@@ -56,7 +56,7 @@ def atomic_claim(word: Atomic, value: int) -> bool:
 
 @intrinsic(lambda b: b.fence("seq_cst"))
 def fence() -> None:
-    """No plain load or store passes it, in either direction."""
+    """Keep plain loads and stores from passing this point, in either direction."""
 
 
 def _relax(b: ir.IRBuilder) -> None:
@@ -81,7 +81,7 @@ def _copy_bytes(b: ir.IRBuilder, target: ir.Value, source: ir.Value, count: ir.V
 
 @intrinsic(_copy_bytes)
 def copy_bytes(target: int, source: int, count: int) -> None:
-    """The two may overlap."""
+    """Copy that many bytes. The two ranges may overlap."""
 
 
 def _copy_in_bulk(b: ir.IRBuilder, target: ir.Value, source: ir.Value, count: ir.Value) -> None:
@@ -94,7 +94,9 @@ def _copy_in_bulk(b: ir.IRBuilder, target: ir.Value, source: ir.Value, count: ir
 
 @intrinsic(_copy_in_bulk)
 def copy_in_bulk(target: int, source: int, count: int) -> None:
-    """x86's string copy, which takes over the lines that it fills, unfetched. The two are apart."""
+    """Copy between separate ranges with x86's string copy, which takes over the lines that it fills,
+    unfetched.
+    """
 
 
 def _zero_bytes(b: ir.IRBuilder, target: ir.Value, count: ir.Value) -> None:
@@ -128,12 +130,12 @@ def _prefetch(b: ir.IRBuilder, address: ir.Value, writes: int = 0) -> None:
 
 @intrinsic(_prefetch)
 def prefetch(address: int) -> None:
-    """Into the L2 cache. Any address is safe."""
+    """Prefetch a line into the L2 cache. Any address is safe."""
 
 
 @intrinsic(lambda b, address: _prefetch(b, address, 1))
 def prefetch_to_write(address: int) -> None:
-    """It also takes the line from other cores."""
+    """Prefetch a line, and take it from other cores."""
 
 
 def stack_space(b: ir.IRBuilder, size: int, alignment: int) -> ir.Value:
@@ -171,7 +173,7 @@ def _mix(b: ir.IRBuilder, state: ir.Value, word: ir.Value) -> ir.Value:
 
 @intrinsic(_mix)
 def mix(state: int, word: int) -> int:
-    """A 64-bit hash of both."""
+    """Give a 64-bit hash of a state and a word."""
 
 
 # These take arguments of any type, so `numba_types` spells them out one by one.
@@ -188,12 +190,12 @@ def special(function: Any) -> Any:
 
 @special
 def on_stack(struct: type[S], count: int = 1) -> S:
-    """A zeroed struct on the calling function's stack, or room for an array of a constant `count`."""
+    """Give a zeroed struct on the calling function's stack, or room for an array of a constant `count`."""
 
 
 @special
 def address_of(function: Separate[..., Any]) -> int:
-    """It is loaded now, if it has not been."""
+    """Give a compiled function's address. It is loaded now, if it has not been."""
 
 
 @special
@@ -203,7 +205,7 @@ def call_at(address: int, *args: int | Struct) -> int:
 
 @special
 def fails(address: int, *args: int | Struct) -> bool:
-    """`call_at`, but an exception stops here: it is left set, and the result says so."""
+    """Do as `call_at` does, but stop an exception here: it is left set, and the result says so."""
 
 
 @special

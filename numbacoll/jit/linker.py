@@ -21,7 +21,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 @functools.cache
 def target() -> tuple[str, str]:
-    """The CPU's name and features, as Numba chooses them."""
+    """Give the CPU's name and features, as Numba chooses them."""
     chosen = os.environ.get("NUMBA_CPU_NAME", "")
     # LLVM also calls a CPU "generic" if it does not know it, but still knows its features.
     default = "" if chosen.lower() == "generic" else llvm.get_host_cpu_features().flatten()
@@ -39,7 +39,10 @@ def target_machine() -> llvm.TargetMachine:
 
 
 def keep_for_ever(thing: object) -> int:
-    """Its address. Threads may run machine code that uses it while Python exits."""
+    """Keep an object alive, and give its address.
+
+    Threads may run machine code that uses it while Python exits.
+    """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     return id(thing)
 

@@ -123,7 +123,7 @@ def _set_field(context: Any, b: ir.IRBuilder, signature: Any, args: Any, name: s
 
 
 def _operator(function: Any, arity: int, signature: Callable[..., Any], emit: Callable[..., Any]) -> None:
-    """An operator whose first operand is a struct."""
+    """Define an operator whose first operand is a struct."""
 
     class Template(templates.AbstractTemplate):
         def generic(self, args: Any, kwargs: Any) -> Any:
@@ -187,7 +187,10 @@ def _unwind_if(context: Any, b: ir.IRBuilder, raised: ir.Value) -> None:
 def _call_python(
     context: Any, b: ir.IRBuilder, symbol: str, codes: str, args: Sequence[ir.Value], gives_object: bool
 ) -> ir.Value:
-    """`codes` are those of `Py_BuildValue`. A result that is None counts as 0."""
+    """Emit a call of a Python function. `codes` are those of `Py_BuildValue`.
+
+    A result that is None counts as 0.
+    """
     state = call_symbol(b, "PyGILState_Ensure", I32)
     kind = ir.FunctionType(I64, [I64, I64], var_arg=True)
     text = _text(context, b, f"({codes})")
@@ -351,12 +354,12 @@ def _stack_signature(struct: DeclarationType, *count: Any) -> Any:
 
 @intrinsics.special
 def assertion_failed(line: int) -> None:
-    """It stands for the `raise` of an `assert` statement."""
+    """Stand for the `raise` of an `assert` statement."""
 
 
 @intrinsics.special
 def print_words(*values: int | str | Struct) -> None:
-    """It stands for `print`."""
+    """Stand for `print`."""
 
 
 def _words(result: types.Type) -> Callable[..., Any]:

@@ -60,7 +60,7 @@ def round_up(size: int, step: int) -> int:
 
 @functools.cache
 def layout_of(struct: "StructType") -> Layout:
-    """As a C compiler would lay it out. A subclass's fields follow its parent's."""
+    """Lay a struct out as a C compiler would. A subclass's fields follow its parent's."""
     fields, end, step = {}, 0, 8
     for name, annotation in typing.get_type_hints(struct, include_extras=True).items():
         member = Member.of(annotation)
@@ -83,12 +83,15 @@ class StructType(type):
 
 
 class Struct(metaclass=StructType):
+    if TYPE_CHECKING:
+        address: int
+
     def __init__(self, address: int) -> None:
-        self.address = address
+        self.__dict__["address"] = address
 
     @classmethod
     def new(cls) -> Self:
-        """One that is all zeros, and lives as long as this Python object does."""
+        """Make one that is all zeros, and lives as long as this Python object does."""
         return cls._owning(cls.BYTES)
 
     @classmethod
@@ -113,8 +116,6 @@ class Struct(metaclass=StructType):
             return member.read(self.address + offset)
 
         def __setattr__(self, name, value):
-            if name == "address":
-                return object.__setattr__(self, name, value)
             offset, member = layout_of(type(self)).fields[name]
             member.write(self.address + offset, value)
 
@@ -133,7 +134,7 @@ class Array(Struct, Generic[T]):
 
     @classmethod
     def of_length(cls, length: int) -> Self:
-        """As `new`."""
+        """Make one of that many items, as `new` does."""
         return cls._owning(length * cls.item.size)  # type: ignore[misc]
 
     @classmethod

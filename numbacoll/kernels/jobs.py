@@ -13,7 +13,7 @@ from ..jit.structs import PyObject
 from ..numerics import dtypes, formulas
 from ..numerics.dtypes import DType
 from ..numerics.formulas import Formula
-from ..pyobjects.arena import Arena, lasting
+from ..pyobjects.arena import Arena, owner_of
 from . import sweeps, threads
 from .cpu import catalogue
 
@@ -39,9 +39,9 @@ class KernelJob(NamedTuple):
     inputs: Sequence[Operand]
 
     def _sweep(self) -> tuple[sweeps.Sweep, object]:
-        """With what keeps it alive."""
+        """Give the job's sweep, with what keeps it alive."""
         arena, operands = Arena.new(), (self.out, *self.inputs)
-        held = lasting(arena)
+        held = owner_of(arena)
         held.append(operands)
         return sweeps.arrange_arrays(arena, PyObject(id(operands)), self.formula.inputs[-1] is None), held
 
@@ -60,7 +60,7 @@ class KernelJob(NamedTuple):
 
 
 def _in_words(array: Array, word: DType) -> Array:
-    """With one more axis, along the bytes of an element."""
+    """View an array with one more axis, along the bytes of an element."""
     if not isinstance(array, DeviceArray):
         return array[..., None].view(word)
     shape, strides = (*array.shape, array.itemsize // word.itemsize), (*array.strides, word.itemsize)

@@ -50,7 +50,7 @@ def _stride_along(buffer: Buffer, from_last: int) -> int:
 
 @inline
 def _insert_axis(sweep: Sweep, length: int, strides: Words) -> None:
-    """So that the output is visited in memory order, and forwards."""
+    """Insert an axis so that the output is visited in memory order, and forwards."""
     count, at, backwards = sweep.operand_count, sweep.axis_count, strides[0] < 0
     for k in range(count if backwards else 0):
         sweep.starts[k] += (length - 1) * strides[k]
@@ -96,7 +96,7 @@ def _merge_axes(sweep: Sweep) -> None:
 
 @compiled
 def arrange(arena: Arena, operands: Buffers, given: int, indexed: bool) -> Sweep:
-    """The inputs broadcast to the output, which is the first of the operands."""
+    """Make a sweep in which the inputs broadcast to the output, which is the first of the operands."""
     out, count = operands[0], given + indexed
     sweep, room = Sweep(allocate(arena, Sweep.BYTES)), out.ndim + 2
     sweep.starts = Words(allocate(arena, 8 * (count + room + room * count)))
@@ -132,7 +132,7 @@ def arrange(arena: Arena, operands: Buffers, given: int, indexed: bool) -> Sweep
 
 @compiled
 def arrange_arrays(arena: Arena, arrays: PyObject, indexed: bool) -> Sweep:
-    """`arrange` for a tuple."""
+    """Do as `arrange` does, for a tuple of arrays."""
     operands = on_stack(Buffers, MAX_OPERANDS)
     for k in range(py.tuple_size(arrays)):
         operands[k] = describe(arena, py.tuple_item(arrays, k), X, only_moves=True)

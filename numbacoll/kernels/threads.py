@@ -87,7 +87,7 @@ def _compute_without_gil(sweep: Sweep, begin: int, end: int) -> None:
 
 @callback
 def share_out(sweep: Sweep) -> None:
-    """`run`, for Python."""
+    """Do as `run` does, for a caller in Python."""
     most = sweep.output_bytes // _BYTES_PER_THREAD
     count = min(most, cores.threads()) if most > 1 else 1
     cuts = [sweep.size * i // count // 64 * 64 for i in range(count)] + [sweep.size]
@@ -101,7 +101,10 @@ def share_out(sweep: Sweep) -> None:
 
 
 def _outlast(parts: list[concurrent.futures.Future[None]]) -> None:
-    """The threads use the caller's memory, so not even a signal's exception may leave before they end."""
+    """Wait for all parts.
+
+    The threads use the caller's memory, so not even a signal's exception may leave before they end.
+    """
     try:
         concurrent.futures.wait(parts)
     except BaseException:

@@ -85,7 +85,10 @@ def _copy_singly(size: int, target: KernelOperand, source: KernelOperand, height
 
 @inline
 def _transpose(size: int, target: KernelOperand, source: KernelOperand, height: int, width: int) -> None:
-    """The last squares overlap the ones before them. Rows that are narrower than one overshoot."""
+    """Transpose a tile by squares. The last squares overlap the ones before them.
+
+    Rows that are narrower than one overshoot.
+    """
     side, pitch, step = VECTOR_BYTES // size, target.row_step, source.step
     for start in range(0, width, side):
         column = max(0, min(start, width - side))

@@ -16,20 +16,23 @@ _trackers: dict[str, Tracker] = {}
 
 
 def start_tracker(host: str, world_size: int, advertise: str | None = None) -> dict[str, Any]:
-    """On a worker, since the others can reach that, and may not reach the driver."""
+    """Start a tracker on a worker, since the others can reach that, and may not reach the driver."""
     tracker = Tracker(host, world_size=world_size, advertise=advertise)
     _trackers[tracker.address] = tracker
     return tracker.worker_args()
 
 
 def stop_tracker(address: str) -> None:
-    """Ranks that are still waiting to join then give up."""
+    """Stop the tracker at that address. Ranks that are still waiting to join then give up."""
     with contextlib.suppress(KeyError):
         _trackers.pop(address).close()
 
 
 def collect(poll: Callable[[], Mapping[int, Outcome | str]], size: int) -> list[Any]:
-    """`poll` waits a moment, and gives each ended rank's outcome, or the way in which it was lost."""
+    """Give the ranks' results, or raise the first cause.
+
+    `poll` waits a moment, and gives each ended rank's outcome, or the way in which it was lost.
+    """
     deadline = float("inf")
     while len(ended := poll()) < size and time.monotonic() < deadline:
         if any(isinstance(end, str) or end.error is not None for end in ended.values()):

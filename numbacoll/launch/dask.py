@@ -22,7 +22,7 @@ _one_run = threading.Lock()
 
 
 def _held(client: Any, collection: Any, workers: Sequence[str]) -> tuple[Any, list[list[Any]]]:
-    """The collection in memory, and the futures of the partitions on each worker, in order."""
+    """Persist a collection, and give it with the futures of the partitions on each worker, in order."""
     from dask.core import flatten
 
     collection = client.persist(collection)
@@ -45,7 +45,7 @@ def _workers(client: Any) -> list[str]:
 
 
 def _start_tracker(contact: str, world_size: int, dask_worker: Any) -> dict[str, Any]:
-    """It listens where that worker does, which with `--contact-address` is not where the others dial."""
+    """Start a tracker where that worker listens. With `--contact-address`, that is not where others dial."""
     if contact.startswith("inproc"):
         return cluster.start_tracker("127.0.0.1", world_size)
     host, advertise = map(distributed.comm.get_address_host, (dask_worker.listen_address, contact))

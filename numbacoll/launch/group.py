@@ -41,12 +41,12 @@ def describe_exit(status: int) -> str:
 
 class RankProcesses:
     def __init__(self, write: Write, has_failed: Callable[[int], bool] = lambda rank: False) -> None:
-        """A rank's script `has_failed` some time before its process ends."""
+        """Begin with no ranks. A rank's script `has_failed` some time before its process ends."""
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.exits: dict[int, int] = {}  # in the order that they were seen
         self.stopped: set[int] = set()  # those that were still running when they were told to stop
         self.failed_at: dict[int, float] = {}  # when each failure was seen
-        self.patience = KILL_SECONDS  # for the ranks that are told to stop
+        self.timeout = KILL_SECONDS  # for the ranks that are told to stop
         self.excuse: Callable[[int], bool] = lambda rank: False  # a failure; it may `start` the rank again
         self.excused: set[int] = set()  # pids
         self._replaced: list[subprocess.Popen[bytes]] = []
@@ -67,7 +67,7 @@ class RankProcesses:
         attached: bool = False,
         **options: Any,
     ) -> None:
-        """One of `count` ranks. An `attached` one has the terminal, as a debugger needs."""
+        """Start one of `count` ranks. An `attached` one has the terminal, as a debugger needs."""
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **cores.thread_settings(count), **env}
         if rank in self.processes:
             self._signal(signal.SIGKILL, [rank])  # its children
@@ -126,7 +126,10 @@ class RankProcesses:
                 self.stopped.add(rank)
 
     def wait(self, timeout: float | None = None, tolerated: int = 0) -> bool:
-        """Until all ranks have ended, or shortly after too many have failed. False if time ran out first."""
+        """Wait until all ranks have ended, or shortly after too many have failed.
+
+        It gives False if time ran out first.
+        """
 
         def failed() -> bool:
             self._end_lingering()
@@ -142,7 +145,9 @@ class RankProcesses:
         return True
 
     def forward(self, number: int) -> None:
-        """To the ranks alone, since their children would die of a signal that they do not expect."""
+        """Send a signal to the ranks alone, since their children would die of a signal that they do not
+        expect.
+        """
         for rank in self._running():
             os.kill(self.processes[rank].pid, number)
 
@@ -151,11 +156,11 @@ class RankProcesses:
             with contextlib.suppress(ProcessLookupError):
                 (os.kill if rank == self._attached else os.killpg)(self.processes[rank].pid, number)
 
-    def _stop(self, number: int, ranks: Sequence[int], patience: float) -> None:
+    def _stop(self, number: int, ranks: Sequence[int], timeout: float) -> None:
         self.stopped.update(ranks)
         self._signal(number, ranks)
         self._signal(signal.SIGCONT, ranks)
-        self._run_until(lambda: self.exits.keys() >= set(ranks), patience)
+        self._run_until(lambda: self.exits.keys() >= set(ranks), timeout)
         self._signal(signal.SIGKILL, ranks)
 
     def __enter__(self) -> Self:
@@ -165,7 +170,7 @@ class RankProcesses:
         """Stop whatever is left, the ranks' own children included."""
         try:
             self._stop(
-                signal.SIGINT if kind is KeyboardInterrupt else signal.SIGTERM, self._running(), self.patience
+                signal.SIGINT if kind is KeyboardInterrupt else signal.SIGTERM, self._running(), self.timeout
             )
         finally:
             self._signal(signal.SIGKILL, self.processes)

@@ -49,7 +49,7 @@ def failed(error: BaseException, when: float = 0.0) -> Outcome:
 
 
 def results(outcomes: Mapping[int, Outcome], lost: Mapping[int, str]) -> list[Any]:
-    """The values in rank order, or else raise the first cause. `lost` ranks ended with no outcome."""
+    """Give the values in rank order, or else raise the first cause. `lost` ranks ended with no outcome."""
     failures = sorted((o.echo, o.when, rank) for rank, o in outcomes.items() if o.error is not None)
     if lost and (not failures or failures[0][0]):
         raise RankFailedError("; ".join(lost.values()), lost)

@@ -15,7 +15,7 @@ class Screen:
         self._bar_length = 0
 
     def feed(self, rank: int, is_error: bool, data: bytes) -> None:
-        """No data means the end of that stream."""
+        """Take a rank's output. No data means the end of that stream."""
         source = rank, is_error
         *lines, rest = (self._pending.pop(source, b"") + data).split(b"\n")
         if rest and (not data or len(rest) > _LONGEST_LINE):

@@ -13,16 +13,29 @@ from numbacoll_tracker import Tracker
 
 
 def spawn(fn: Callable[..., Any], world_size: int, args: Sequence[Any] = (), **init_kwargs: Any) -> list[Any]:
-    """Call `fn(comm, *args)` in `world_size` new processes, and give the results in rank order.
+    """Call `fn(comm, *args)` in new processes on this host, whose output is printed here.
 
-    The ranks' output is printed here. If one fails, the rest are stopped and its exception is
-    raised, with the rank and its traceback in a note.
+    Args:
+        fn: What each rank runs. It may be defined in a notebook.
+        world_size: The number of processes.
+        args: Further arguments of `fn`, the same for all ranks.
+        **init_kwargs: Arguments of `init`.
+
+    Returns:
+        The results, in rank order.
+
+    Raises:
+        Exception: That of the rank that failed first, with the rank and its traceback in a note. The rest
+            are stopped.
+
+    Example:
+        nc.spawn(lambda comm: comm.allreduce(comm.rank), 3)
     """
     return run_processes(fn, world_size, args, init_kwargs, None)
 
 
 def send_by_value(module: ModuleType | None) -> None:
-    """For a module that the ranks may be unable to import."""
+    """Send a module's functions by value, since the ranks may be unable to import it."""
     import cloudpickle
 
     if module and module.__name__ in sys.modules and not module.__name__.startswith("numbacoll."):
@@ -40,7 +53,7 @@ def run_processes(
     init_kwargs: Mapping[str, Any],
     limit: float | None,
 ) -> list[Any]:
-    """`spawn`, with a `limit` in seconds on the whole run."""
+    """Do as `spawn` does, with a `limit` in seconds on the whole run."""
     import cloudpickle  # these are not needed until now, and `import numbacoll` should be quick
 
     from . import outcomes

@@ -12,16 +12,19 @@ class Replacements:
     def __init__(
         self, limit: int, folder: str, start: Callable[[int], None], say: Callable[[str], None]
     ) -> None:
-        """A process that has left its elastic job makes an entry in `folder`, named by its pid."""
+        """Begin to replace at most `limit` ranks.
+
+        A process that has left its elastic job makes an entry in `folder`, named by its pid.
+        """
         self._limit, self._folder, self._start, self._say = limit, folder, start, say
         self._started: set[int] = set()
         self._count = 0
 
     def excuse(self, group: RankProcesses, rank: int, error: str | None) -> bool:
-        """`error` is what its script raised; None if it died.
+        """Tell whether the job goes on without a failed rank, and replace it if it died.
 
-        One that dies after leaving has lost work that no replacement would do. A replacement that is not
-        let in, as when the job has just ended, has lost none.
+        `error` is what its script raised; None if it died. One that dies after leaving has lost work that no
+        replacement would do. A replacement that is not let in, as when the job has just ended, has lost none.
         """
         pid = group.processes[rank].pid
         if error is not None:

@@ -20,7 +20,7 @@ _NO_INPUT = "EOFError: EOF when reading a line"
 
 
 def _run(mode: str, names: dict[str, Any]) -> None:
-    """As the interpreter does with `-m NAME`, a folder or archive, and a file."""
+    """Run the program as the interpreter does with `-m NAME`, a folder or archive, and a file."""
     given, run_module = sys.argv[0], runpy._run_module_as_main  # type: ignore[attr-defined]
     path, is_folder = os.path.abspath(given), mode == "path" and pkgutil.get_importer(given) is not None
     if not sys.flags.safe_path:

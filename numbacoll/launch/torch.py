@@ -51,7 +51,10 @@ class TrackerStore(Store):
         _open.add(self)
 
     def close(self) -> None:
-        """The tracker forgets the keys when the last rank has closed its store, or exited."""
+        """Close the store.
+
+        The tracker forgets the keys when the last rank has closed its store, or exited.
+        """
         self._client.close()
         if self._own:
             self._own.close()

@@ -112,7 +112,10 @@ class _Copier:
         self._copies: dict[Hashable, Any] = {}
 
     def _replaced(self, value: Any, read: Read | None) -> Any:
-        """`read` gives the present value, unless it lies in a tuple."""
+        """Give what stands for a captured value.
+
+        `read` gives the present value, unless it lies in a tuple.
+        """
         raise NotImplementedError
 
     def _note(self, value: Any, read: Read | None) -> None:
@@ -144,7 +147,10 @@ class _Copier:
         return self._copies[module, user]
 
     def function(self, source: Function, operands: int = 0) -> Function:
-        """The defaults of that many parameters are left out."""
+        """Copy a function with its captured values replaced.
+
+        The defaults of that many parameters are left out.
+        """
         if source in self._copies:
             return self._copies[source]
         code, cells = source.__code__, tuple(types.CellType() for _ in source.__closure__ or ())

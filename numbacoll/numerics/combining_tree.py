@@ -13,7 +13,7 @@ def children(tree: Subtree) -> tuple[Subtree, Subtree]:
 
 
 def cover(host_of: Sequence[int], tree: Subtree) -> list[Subtree]:
-    """The largest subtrees that each lie on one host, in rank order."""
+    """List the largest subtrees that each lie on one host, in rank order."""
     if len(set(host_of[tree[0] : tree[1]])) == 1:
         return [tree]
     return [part for child in children(tree) for part in cover(host_of, child)]

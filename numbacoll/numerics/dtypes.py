@@ -57,12 +57,12 @@ def named(name: str) -> DType:
 
 @functools.lru_cache(64)
 def name(dtype: DType) -> str:
-    """`dtype.name`, which takes microseconds."""
+    """Give `dtype.name`, which takes NumPy microseconds."""
     return dtype.name
 
 
 def is_numeric(dtype: DType) -> bool:
-    """Whether we compute with it. Any other is opaque: its bytes can only be moved."""
+    """Tell whether we compute with a dtype. Any other is opaque: its bytes can only be moved."""
     return name(dtype) in TABLE and dtype.isnative
 
 
@@ -93,7 +93,7 @@ def kind(dtype: DType) -> str:
 
 
 def widened(dtype: DType) -> DType:
-    """The dtype that arithmetic on this one is done in."""
+    """Give the dtype that arithmetic on this one is done in."""
     wide = TABLE.get(name(dtype), _UNLISTED).computed_in
     return named(wide) if wide else dtype
 

@@ -29,7 +29,10 @@ def on_gpu(builder: ir.IRBuilder) -> bool:
 
 
 def _has_half_instructions() -> bool:
-    """Without them, LLVM's `half` calls a library that is not there."""
+    """Tell whether the CPU converts float16.
+
+    Without them, LLVM's `half` calls a library that is not there.
+    """
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
@@ -75,7 +78,7 @@ def round_away_bits(b: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
 
 
 def bfloat16_bits(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """A float32 rounded to bfloat16, in the upper half of 32 bits; the lower half is noise."""
+    """Round a float32 to bfloat16, in the upper half of 32 bits; the lower half is noise."""
     rounded = round_away_bits(b, b.bitcast(value, I32), 16)
     return b.or_(rounded, b.sext(b.fcmp_unordered("uno", value, value), I32))
 
@@ -109,7 +112,7 @@ def _round_to_odd(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def decode(context: Any, b: ir.IRBuilder, dtype: DType, stored: ir.Value, wanted: Any) -> ir.Value:
-    """A stored element, as a value of the Numba type `wanted`."""
+    """Convert a stored element to a value of the Numba type `wanted`."""
     if dtype.type is np.void:
         return stored
     if is_half(dtype):
@@ -120,14 +123,14 @@ def decode(context: Any, b: ir.IRBuilder, dtype: DType, stored: ir.Value, wanted
 
 
 def to_single(context: Any, b: ir.IRBuilder, value: ir.Value, given: Any) -> ir.Value:
-    """A value as the float32 from which it is narrowed to a half."""
+    """Convert a value to the float32 from which it is narrowed to a half."""
     if given == numba.float32:
         return value
     return _round_to_odd(b, context.cast(b, value, given, numba.float64))
 
 
 def encode(context: Any, b: ir.IRBuilder, dtype: DType, value: ir.Value, given: Any) -> ir.Value:
-    """A value of the Numba type `given`, as a stored element."""
+    """Convert a value of the Numba type `given` to a stored element."""
     if is_half(dtype):
         return _narrow(b, dtype, to_single(context, b, value, given))
     value = context.cast(b, value, given, numba.from_dtype(dtype))

@@ -37,7 +37,7 @@ class Formula(NamedTuple):
 
 
 def identity(dtype: DType) -> Formula:
-    """A copy, bit for bit."""
+    """Give the formula of a copy, bit for bit."""
     bits = dtype if dtype.itemsize > 8 else dtypes.named(f"uint{8 * dtype.itemsize}")
     return Formula("identity", (bits,), (bits,), bits)
 
@@ -51,7 +51,7 @@ def cast(source: DType, target: DType) -> Formula:
 
 
 def scale_dtype(x: DType, y: DType) -> DType:
-    """The dtype that a scaled form computes in."""
+    """Give the dtype that a scaled form computes in."""
     if "c" in (x.kind, y.kind) or x.kind == "b":
         raise TypeError(f"the scaled forms take integers and real floats, not {x} with {y}")
     if x.kind in "iu":
@@ -67,7 +67,7 @@ def scaled(form: str, x: DType, y: DType, a: DType, b: DType, out: DType) -> For
 
 
 def stochastic(formula: Formula, seed: DType) -> Formula:
-    """A scaled form that also takes a seed and the index, and rounds to its half output by chance."""
+    """Make a scaled form that also takes a seed and the index, and rounds to its half output by chance."""
     return Formula(
         f"{formula.function}:{formula.output.name}",
         (*formula.inputs, seed, None),

@@ -23,7 +23,7 @@ def _math(builder: ir.IRBuilder, name: str, args: list[ir.Value]) -> ir.Value:
 
 @intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a*b + c`: rounded once for floats, wrapping for integers."""
+    """Compute `a*b + c`, rounded once for floats and wrapping for integers."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if isinstance(a, numba.types.Integer):
@@ -45,7 +45,7 @@ def trunc(typing: Any, x: Any) -> Any:
 
 @intrinsic
 def fmod(typing: Any, a: Any, b: Any) -> Any:
-    """The exact remainder. The GPU's `frem` is only an approximation."""
+    """Give the exact remainder. The GPU's `frem` is only an approximation."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _math(builder, "fmod", args) if on_gpu(builder) else builder.frem(*args)
@@ -60,7 +60,7 @@ def power(typing: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def quotient(typing: Any, a: Any, b: Any) -> Any:
-    """C's division, with no check of the divisor: integers truncate."""
+    """Divide as C does, with no check of the divisor: integers truncate."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if isinstance(a, numba.types.Float):
@@ -72,7 +72,7 @@ def quotient(typing: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def is_negative(typing: Any, x: Any) -> Any:
-    """A float's sign bit."""
+    """Give a float's sign bit."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         word = ir.IntType(x.bitwidth)
@@ -97,12 +97,12 @@ def bits_float(typing: Any, x: Any) -> Any:
 
 @intrinsic
 def like(typing: Any, model: Any, x: Any) -> Any:
-    """`x` in the type of `model`."""
+    """Convert `x` to the type of `model`."""
     return model(model, model), lambda context, builder, signature, args: args[1]
 
 
 def rounder(dtype: DType) -> Any:
-    """An intrinsic that gives a value as it would read after being stored as `dtype`."""
+    """Make an intrinsic that gives a value as it would read after being stored as `dtype`."""
     result = numba.from_dtype(widened(dtype))
 
     @intrinsic

@@ -100,7 +100,7 @@ def float_remainder(a: Any, b: Any) -> Any:
 
 @inlined
 def complex_quotient(a: Any, b: Any) -> Any:
-    """Smith's method."""
+    """Divide complex numbers by Smith's method."""
     one = like(b.real, 1)
     if b.real == 0 and b.imag == 0:
         return complex(quotient(a.real, abs(b.real)), quotient(a.imag, abs(b.real)))

@@ -48,7 +48,7 @@ _OTHER_NAMES = {"add": "sum", "product": "prod", "mean": "avg", "average": "avg"
 
 
 def signature(text: str) -> int:
-    """A hash by which ranks compare a name."""
+    """Hash a name, for ranks to compare."""
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "little")
 
 
@@ -67,7 +67,7 @@ class BoundReducer:
     ) -> list[np.generic]:
         """Give its kernels' last input, if they have one.
 
-        For a `place` on a GPU, `copy` gives an array's twin there, and its address.
+        For a `place` on a GPU, `copy` gives an array's copy there, and its address.
         """
         if place not in self._words:
             twins = [copy(x) if copy else (x, x.ctypes.data) for x in self._arrays]
@@ -112,9 +112,16 @@ class Reducer(UserFunction[Version]):
 
 
 def reducer(function: Callable[[Any, Any], Any]) -> Reducer:
-    """Make a function of two scalars into an `op`, compiled into the same path as the built-in ones.
+    """Make a function into an `op`, compiled into the same path as the built-in ones.
 
-    Its first argument always stands for the lower ranks, so it need not commute.
+    Args:
+        function: It takes two scalars. The first always stands for the lower ranks, so it need not commute.
+
+    Returns:
+        What to pass as a reduction's `op`.
+
+    Example:
+        comm.allreduce(x, nc.reducer(lambda a, b: a if abs(a) >= abs(b) else b))
     """
     return Reducer(function)
 
@@ -188,7 +195,7 @@ def fold(
 
 
 def identity(op: BoundOp, dtype: DType) -> Any:
-    """The NumPy scalar that changes no other. None if there is none."""
+    """Give the NumPy scalar that changes no other, or None if there is none."""
     if not isinstance(op, str) or op == "avg":
         return None
     if op not in ("min", "max"):

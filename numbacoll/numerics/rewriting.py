@@ -198,7 +198,10 @@ class _Rewriter:
     # Expressions, by their `op`
 
     def _operator(self, op: Any, spelt: Any, *operands: Any) -> Any:
-        """For anything but numbers it is Numba's `spelt`, which may be the operator's form in place."""
+        """Give the call that takes an operator's place.
+
+        For anything but numbers it is Numba's `spelt`, which may be the operator's form in place.
+        """
         if op not in ufuncs.OF_OPERATORS:
             return self._call_of(lambda typing, *args: terms.delegated(typing, spelt, args), *operands)
         last = self._sources.get(operands[-1].name)

@@ -172,7 +172,7 @@ def floor_divide_uint64(a: Any, b: Any) -> Any:
 
 @inlined
 def _floor_of(a: Any, b: Any, multiple: Any, inexact: Any) -> Any:
-    """NumPy's steps from `multiple = a - fmod(a, b)`; `inexact` says that the remainder is not 0."""
+    """Follow NumPy's steps from `multiple = a - fmod(a, b)`; `inexact` says that the remainder is not 0."""
     zero, one = like(a, 0), like(a, 1)
     negative = is_negative(a) != is_negative(b)
     ratio = quotient(multiple, b) - (one if inexact & negative else zero)
@@ -259,7 +259,7 @@ def _folded(function: Callable[..., Any], fold: Fold, captures: bool) -> Callabl
 
 
 def function_of(formula: Formula) -> Callable[..., Any]:
-    """The function that a kernel calls with the formula's values. Only binary ones have a `via`."""
+    """Give the function that a kernel calls with the formula's values. Only binary ones have a `via`."""
     function = _named(formula.function) if isinstance(formula.function, str) else formula.function
     if formula.fold:
         return _folded(function, formula.fold, formula.captured_words > 0)

@@ -64,7 +64,10 @@ Emit = Callable[[Emitter], ir.Value]
 
 class Term:
     def __init__(self, kind: Value, emit: Emit, strict: Sequence["Term"] = ()) -> None:
-        """If any of the `strict` is true, the result that this integer leads to must not wrap."""
+        """Make a term.
+
+        If any of the `strict` is true, the result that this integer leads to must not wrap.
+        """
         self.type, self.emit = kind, emit
         self.strict = tuple(strict) if kind.kind in "iu" and kind.dtype.itemsize < 8 else ()
 

@@ -1,4 +1,4 @@
-"""`Messenger` is a communicator's connections with their messages: it owns the matcher, and explains waits."""
+"""`Messenger` is a communicator's connections with their messages: it owns the matcher and explains waits."""
 
 import contextlib
 import threading
@@ -10,7 +10,7 @@ from ..control.channel import Channel
 from ..control.job import Job
 from ..control.stall_diagnosis import Activity, Counts, Needs
 from ..jit import lists
-from ..jit.functions import compiled, early
+from ..jit.functions import compiled, preloaded
 from ..jit.structs import Array
 from ..system import locks
 from ..transport.connections import Connections
@@ -29,7 +29,7 @@ OTHER_THREADS_SECONDS = 10.0  # for which a thread that has never posted a messa
 _registries: "weakref.WeakKeyDictionary[Job, Registry]" = weakref.WeakKeyDictionary()
 
 
-@early
+@preloaded
 @compiled
 def _register(matcher: Matcher, is_open: bool) -> None:
     """Let the job's other communicators advance a matcher, or stop it for good."""

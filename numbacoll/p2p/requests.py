@@ -135,7 +135,10 @@ def _send_if_at_once(matcher: Matcher, request: Request) -> None:
 
 @inline
 def send_at_once(transport: Transport, buffer: Buffer, dst: int, tag: int) -> bool:
-    """Send an array if that finishes now, so that nothing of it need last. Give False if it must be posted."""
+    """Send an array if that finishes now, so that nothing of it need last.
+
+    Give False if it must be posted.
+    """
     request = on_stack(Request)
     fill(request, buffer, dst, tag, 0)
     locked(matcher_of(transport), address_of(_send_if_at_once), request.address)

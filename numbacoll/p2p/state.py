@@ -1,4 +1,7 @@
-"""What each end keeps of messages, and its memory, which needs no GIL. The matcher's lock guards all of it."""
+"""What each end keeps of messages, and its memory, which needs no GIL.
+
+The matcher's lock guards all of it.
+"""
 
 from typing import NoReturn
 

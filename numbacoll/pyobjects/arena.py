@@ -2,13 +2,13 @@
 
 from ..buffers.buffer import Buffer, Buffers, ElementType, element_named
 from ..jit.builds import IS_CHECKED
-from ..jit.functions import callback, compiled, constant, early, inline
+from ..jit.functions import callback, compiled, constant, inline, preloaded
 from ..jit.intrinsics import zero_bytes
 from ..jit.structs import PyObject, Struct, Words
 from ..numerics import dtypes
 from . import capi as py
 
-STACK_WORDS = 512  # what a blocking call starts with; enough for a nest of a dozen arrays
+STACK_WORDS = 512  # what a blocking call starts with; enough for a pytree of a dozen arrays
 _BLOCK_BYTES = 2048
 
 
@@ -33,7 +33,7 @@ class Arena(Struct):
     tensors: int  # the address of the last `Buffer` of a tensor, which leads to the others
 
 
-@early
+@preloaded
 @compiled
 def keep(arena: Arena, thing: PyObject) -> PyObject:
     """Keep a borrowed reference's object alive."""
@@ -61,7 +61,7 @@ def _add_block(arena: Arena, least: int) -> None:
 
 @inline
 def allocate_unset(arena: Arena, size: int) -> int:
-    """The address of that many bytes, which the caller will fill."""
+    """Give the address of that many bytes, which the caller will fill."""
     size = (size + 15) & -16
     if arena.free + size + GUARD_BYTES > arena.end:
         _add_block(arena, size + GUARD_BYTES)
@@ -75,7 +75,7 @@ def allocate_unset(arena: Arena, size: int) -> int:
 
 @inline
 def allocate(arena: Arena, size: int) -> int:
-    """The address of that many zeroed bytes."""
+    """Give the address of that many zeroed bytes."""
     start = allocate_unset(arena, size)
     zero_bytes(start, (size + 15) & -16)
     return start
@@ -83,7 +83,7 @@ def allocate(arena: Arena, size: int) -> int:
 
 @inline
 def begin_with(arena: Arena, block: int) -> None:
-    """`block` is `STACK_WORDS` on the caller's stack."""
+    """Begin an arena with a `block` of `STACK_WORDS` on the caller's stack."""
     arena.free, arena.end, arena.taken = block, block + 8 * STACK_WORDS, 8 * STACK_WORDS
 
 
@@ -103,8 +103,8 @@ def release(arena: Arena) -> None:
         py.decref(arena.held)
 
 
-def lasting(arena: Arena) -> list[object]:
-    """For an arena that Python has made: it lasts as long as the list that this gives."""
+def owner_of(arena: Arena) -> list[object]:
+    """Make an arena of Python's last as long as the list that this gives."""
     held: list[object] = []
     arena.held = PyObject(id(held))
     return held
@@ -159,7 +159,7 @@ def raw_bytes(arena: Arena, data: int, size: int) -> Buffer:
 
 @compiled
 def join(arena: Arena, parts: Buffers, count: int) -> Buffer:
-    """One buffer of all these, which are not joined ones themselves. It keeps the array `parts`."""
+    """Join buffers that are not joined ones themselves. The result keeps the array `parts`."""
     if count == 1:
         return parts[0]
     joined = Buffer(allocate(arena, Buffer.BYTES))

@@ -40,7 +40,10 @@ def _dead_end() -> Any:
 
 @callback
 def _mark(result: Any, sources: Any) -> None:
-    """A tensor that is updated from the same ones again and again gets one node, and not a chain."""
+    """Note in autograd's graph that a result came from these sources.
+
+    A tensor that is updated from the same ones again and again gets one node, and not a chain.
+    """
     base = result if result._base is None else result._base
     is_parameter = base.requires_grad and base.is_leaf
     if is_parameter or result.is_inference() or not (result.is_floating_point() or result.is_complex()):
@@ -63,7 +66,10 @@ def _is_true(tensor: Buffer, name: PyObject) -> bool:
 
 @inline
 def _sources_of(arena: Arena, tensors: int, result: Buffer) -> PyObject:
-    """List the tensors that need gradients, of those that a result depends on. A nest's leaf has its own."""
+    """List the tensors that need gradients, of those that a result depends on.
+
+    A pytree's leaf has its own.
+    """
     sources, tensor = adopt(arena, py.new_list(0)), Buffer(tensors)
     if result.origin:
         if result.origin.needs_grad or result.needs_grad:

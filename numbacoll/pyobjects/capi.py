@@ -47,7 +47,7 @@ def incref(thing: PyObject) -> None: ...
 
 @external("Py_DecRef")
 def decref(thing: PyObject) -> None:
-    """It may be null."""
+    """Release a reference, which may be null."""
 
 
 @inline
@@ -89,7 +89,10 @@ def _set_exception(kind: PyObject, error: PyObject) -> None: ...
 
 @inline
 def take_exception() -> PyObject:
-    """The one that is set. Until it is taken, no Python code may run, so nothing may be loaded either."""
+    """Take the exception that is set.
+
+    Until it is taken, no Python code may run, so nothing may be loaded either.
+    """
     parts = on_stack(Objects, 3)
     _fetch_exception(parts.address, parts.address + 8, parts.address + 16)
     _normalize_exception(parts.address, parts.address + 8, parts.address + 16)
@@ -102,7 +105,7 @@ def take_exception() -> PyObject:
 
 @inline
 def set_exception(error: PyObject) -> None:
-    """It takes the reference over."""
+    """Set an exception, and take its reference over."""
     _set_exception(type_of(error), error)
     decref(error)
 
@@ -126,7 +129,7 @@ def get_attribute(thing: PyObject, name: PyObject) -> PyObject: ...
 
 @external("PyType_GenericAlloc")
 def allocate_object(kind: PyObject, items: int) -> PyObject:
-    """It gives null if that raises."""
+    """Allocate an object of a type, or give null if that raises."""
 
 
 @external("PyWeakref_NewRef", failure=0)
@@ -159,7 +162,7 @@ def call_object(function: PyObject, args: Objects, count: int, keywords: PyObjec
 
 @external("PyObject_VectorcallMethod")
 def try_method(name: PyObject, args: Objects, count: int, keywords: PyObject = NULL) -> PyObject:
-    """Of the first of the arguments. It gives null if that raises."""
+    """Call a method of the first of the arguments, or give null if that raises."""
 
 
 @inline
@@ -171,7 +174,7 @@ def call_with(function: PyObject, first: PyObject, second: PyObject = NULL) -> P
 
 @inline
 def try_call_method(thing: PyObject, name: PyObject) -> PyObject:
-    """One without arguments. It gives null if that raises."""
+    """Call a method without arguments, or give null if that raises."""
     args = on_stack(Objects, 1)
     args[0] = thing
     return try_method(name, args, 1)
@@ -187,7 +190,7 @@ def call_method(thing: PyObject, name: PyObject) -> PyObject:
 
 @inline
 def method_word(thing: PyObject, name: PyObject) -> int:
-    """The integer or bool that a method without arguments gives."""
+    """Give the integer or bool that a method without arguments gives."""
     answer = call_method(thing, name)
     word = as_word(answer)
     decref(answer)
@@ -207,17 +210,17 @@ def new_unsigned(value: int) -> PyObject: ...
 
 @external("PyLong_AsUnsignedLongLongMask")
 def as_word(integer: PyObject) -> int:
-    """The low 64 bits."""
+    """Give the low 64 bits of an integer."""
 
 
 @external("PyLong_AsLongLongAndOverflow")
 def as_checked_word(integer: PyObject, overflow: Int32s) -> int:
-    """`overflow[0]` becomes 0 if it fits, and otherwise its sign."""
+    """Give an integer as a word. `overflow[0]` becomes 0 if it fits, and otherwise its sign."""
 
 
 @external("PyLong_AsUnsignedLongLong")
 def as_unsigned(integer: PyObject) -> int:
-    """It sets an exception if the integer does not fit."""
+    """Give an integer as an unsigned word, or set an exception if it does not fit."""
 
 
 @external("PyFloat_FromDouble", failure=0)
@@ -226,7 +229,7 @@ def new_float(value: float) -> PyObject: ...
 
 @external("PyFloat_AsDouble")
 def as_float(number: PyObject) -> float:
-    """It sets an exception if the number has no such value."""
+    """Give a number as a float, or set an exception if it has no such value."""
 
 
 @external("PyComplex_FromDoubles", failure=0)
@@ -246,7 +249,7 @@ def imaginary_part(number: PyObject) -> float: ...
 
 @external("PyUnicode_AsUTF8AndSize")
 def as_utf8(string: PyObject, size: Words) -> int:
-    """It gives 0, and sets an exception, if the text holds a lone surrogate."""
+    """Give the address of a text's UTF-8; or 0, with an exception set, if it holds a lone surrogate."""
 
 
 @external("PyUnicode_FromObject", failure=0)
@@ -360,7 +363,7 @@ def dict_size(table: PyObject) -> int: ...
 
 @external("PyDict_GetItem")
 def dict_item(table: PyObject, key: PyObject) -> PyObject:
-    """Null if there is none, or if the key cannot be hashed."""
+    """Look a key up. It gives null if there is no item, or if the key cannot be hashed."""
 
 
 @external("PyDict_SetItem")
@@ -387,12 +390,12 @@ def advance_cursor(table: PyObject, cursor: DictCursor) -> bool:
 
 @external("PyDict_GetItemRef")
 def _get_dict_item(table: PyObject, key: PyObject, item: Objects) -> Int32:
-    """From Python 3.13."""
+    """Look a key up with the function that Python has from 3.13."""
 
 
 @inline
 def recall(table: PyObject, key: PyObject) -> int:
-    """0 if there is none."""
+    """Give the integer that a dict has for a key, or 0 if there is none."""
     if IS_FREE_THREADED:  # another thread may replace a borrowed item
         found = on_stack(Objects, 1)
         address = as_word(found[0]) if _get_dict_item(table, key, found) > 0 else 0

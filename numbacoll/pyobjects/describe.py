@@ -11,7 +11,7 @@ from ..arrays.dtype_text import check_movable
 from ..buffers import views
 from ..buffers.buffer import MAX_DIMENSIONS, Buffer, ElementType, element_of, takes
 from ..buffers.views import Label
-from ..jit.functions import callback, compiled, constant, early, inline, text
+from ..jit.functions import callback, compiled, constant, inline, preloaded, text
 from ..jit.intrinsics import on_stack
 from ..jit.structs import Int32, PyObject, Words
 from ..numerics import dtypes
@@ -75,7 +75,7 @@ def _set_element(buffer: Buffer, dtype: PyObject) -> None:
     buffer.element = element if element and takes(buffer, element) else _learn_dtype(buffer, dtype)
 
 
-@early
+@preloaded
 @compiled
 def _read_ndarray(arena: Arena, buffer: Buffer, x: PyObject) -> None:
     array = _NdArray(x.address)
@@ -94,7 +94,7 @@ def _integer_attribute(thing: PyObject, name: PyObject) -> int:
 
 @inline
 def _read_lengths(array: PyObject, name: PyObject, words: Words) -> int:
-    """Of an attribute that is a tuple. It gives their count."""
+    """Copy the integers of an attribute that is a tuple, and give their count."""
     lengths = py.get_attribute(array, name)
     count = py.tuple_size(lengths)
     for axis in range(min(count, MAX_DIMENSIONS)):
@@ -140,7 +140,7 @@ def _remedy(thing: Any) -> str:
 
 @callback
 def _through_buffer_protocol(buffer: Buffer) -> Any:
-    """A NumPy array of its memory, which cannot be resized or closed while that lives."""
+    """View an object as a NumPy array. Its memory cannot be resized or closed while that lives."""
     try:
         return np.asarray(memoryview(buffer.given.value))
     except (BufferError, NotImplementedError, ValueError) as error:
@@ -149,7 +149,7 @@ def _through_buffer_protocol(buffer: Buffer) -> Any:
 
 @callback
 def _by_interface(buffer: Buffer) -> Any:
-    """A `DeviceArray`. The buffer then has all but its dtype and layout."""
+    """Describe an array as a `DeviceArray`. The buffer then has all but its dtype and layout."""
     array = buffer.given.value
     if isinstance(array, np.ndarray):
         raise TypeError(f"{Label(buffer)} is a masked array; pass its .data or .filled()")
@@ -197,7 +197,7 @@ def describe(
     is_new: bool = False,
     only_moves: bool = False,
 ) -> Buffer:
-    """`x`'s own memory. A scalar becomes an array of no dimensions."""
+    """Describe `x`'s own memory. A scalar becomes an array of no dimensions."""
     buffer = Buffer(allocate(arena, Buffer.BYTES))
     buffer.given, buffer.label, buffer.pytree, buffer.is_new = x, label, pytree, is_new
     buffer.only_moves = only_moves
@@ -210,7 +210,7 @@ def describe(
 
 @compiled
 def stream_of(x: PyObject) -> int:
-    """A GPU array's `stream`, as it is now."""
+    """Give a GPU array's `stream`, as it is now."""
     arena = on_stack(Arena)
     stream = describe(arena, x, X, only_moves=True).stream
     release(arena)

@@ -43,7 +43,7 @@ class ExchangeTable(Struct):
 
 
 def table_of(kind: type) -> ExchangeTable:
-    """The C functions that describe an array of this type; null if it has none."""
+    """Give the C functions that describe an array of this type, or null if it has none."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     table = ExchangeTable(pointer_in(capsule, b"dlpack_exchange_api") if capsule else 0)
     return table if table and table.major == 1 and table.export else ExchangeTable(0)

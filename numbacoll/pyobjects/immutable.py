@@ -27,5 +27,5 @@ def _maker_for(buffer: Buffer) -> Callable[[Any], Any] | None:
 
 @callback
 def maker_for(buffer: Buffer) -> Any:
-    """What turns a NumPy or CuPy array into one of this kind."""
+    """Give the function that turns a NumPy or CuPy array into one of this buffer's kind."""
     return _maker_for(buffer) or raise_not_writeable(buffer)

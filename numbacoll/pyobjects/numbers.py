@@ -49,7 +49,7 @@ def store(number: Number, x: PyObject, label: PyObject, pytree: PyObject) -> Non
 
 @compiled
 def load(number: Number) -> PyObject:
-    """A new reference."""
+    """Give a stored number as a new reference."""
     if number.kind == FLOAT:
         return py.new_float(number.real)
     if number.kind == SIGNED:

@@ -1,4 +1,4 @@
-"""The leaves of a nest of dicts, lists and tuples, which ranks pair by a hash of their paths."""
+"""The leaves of a pytree of dicts, lists and tuples, which ranks pair by a hash of their paths."""
 
 from typing import Any, NoReturn
 
@@ -17,7 +17,7 @@ _TEXT_KEY, _OTHER_KEY = 1, 2
 
 
 class Leaf(Struct):
-    next: "Leaf"  # in the nest's own order
+    next: "Leaf"  # in the pytree's own order
     path: int
     given: PyObject
     # For the call to fill in:
@@ -76,7 +76,7 @@ def hash_bytes(state: int, start: int, size: int) -> int:
 
 @callback
 def _simple_key(key: Any) -> Any:
-    """The text or 64-bit integer that stands for the key, or else its text as bytes."""
+    """Give the text or 64-bit integer that stands for the key, or else its text as bytes."""
     text, plain = trees.key_text(key), trees.plain_key(key)
     if type(plain) is int and -(2**63) <= plain < 2**63:
         return plain
@@ -85,7 +85,7 @@ def _simple_key(key: Any) -> Any:
 
 @compiled
 def hash_key(arena: Arena, path: int, key: PyObject) -> int:
-    """The path that goes on through that key."""
+    """Give the path that goes on through that key."""
     kind, size, overflow = py.type_of(key), on_stack(Words, 1), on_stack(py.Int32s, 1)
     if kind == py.STR:
         start = py.as_utf8(key, size)
@@ -115,7 +115,10 @@ def _too_deep(pytree: PyTree) -> NoReturn:
 
 @compiled
 def _descend(arena: Arena, pytree: PyTree, node: PyObject, path: int, depth: int) -> None:
-    """The arena keeps each node, since another thread may take it out of its container meanwhile."""
+    """Add the leaves below a node.
+
+    The arena keeps each node, since another thread may take it out of its container meanwhile.
+    """
     if not _is_container(node):
         _add_leaf(arena, pytree, node, path)
         return
@@ -151,7 +154,7 @@ def flatten(arena: Arena, x: PyObject, label: PyObject) -> PyTree:
 
 @compiled
 def sort(ranking: Ranking, count: int) -> None:
-    """Shell's sort, by key."""
+    """Sort the leaves by key, with Shell's sort."""
     gap = 1
     while gap < count // 3:
         gap = 3 * gap + 1
@@ -222,7 +225,7 @@ def _rebuild(tree: Any, leaves: Any, in_place: int) -> Any:
 
 @compiled
 def rebuild(arena: Arena, pytree: PyTree, in_place: bool) -> PyObject:
-    """Give the nest with each leaf's `result` in its place."""
+    """Give the pytree with each leaf's `result` in its place."""
     if not pytree.tree:
         return pytree.first.result
     results, leaf = adopt(arena, py.new_list(0)), pytree.first
@@ -233,7 +236,7 @@ def rebuild(arena: Arena, pytree: PyTree, in_place: bool) -> PyObject:
 
 
 def named_leaves(pytree: PyTree) -> list[tuple[str, Leaf]]:
-    """Give each leaf with its path, for an error. If the nest has changed meanwhile, they are numbered."""
+    """Give each leaf with its path, for an error. If the pytree has changed meanwhile, they are numbered."""
     leaves, leaf = [], pytree.first
     while leaf:
         leaves.append(leaf)

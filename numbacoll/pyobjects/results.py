@@ -36,12 +36,15 @@ def _new_from_dtype(
     flags: Int32,
     like: int,
 ) -> PyObject:
-    """It takes over a reference to the dtype. With no `data`, any flag asks for Fortran's order."""
+    """Make a NumPy array. It takes over a reference to the dtype.
+
+    With no `data`, any flag asks for Fortran's order.
+    """
 
 
 @external("PyArray_SetBaseObject", failure=-1)
 def _set_base(array: PyObject, base: PyObject) -> Int32:
-    """It takes over a reference to the base."""
+    """Give an array its base. It takes over a reference to the base."""
 
 
 @callback
@@ -62,7 +65,7 @@ def empty(arena: Arena, element: ElementType, ndim: int, shape: Words, fortran: 
 
 @inline
 def part_of(arena: Arena, whole: Buffer, offset: int, shape: Words) -> PyObject:
-    """A view of an array in C order, from that byte on."""
+    """View an array in C order, from that byte on."""
     dtype = _dtype_of(whole.element)
     part = adopt(
         arena, _new_from_dtype(NDARRAY, dtype, whole.ndim, shape, 0, whole.data + offset, WRITEABLE, 0)
@@ -90,7 +93,10 @@ def _learn_maker(key: int, like: Buffer, element: ElementType) -> int:
 def new_array(
     arena: Arena, like: Buffer, element: ElementType, ndim: int, shape: Words, fortran: bool = False
 ) -> Buffer:
-    """A tensor if `like` is one, and on its device. Only a NumPy array is made in `fortran` order."""
+    """Allocate an array on the device of `like`, and a tensor if that is one.
+
+    Only a NumPy array is made in `fortran` order.
+    """
     if like.is_tensor or like.device:
         lengths = adopt(arena, py.new_tuple(ndim))
         for axis in range(ndim):
@@ -111,7 +117,7 @@ def new_array(
 
 @compiled
 def temporary_like(arena: Arena, buffer: Buffer) -> Buffer:
-    """Private contiguous memory of the same shape, from the allocator that knows the array's stream."""
+    """Allocate private contiguous memory of the same shape, from an allocator that knows its stream."""
     like = buffer if buffer.device else on_stack(Buffer)
     return new_array(arena, like, buffer.element, buffer.ndim, buffer.shape)
 
@@ -126,7 +132,7 @@ def _wrong_out(source: Buffer, target: Buffer, ndim: int, shape: Words) -> NoRet
 def result_for(
     arena: Arena, source: Buffer, out: PyObject, ndim: int, shape: Words, pytree: PyObject = NULL
 ) -> Buffer:
-    """`out` once it is checked; or if that is None, a new array."""
+    """Check and describe `out`; or if that is None, allocate the result."""
     if out == py.NONE:
         return new_array(arena, source, source.element, ndim, shape)
     target = writeable(describe(arena, out, OUT, pytree, only_moves=source.only_moves))
@@ -138,5 +144,5 @@ def result_for(
 
 @inline
 def scalar_in(arena: Arena, buffer: Buffer) -> PyObject:
-    """The value of a NumPy array of no dimensions."""
+    """Give the value of a NumPy array of no dimensions."""
     return adopt(arena, py.get_item(buffer.array, _NO_INDEX))

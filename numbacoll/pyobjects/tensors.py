@@ -27,7 +27,7 @@ _ELEMENTS = constant("elements by DLPack", _elements)
 
 @callback
 def _learn_dtype(key: int) -> ElementType:
-    """Null for one that we do not take."""
+    """Give the element type of a tensor's dtype, or null for one that we do not take."""
     if (name := (dtypes.BY_DLPACK | dtypes.FLOAT8_BY_DLPACK).get(divmod(key, 256))) is None:
         return ElementType(0)
     _elements[key] = element_named(name).address
@@ -36,7 +36,7 @@ def _learn_dtype(key: int) -> ElementType:
 
 @inline
 def _clear_error() -> None:
-    """But not Ctrl-C."""
+    """Clear the exception that is set, unless it is Ctrl-C."""
     if not py.exception_matches(_EXCEPTION):
         unwind()
     py.clear_exception()
@@ -64,7 +64,7 @@ def _lies_in_its_storage(buffer: Buffer) -> bool:
 
 @compiled
 def _take(arena: Arena, buffer: Buffer, tensor: Tensor) -> bool:
-    """False if we do not take its dtype, or it has no memory."""
+    """Fill a buffer from a DLPack tensor. It gives False if we do not take its dtype, or it has no memory."""
     key, place = 256 * tensor.code + tensor.bits, tensor.device_type
     element = ElementType(py.recall_by_number(_ELEMENTS, key))
     element = element if element else _learn_dtype(key)
@@ -82,7 +82,10 @@ def _take(arena: Arena, buffer: Buffer, tensor: Tensor) -> bool:
 
 @compiled
 def read_tensor(arena: Arena, buffer: Buffer, kind: Kind) -> bool:
-    """False unless it is an ordinary one. `read_capsule` then deals with it, or says what is wrong."""
+    """Fill a buffer from an ordinary tensor.
+
+    For any other it gives False, and `read_capsule` deals with it or says what is wrong.
+    """
     x, table, tensor, stream = buffer.given, kind.table, on_stack(Tensor), on_stack(Words, 1)
     if call_c(table.export, x, tensor):
         py.clear_exception()
@@ -119,14 +122,17 @@ def _capsule_of_cuda_tensor(x: Any, index: int, buffer: Buffer) -> Any:
 
 
 def _capsule_for_cupy(x: Any, index: int) -> Any:
-    """The exporter makes CuPy's stream wait for its own. The per-thread one follows the legacy one."""
+    """Export a GPU array for use on CuPy's stream. The exporter makes CuPy's stream wait for its own.
+
+    The per-thread one follows the legacy one.
+    """
     stream = gpu.cuda().get_current_stream(index).ptr
     return _capsule_of(x, stream if stream > PER_THREAD else LEGACY)
 
 
 @callback
 def _export(x: Any, is_tensor: int, address: int) -> Any:
-    """The capsule for the buffer at that address."""
+    """Give the capsule for the buffer at that address."""
     buffer = Buffer(address)
     try:
         if is_tensor and x.is_neg():  # PyTorch exports the memory, which holds the values' negatives
@@ -167,14 +173,14 @@ def _refuse_version(buffer: Buffer, major: int) -> NoReturn:
 
 @inline
 def _is_versioned(capsule: PyObject) -> bool:
-    """Its name is then "dltensor_versioned", and otherwise "dltensor"."""
+    """Tell whether a capsule is named "dltensor_versioned", and not "dltensor"."""
     name = py.capsule_name(capsule)
     return name != 0 and py.text_length(name) > dlpack.PLAIN_NAME_LENGTH
 
 
 @inline
 def _tensor_in(buffer: Buffer, capsule: PyObject) -> Tensor:
-    """It also notes whether the memory may be written, as far as the capsule says."""
+    """Give a capsule's tensor, and note whether its memory may be written, as far as the capsule says."""
     address, buffer.writeable = py.capsule_pointer(capsule, py.capsule_name(capsule)), True
     if not _is_versioned(capsule):
         return Tensor(address)
@@ -186,14 +192,20 @@ def _tensor_in(buffer: Buffer, capsule: PyObject) -> Tensor:
 
 @inline
 def _is_a_copy(arena: Arena, buffer: Buffer) -> bool:
-    """Before version 1 an exporter could not say so. But then a second export lies elsewhere."""
+    """Tell whether an export is a copy. Before version 1 an exporter could not say so.
+
+    But then a second export lies elsewhere.
+    """
     again = _tensor_in(buffer, adopt(arena, _export(buffer.given, False, buffer.address)))
     return again.data + again.byte_offset != buffer.data
 
 
 @compiled
 def read_capsule(arena: Arena, buffer: Buffer, kind: Kind) -> None:
-    """The capsule is never marked as consumed, so it releases the memory when it dies."""
+    """Fill a buffer from a DLPack capsule.
+
+    The capsule is never marked as consumed, so it releases the memory when it dies.
+    """
     if kind.is_opaque_tensor:
         _refuse_subclass(buffer)
     capsule = buffer.array = adopt(arena, _export(buffer.given, kind.is_tensor, buffer.address))

@@ -34,7 +34,7 @@ def append_step(work: StepList, step: Step) -> None:
 def add_step(
     work: StepList, kind: int, run: int, source: Buffer, target: Buffer, size: int = Step.BYTES
 ) -> Step:
-    """`size` is that of the kind's own struct, which begins with a `Step`."""
+    """Append a step. `size` is that of the kind's own struct, which begins with a `Step`."""
     step = Step(allocate(work.arena, size))
     step.run, step.kind, step.source, step.target, step.root = run, kind, source, target, EVERY_RANK
     append_step(work, step)
@@ -59,7 +59,7 @@ def _check(engine: Engine, step: Step) -> None:
 
 @compiled
 def add_check(work: StepList) -> Step:
-    """A barrier; or the check ahead of a step that writes something, and has none of its own."""
+    """Append a barrier; or the check ahead of a step that writes something, and has none of its own."""
     return add_step(work, CHECK, address_of(_check), Buffer(0), Buffer(0))
 
 
@@ -75,7 +75,7 @@ def _python(engine: Engine, step: Step) -> None:
 
 @compiled
 def add_python(work: StepList, function: PyObject) -> Step:
-    """For work that another library does."""
+    """Append a step for work that another library does."""
     step = add_step(work, PYTHON, address_of(_python), Buffer(0), Buffer(0))
     step.argument = keep(work.arena, function).address
     return step
@@ -88,12 +88,12 @@ def hand_to_python(work: StepList, step: Step, function: Callable[[], object]) -
 
 
 def function_of(step: Step) -> Callable[[], object]:
-    """Of a step that Python does."""
+    """Give the function of a step that Python does."""
     return PyObject(step.argument).value
 
 
 def listed(step: Step) -> list[Step]:
-    """From this one on."""
+    """List the steps from this one on."""
     steps = []
     while step:
         steps.append(step)

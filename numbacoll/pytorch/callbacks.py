@@ -12,27 +12,31 @@ from typing import Any
 
 import torch
 
-Gate = Callable[[], Any]  # gives a future that ends after the calls started so far, or None if they all have
+Barrier = Callable[
+    [], Any
+]  # gives a future that ends after the calls started so far, or None if they all have
 
-_gates: "weakref.WeakKeyDictionary[Any, Gate]" = weakref.WeakKeyDictionary()
+_barriers: "weakref.WeakKeyDictionary[Any, Barrier]" = weakref.WeakKeyDictionary()
 
 
-def in_order(future: Any, gate: Gate) -> Any:
-    """Let callbacks wait for the gate, on that future and on those that are chained to it."""
-    _gates[future] = gate
+def in_order(future: Any, barrier: Barrier) -> Any:
+    """Let callbacks wait for the barrier, on that future and on those that are chained to it."""
+    _barriers[future] = barrier
     return future
 
 
-def _gated(attach: Callable[..., Any]) -> Callable[..., Any]:
+def _after_barrier(attach: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(attach)
     def method(future: Any, callback: Callable[[Any], Any]) -> Any:
-        if (gate := _gates.get(future)) is None:
+        if (barrier := _barriers.get(future)) is None:
             return attach(future, callback)
-        chained = attach(last, lambda _: callback(future)) if (last := gate()) else attach(future, callback)
-        return chained and in_order(chained, gate)
+        chained = (
+            attach(last, lambda _: callback(future)) if (last := barrier()) else attach(future, callback)
+        )
+        return chained and in_order(chained, barrier)
 
     return method
 
 
 for _name in ("then", "add_done_callback"):
-    setattr(torch._C.Future, _name, _gated(getattr(torch._C.Future, _name)))
+    setattr(torch._C.Future, _name, _after_barrier(getattr(torch._C.Future, _name)))

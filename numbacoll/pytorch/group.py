@@ -31,7 +31,7 @@ if not torch.__version__.startswith(_TESTED):
 
 
 def _collective(name: str, planner: Callable[..., plans.BoundCall]) -> Callable[..., Work | None]:
-    """The method. As with NCCL, one whose options say that it is not `asyncOp` gives None."""
+    """Make a collective's method. As with NCCL, one whose options say that it is not `asyncOp` gives None."""
 
     def call(self: "Group", *args: Any, **keywords: Any) -> Work | None:
         try:
@@ -142,7 +142,7 @@ class Group(dist.ProcessGroup):
                 self._line.close()
 
     def _end_at_exit(self) -> None:
-        """Its threads must be out of PyTorch's code before the interpreter ends."""
+        """Close the group at exit. Its threads must be out of PyTorch's code before the interpreter ends."""
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if error is None:
             self.shutdown()

@@ -1,6 +1,7 @@
-"""`GroupMessages`: a group's sends and receives. As with Gloo, any thread may post them, and they advance unasked.
+"""`GroupMessages`: a group's sends and receives.
 
-They have a communicator of their own, so that a collective's own timeout does not apply to them.
+As with Gloo, any thread may post them, and they advance unasked. They have a communicator of their own, so
+that a collective's own timeout does not apply to them.
 """
 
 import contextlib
@@ -36,7 +37,10 @@ class Message(Work):
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    """The two ends must agree in dtype and size, but not in shape. It is a copy unless it is contiguous."""
+    """Flatten a tensor, since the two ends must agree in dtype and size but not in shape.
+
+    It is a copy unless it is contiguous.
+    """
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         what = f"is on {tensor.device}" if not tensor.is_cpu else f"has layout {tensor.layout}"
         raise TypeError(f"the tensor {what}, and the back end numbacoll takes only dense CPU tensors")
@@ -54,7 +58,7 @@ class GroupMessages:
         self._thread.start()
 
     def post(self, tensors: Any, peer: int, tag: int, receives: bool) -> Message:
-        message = Message(list(tensors), self._attend)
+        message = Message(list(tensors), self._wait_for)
         message.peer, message.handle = peer, None
         try:
             flat = _flat(tensor := only(tensors))
@@ -76,7 +80,10 @@ class GroupMessages:
         return message
 
     def _refusal(self, error: Exception, peer: int, tag: int, receives: bool) -> Any:
-        """It takes the message's place, and tells the peer why. None if the peer or the tag is bad."""
+        """Make the notice that takes a message's place, and tells the peer why.
+
+        It is None if the peer or the tag is bad.
+        """
         reason = f"{type(error).__name__}: {error}".encode(errors="replace")[:_REFUSAL_BYTES]
         method = posted.REFUSED_RECEIVE if receives else posted.REFUSED_SEND
         with contextlib.suppress(TypeError, ValueError):
@@ -118,7 +125,7 @@ class GroupMessages:
                     self._has_work.set()
                 sleep_time = _LONGEST_SLEEP
 
-    def _attend(self, message: Message, seconds: float | None) -> None:
+    def _wait_for(self, message: Message, seconds: float | None) -> None:
         began = time.monotonic()
         while not message.is_finished:
             if seconds is None and message in self._unfinished:

@@ -44,7 +44,7 @@ class GroupQueue:
 
     def start(self, plan: BoundCall) -> Work:
         """Bad arguments raise at once. The call still takes its place, to tell the other ranks."""
-        work = Work(plan.results, self._attend, self._gate)
+        work = Work(plan.results, self._wait_for, self._callback_barrier)
         if self._dispatcher.unusable:
             raise self._identity.translated(self._dispatcher.unavailable())
         try:
@@ -58,8 +58,11 @@ class GroupQueue:
                 self._wakeups.put(True)
         return work
 
-    def _gate(self) -> object:
-        """Give the `Gate` of its futures. Within a callback, calls have run by the time that they return."""
+    def _callback_barrier(self) -> object:
+        """Give the `Barrier` of its futures.
+
+        Within a callback, calls have run by the time that they return.
+        """
         is_inside = self._in_callbacks == threading.get_ident()
         return None if is_inside or not (last := self._last()) else last.next_promise()
 
@@ -111,7 +114,7 @@ class GroupQueue:
                         self._run_first()
                     engine.in_background = False
 
-    def _attend(self, work: Work, seconds: float | None) -> None:
+    def _wait_for(self, work: Work, seconds: float | None) -> None:
         if self._dispatcher.unusable and not work.is_finished:  # as in a forked child
             raise self._identity.translated(self._dispatcher.unavailable())
         while seconds is None and not work.is_finished and self._turn.acquire(blocking=False):
@@ -135,7 +138,7 @@ class GroupQueue:
             raise self._identity.translated(errors.CollectiveTimeoutError(text + awaited, late))
 
     def close(self) -> None:
-        """Once the started calls have run."""
+        """End the thread, once the started calls have run."""
         with self._turn:
             while self._started:
                 self._run_first()

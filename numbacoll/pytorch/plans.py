@@ -35,7 +35,7 @@ class BoundCall(NamedTuple):
 
 
 def refusal(name: str, error: Exception) -> BoundCall:
-    """It raises the error, and tells the other ranks."""
+    """Make a call that raises the error, and tells the other ranks."""
 
     def refuse(call: object) -> NoReturn:
         raise error
@@ -44,7 +44,7 @@ def refusal(name: str, error: Exception) -> BoundCall:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """A functional collective gives a wrapper, which waits when it is first used."""
+    """Unwrap a tensor. A functional collective gives a wrapper, which waits when it is first used."""
     return tensor if type(tensor) is Tensor or not hasattr(tensor, "trigger_wait") else tensor.trigger_wait()
 
 
@@ -96,7 +96,7 @@ def _op_in(opts: Any) -> str | None:
 def _reduction(
     opts: Any, outputs: Tensors, inputs: Tensors, call: Callable[..., tuple[Any, ...]]
 ) -> BoundCall:
-    """`call(op, outputs, inputs)` gives our call."""
+    """Bind a reduction, for which `call(op, outputs, inputs)` gives our call."""
     if op := _op_in(opts):
         return BoundCall(list(outputs), call(op, outputs, inputs))
     given = getattr(opts, "reduceOp", opts)
@@ -186,7 +186,7 @@ def allgather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = None) 
 def allgather_coalesced(
     size: int, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
 ) -> BoundCall:
-    """`outputs[rank][i]` gets that rank's `inputs[i]`."""
+    """Bind the call in which `outputs[rank][i]` gets that rank's `inputs[i]`."""
     for row in outputs:
         _pairs(row, inputs)
     columns = tuple(_one_for_each(size, [row[i] for row in outputs]) for i in range(len(inputs)))

@@ -26,7 +26,7 @@ from ..control.job import Job
 from ..control.node import Node
 from ..control.server import Endpoint
 from ..errors import RendezvousError
-from ..jit.functions import load_early
+from ..jit.functions import preload
 from ..system import linux
 from ..world import joining
 from .failures import Identity
@@ -68,14 +68,17 @@ class _Rounds:
             time.sleep(min(0.001 + waited / 20, _LONGEST_SLEEP))
 
     def _absent(self, name: str) -> str:
-        """A meeting that has ended is an earlier one, so rank 0 has not opened this."""
+        """Say which rank has not come.
+
+        A meeting that has ended is an earlier one, so rank 0 has not opened this.
+        """
         absent = [r for r in range(len(self._ranks)) if not self._store.check([self._key(name, r)])]
         if not absent or 0 in absent:
             absent = [0]
         return f"{name_ranks(self._ranks[rank] for rank in absent)} had not joined the process group"
 
     def share(self, name: str, value: Any, size: int) -> list[Any]:
-        """Every rank's value. Each must be new, for its rank to know the answer by."""
+        """Gather every rank's value. Each must be new, for its rank to know the answer by."""
         store, mine, said_in, found = self._store, msgpack.packb(value), b"", list[bytes]()
 
         def is_answered() -> bool:
@@ -96,7 +99,7 @@ class _Rounds:
 
 
 def _route_to(target: str) -> str:
-    """This host's address on the way there. Empty if there is no way, or it is loopback."""
+    """Give this host's address on the way to a target. It is empty if there is no way, or it is loopback."""
     with contextlib.suppress(OSError):
         family, *_, address = socket.getaddrinfo(target, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -119,7 +122,7 @@ def _require_same(what: str, values: list[Any], identity: Identity, remedy: str 
 
 
 def _address_for(rank: int, hellos: list[_Hello]) -> str:
-    """Empty if it has none that the other hosts could reach."""
+    """Choose a rank's address. It is empty if the rank has none that the other hosts could reach."""
     if hellos[rank].address or len({hello.machine for hello in hellos}) == 1:
         return hellos[rank].address or "127.0.0.1"
     beacon = next((hello.address for hello in hellos if hello.address), socket.gethostname())
@@ -135,7 +138,7 @@ def join(
         os.environ.get("NUMBACOLL_INTERFACE") or os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     )
     chosen, ports = joining.where_to_listen(interface or None, None)
-    load_early(backwards=rank % 2 == 1)
+    preload(backwards=rank % 2 == 1)
     rounds = _Rounds(store, rank, identity, timeout)
 
     hello = _Hello(RELEASE, os.urandom(16), size, host.identity(), chosen or _route_to_store(store))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .callbacks import Gate, in_order
+from .callbacks import Barrier, in_order
 
 _promising = threading.Lock()
 
@@ -17,20 +17,23 @@ class Work(dist.Work):
     def __init__(
         self,
         results: list[torch.Tensor],
-        attend: Callable[[Any, float | None], None],
-        gate: Gate | None = None,
+        wait_for: Callable[[Any, float | None], None],
+        barrier: Barrier | None = None,
     ) -> None:
-        """`attend(work, seconds)` returns once it has finished, or raises when the time is up."""
+        """Begin unfinished.
+
+        `wait_for(work, seconds)` returns once it has finished, or raises when the time is up.
+        """
         super().__init__()
         self.is_finished = False
-        self._results, self._attend, self._gate = results, attend, gate
+        self._results, self._wait_for, self._callback_barrier = results, wait_for, barrier
         self._error: Exception | None = None
         self._promises: list[torch.futures.Future] | None = []  # None once their callbacks have run
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
     def finish(self, error: Exception | None) -> None:
-        """This thread then runs the callbacks of its futures."""
+        """Mark the work as finished. This thread then runs the callbacks of its futures."""
         self._error, self.is_finished = error, True
         self._unfinished.release()
         while True:
@@ -56,7 +59,7 @@ class Work(dist.Work):
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if not self.is_finished:
-            self._attend(self, timeout.total_seconds() if timeout and timeout.days >= 0 else None)
+            self._wait_for(self, timeout.total_seconds() if timeout and timeout.days >= 0 else None)
         if self._error:
             raise self._error
         return True
@@ -65,7 +68,7 @@ class Work(dist.Work):
         if self.is_finished or not (promise := self.next_promise()):
             (promise := torch.futures.Future()).set_result((self._results, self._error))
         future = promise.then(_outcome)
-        return in_order(future, self._gate) if self._gate else future
+        return in_order(future, self._callback_barrier) if self._callback_barrier else future
 
     def is_completed(self) -> bool:
         return self.is_finished

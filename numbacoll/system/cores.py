@@ -25,7 +25,7 @@ _share_in_world: int | None = None
 
 @functools.cache
 def allowed() -> int:
-    """The cores that this process may run on."""
+    """Count the cores that this process may run on."""
     return len(linux.cores_of(0))
 
 
@@ -34,7 +34,10 @@ def _cgroups_of(process: int | str) -> str:
 
 
 def _quotas() -> Iterator[float]:
-    """In cores, of this process's cgroups and those above them. A container sees its own as the root."""
+    """Yield the quotas, in cores, of this process's cgroups and those above them.
+
+    A container sees its own as the root.
+    """
     for line in _cgroups_of("self").splitlines():
         _, controllers, path = line.split(":", 2)
         is_first_version = "cpu" in controllers.split(",")
@@ -53,7 +56,7 @@ def _quota() -> float:
 
 
 def available() -> int:
-    """The cores that this process can keep busy."""
+    """Count the cores that this process can keep busy."""
     return math.ceil(min(allowed(), _quota()))
 
 
@@ -75,7 +78,7 @@ def share_with(pids: Sequence[int]) -> None:
 
 
 def threads() -> int:
-    """For elementwise math: `NUMBACOLL_NUM_THREADS`, or this rank's share of the cores."""
+    """Count the threads for elementwise math: `NUMBACOLL_NUM_THREADS`, or this rank's share of the cores."""
     if setting := os.environ.get("NUMBACOLL_NUM_THREADS"):
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"NUMBACOLL_NUM_THREADS must be a positive integer, not {setting!r}")

@@ -21,12 +21,12 @@ def thread_number() -> int: ...
 
 @external("PyGILState_GetThisThreadState")
 def this_thread() -> int:
-    """0 unless Python knows it."""
+    """Give this thread's state in Python, or 0 if it has none."""
 
 
 @external("PyThreadState_GetUnchecked" if sys.version_info >= (3, 13) else "_PyThreadState_UncheckedGet")
 def thread_with_gil() -> int:
-    """`this_thread()` if that has it, and otherwise anything else."""
+    """Give `this_thread()` if it has the GIL, and otherwise anything else."""
 
 
 @external("PyGILState_Ensure")
@@ -49,7 +49,7 @@ def without_gil(function: int, first: int, second: int = 0, third: int = 0) -> N
 
 @inline
 def with_gil(function: int, first: int, second: int = 0, third: int = 0) -> None:
-    """The opposite, for a thread that may have the GIL or not."""
+    """Call a function with the GIL, from a thread that may have it or not."""
     state = ensure_gil()
     raised = fails(function, first, second, third)
     restore_gil(state)

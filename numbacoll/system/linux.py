@@ -126,7 +126,7 @@ def last_error() -> int:
 
 @inline
 def should_retry() -> bool:
-    """After a call on a non-blocking socket has failed."""
+    """Tell whether a failed call on a non-blocking socket may be tried again."""
     return last_error() == _AGAIN or last_error() == _INTERRUPTED
 
 
@@ -146,19 +146,19 @@ def _read_clock(clock: int) -> int:
 
 @inline
 def now() -> int:
-    """In nanoseconds."""
+    """Give the monotonic time in nanoseconds."""
     return _read_clock(_CLOCK)
 
 
 @inline
 def roughly_now() -> int:
-    """To a few milliseconds, in a quarter of the time."""
+    """Give `now()` to a few milliseconds, in a quarter of the time."""
     return _read_clock(_COARSE_CLOCK)
 
 
 @inline
 def poll(entries: Array[Inline[PollEntry]], count: int, nanoseconds: int) -> None:
-    """For less than a second."""
+    """Wait on sockets for less than a second."""
     timeout = on_stack(Timespec)
     timeout.nanoseconds = nanoseconds
     _ppoll(entries, count, timeout, 0)
@@ -166,7 +166,7 @@ def poll(entries: Array[Inline[PollEntry]], count: int, nanoseconds: int) -> Non
 
 @inline
 def lock(word: Atomic) -> None:
-    """For a few instructions. `atomic_release(word, 0)` unlocks it."""
+    """Take a spin lock, for a few instructions. `atomic_release(word, 0)` unlocks it."""
     while not atomic_claim(word, 1):
         yield_core()
 
@@ -192,7 +192,10 @@ _Long = ctypes.c_int64
 
 
 def create_shared(size: int) -> int:
-    """A descriptor of nameless memory. It cannot leak, and sealed, it cannot shrink under a reader."""
+    """Give a descriptor of new, nameless memory.
+
+    It cannot leak, and sealed, it cannot shrink under a reader.
+    """
     if (descriptor := _libc.memfd_create(b"numbacoll", _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     try:
@@ -216,7 +219,7 @@ def discard(address: int, size: int) -> None:
 
 
 def map_memory(size: int, descriptor: int, offset: int) -> int:
-    """Its address. It is private if the descriptor is negative."""
+    """Map memory, and give its address. It is private if the descriptor is negative."""
     flags = mmap.MAP_SHARED if descriptor >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     address = _libc.mmap(
         None, _Long(size), mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, _Long(offset)
@@ -236,7 +239,7 @@ def unmap_memory(address: int, size: int) -> None:
 
 
 def word_of_process(pid: int, address: int) -> int:
-    """0 if it cannot be read."""
+    """Read a word of another process, or give 0 if it cannot be read."""
     found = _Long()
     here, there = (_Long * 2)(ctypes.addressof(found), 8), (_Long * 2)(address, 8)
     _libc.process_vm_readv(pid, here, _Long(1), there, _Long(1), _Long(0))
@@ -248,12 +251,12 @@ def boot() -> str:
 
 
 def namespace(kind: str) -> int:
-    """This thread's."""
+    """Give the number of this thread's namespace of that kind."""
     return os.stat(f"/proc/thread-self/ns/{kind}").st_ino
 
 
 def about_process(pid: int | str, name: str) -> str:
-    """One of its files in `/proc`. Empty if the process is gone, or hides it."""
+    """Read one of a process's files in `/proc`. It is empty if the process is gone, or hides it."""
     try:
         return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
     except OSError:
@@ -261,7 +264,7 @@ def about_process(pid: int | str, name: str) -> str:
 
 
 def cores_of(pid: int) -> set[int]:
-    """Those that it may run on."""
+    """Give the cores that a process may run on."""
     return os.sched_getaffinity(pid) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
@@ -280,5 +283,5 @@ def address_of_interface(name: str) -> str:
 
 
 def unix_sockets() -> str:
-    """A line for each in this network namespace, which ends in its name."""
+    """Give a line for each Unix socket of this network namespace, which ends in its name."""
     return Path("/proc/net/unix").read_text(errors="replace")

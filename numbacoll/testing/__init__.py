@@ -53,7 +53,7 @@ def run(
     limit: float = LIMIT_SECONDS,
     **init_kwargs: Any,
 ) -> list[Any]:
-    """What the `run_ranks` fixture gives."""
+    """Run a function on that many ranks. This is what the `run_ranks` fixture gives."""
     __tracebackhide__ = True
     init_kwargs.setdefault("timeout", TIMEOUT_SECONDS)
     return (_run_threads if threads else processes.run_processes)(fn, world_size, args, init_kwargs, limit)
@@ -61,7 +61,7 @@ def run(
 
 @pytest.fixture
 def run_ranks(request: pytest.FixtureRequest) -> Callable[..., list[Any]]:
-    """`run_ranks(fn, world_size, *args, threads=False, limit=300, **init_kwargs)`.
+    """Give a function `run_ranks(fn, world_size, *args, threads=False, limit=300, **init_kwargs)`.
 
     It calls `fn(comm, *args)` on each rank, and gives the results in rank order. A failure is raised
     with every failed rank's traceback. No two calls share a port, so tests can run in parallel.

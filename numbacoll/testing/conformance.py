@@ -39,7 +39,7 @@ def _equal(x: Any, expected: Any) -> None:
 
 
 def _values(rank: int, shape: Any, dtype: Any = np.float32) -> np.ndarray:
-    """Small whole numbers, whose sums are exact in any order."""
+    """Give small whole numbers, whose sums are exact in any order."""
     return np.random.default_rng(rank).integers(1, 4, shape).astype(dtype)
 
 

@@ -47,7 +47,7 @@ class Accounts:
         if peer is not None:
             self._caused[call.place.communicator, peer] += waited
 
-    def _settle(self, calls: list[TracedCall]) -> None:
+    def _tally(self, calls: list[TracedCall]) -> None:
         self.incomplete += len(calls) < calls[0].place.size
         last = max(calls, key=lambda call: call.began)
         for call in calls:
@@ -60,16 +60,16 @@ class Accounts:
         calls = self._open.setdefault(key := (call.place.communicator, call.number), [])
         calls.append(call)
         if len(calls) >= call.place.size:
-            self._settle(self._open.pop(key))
+            self._tally(self._open.pop(key))
         elif len(self._open) > _MAX_OPEN:
-            self._settle(self._open.popitem(last=False)[1])
+            self._tally(self._open.popitem(last=False)[1])
 
     def close(self) -> None:
         while self._open:
-            self._settle(self._open.popitem()[1])
+            self._tally(self._open.popitem()[1])
 
     def waited_for(self) -> dict[int, float]:
-        """By process: how long the others did, in all."""
+        """Give by process how long the others waited for it, in all."""
         caused = dict.fromkeys(self.by_process, 0.0)
         for place, time in self._caused.items():
             if (process := self._reader.processes.get(place)) is not None:
@@ -77,7 +77,10 @@ class Accounts:
         return caused
 
     def slowest(self) -> int | None:
-        """A rank's own waiting is taken off, so that in a chain it is the first that is named."""
+        """Find the rank that held the others up.
+
+        A rank's own waiting is taken off, so that in a chain it is the first that is named.
+        """
         net = {
             process: time - self.by_process[process].waiting for process, time in self.waited_for().items()
         }

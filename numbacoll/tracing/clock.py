@@ -27,7 +27,10 @@ class Clock:
                 await peer.send({"now": time.monotonic_ns(), "offset": self.offset})
 
     async def set_by_rank_0(self, node: Node) -> None:
-        """By the quickest round trip. Within that, the two are taken for one clock, which is exact."""
+        """Set the clock by the quickest round trip to rank 0.
+
+        Within that, the two are taken for one clock, which is exact.
+        """
         samples = []
         with contextlib.suppress(*PEER_ERRORS, Shortage):  # it may have gone, or keep no trace
             with contextlib.closing(await node.dial(0, "clock")) as peer:

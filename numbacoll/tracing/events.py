@@ -1,4 +1,4 @@
-"""`Lane`: a ring of finished calls, which one thread fills and another turns into lines of the trace."""
+"""`Track`: a ring of finished calls, which one thread fills and another turns into lines of the trace."""
 
 from ..jit.functions import compiled, constant, inline
 from ..jit.intrinsics import atomic_load, atomic_release, copy_bytes, on_stack
@@ -24,7 +24,7 @@ class Event(Struct):
     algorithm: PyObject  # its name, or null
 
 
-class Lane(Struct):
+class Track(Struct):
     lock: Inline[Atomic]  # for the writers
     written: Inline[Atomic]  # its store releases the event to the reader
     taken: Inline[Atomic]  # and this one's gives the place back
@@ -35,7 +35,10 @@ class Lane(Struct):
 
 
 def _piece(characters: bytes) -> PyObject:
-    """Its first byte is its length. All have one size, since a copy of a known size is a single store."""
+    """Make a piece of a line, whose first byte is its length.
+
+    All have one size, since a copy of a known size is a single store.
+    """
     return constant(f"trace {characters.hex()}", bytes([len(characters)]) + characters.ljust(_PIECE_BYTES))
 
 
@@ -64,7 +67,7 @@ def _put(at: int, piece: PyObject) -> int:
 
 @inline
 def _put_end_of_triple(at: int, value: int, count: int) -> int:
-    """That many characters of a point and three digits."""
+    """Write the last `count` characters of a point and three digits, and give the address after them."""
     copy_bytes(at, py.bytes_start(_TRIPLES) + 4 * value + 4 - count, 4)
     return at + count
 
@@ -86,14 +89,17 @@ def _put_microseconds(at: int, nanoseconds: int) -> int:
 
 
 @compiled
-def take_lines(lane: Lane, offset: int, at: int) -> int:
-    """With the GIL. `offset` leads to the trace's time; a change of it never makes two events overlap."""
-    written, length = atomic_load(lane.written), on_stack(Words, 1)
-    for index in range(atomic_load(lane.taken), written):
-        event = lane.events[index & (EVENTS - 1)]
-        began, name = max(event.began + offset, lane.last_end), py.as_utf8(event.name, length)
-        lane.last_end = began + event.ended - event.began
-        at = _put_text(at, py.bytes_start(lane.opening), py.bytes_size(lane.opening))
+def take_lines(track: Track, offset: int, at: int) -> int:
+    """Write a buffer's events as lines, with the GIL.
+
+    `offset` leads to the trace's time; a change of it never makes two events overlap.
+    """
+    written, length = atomic_load(track.written), on_stack(Words, 1)
+    for index in range(atomic_load(track.taken), written):
+        event = track.events[index & (EVENTS - 1)]
+        began, name = max(event.began + offset, track.last_end), py.as_utf8(event.name, length)
+        track.last_end = began + event.ended - event.began
+        at = _put_text(at, py.bytes_start(track.opening), py.bytes_size(track.opening))
         at = _put_microseconds(_put(_put_text(at, name, length[0]), _BEGAN), began)
         at = _put_microseconds(_put(at, _LENGTH), event.ended - event.began)
         at = _put_whole(_put(at, _SIZE), event.size)
@@ -107,5 +113,5 @@ def take_lines(lane: Lane, offset: int, at: int) -> int:
         if event.waited and event.peer != NO_PEER:
             at = _put_whole(_put(at, _PEER), event.peer)
         at = _put(_put(at, _FAILED) if event.failed else at, _CLOSING)
-    atomic_release(lane.taken, written)
+    atomic_release(track.taken, written)
     return at

@@ -43,7 +43,10 @@ def _is_a_restart() -> bool:
 
 class TraceFile:
     def __init__(self, path: str) -> None:
-        """The first process to open it starts it afresh, but for a restart. Only a trace is overwritten."""
+        """Open a trace file. The first process to open it starts it afresh, but for a restart.
+
+        Only a trace is overwritten.
+        """
         self.path, self._turn = path, threading.Lock()
         try:
             with contextlib.ExitStack() as undo:
@@ -56,7 +59,9 @@ class TraceFile:
             raise Error(f"cannot write the trace {plain(path)}: {reason}") from None
 
     def _join(self) -> int:
-        """It gives the moment that the file's times count from, in nanoseconds since the epoch."""
+        """Join the file's writers, and give the moment that its times count from, in nanoseconds since the
+        epoch.
+        """
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             raise OSError("it is not a regular file")
         with self._writing(_OPENING_SECONDS):
@@ -81,13 +86,13 @@ class TraceFile:
         return True
 
     @contextlib.contextmanager
-    def _writing(self, patience: float) -> Iterator[None]:
-        """The wait has an end, since the holder may be stopped."""
+    def _writing(self, timeout: float) -> Iterator[None]:
+        """Lock the file. The wait has an end, since the lock's owner may be stopped."""
         began = time.monotonic()
         with self._turn:
             try:
                 while not self._try_lock(_WRITING):
-                    if (waited := time.monotonic() - began) >= patience:
+                    if (waited := time.monotonic() - began) >= timeout:
                         raise TimeoutError(errno.ETIMEDOUT, "another process holds its lock")
                     os.sched_yield() if waited < _EAGER_SECONDS else time.sleep(_EAGER_SECONDS)
                 yield
@@ -100,7 +105,7 @@ class TraceFile:
             data, at = data[count:], at + count
 
     def _mended_end(self) -> int:
-        """Where the last whole event ends."""
+        """Give the offset at which the last whole event ends."""
         size = os.fstat(self._descriptor).st_size
         if os.pread(self._descriptor, len(END), max(size - len(END), 0)) == END:
             return size - len(END)
@@ -109,9 +114,12 @@ class TraceFile:
         os.ftruncate(self._descriptor, end := start + found + 1 if found >= 0 else self._header_bytes)
         return end
 
-    def add(self, lines: bytes | memoryview, patience: float) -> None:
-        """`lines` have their `END`. It raises `TimeoutError` if it has not had its turn in time."""
-        with self._writing(patience):
+    def add(self, lines: bytes | memoryview, timeout: float) -> None:
+        """Append `lines`, which have their `END`.
+
+        It raises `TimeoutError` if it has not had the lock in time.
+        """
+        with self._writing(timeout):
             end = self._mended_end()
             try:
                 self._write(lines, end)
@@ -133,7 +141,7 @@ _opening = threading.Lock()
 
 
 def open_for_good(path: str) -> TraceFile:
-    """It stays open, so that a process never starts afresh a trace of its own."""
+    """Open a trace file and keep it open, so that a process never starts afresh a trace of its own."""
     with _opening:
         key = os.getpid(), os.path.realpath(path)
         if key not in _open or not _open[key].is_at(path):

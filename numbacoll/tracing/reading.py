@@ -12,7 +12,7 @@ from .parsing import CutShort, events_in
 
 
 class TracePlace(NamedTuple):
-    """Of a lane: whose it is, and in which communicator."""
+    """Of a track: whose it is, and in which communicator."""
 
     process: int
     communicator: str

@@ -1,4 +1,7 @@
-"""`TracedJob`: one rank's part of a trace. It has a lane for each thread that runs a communicator's calls."""
+"""`TracedJob`: one rank's part of a trace.
+
+It has a track for each thread that runs a communicator's calls.
+"""
 
 import collections
 import concurrent.futures
@@ -17,7 +20,7 @@ from ..control.job import Job
 from ..jit.structs import Array, Inline, PyObject
 from . import events, file
 from .clock import Clock
-from .events import EVENTS, LINE_BYTES, Event, Lane
+from .events import EVENTS, LINE_BYTES, Event, Track
 from .file import END, TraceFile, line_of
 
 _PERIOD_SECONDS = 0.1  # what a killed rank loses
@@ -27,7 +30,7 @@ _MAX_PENDING = 1024
 
 
 def new_job(name: str) -> Job:
-    """It raises if `NUMBACOLL_TRACE` names a file that cannot be written."""
+    """Make a job, or raise if `NUMBACOLL_TRACE` names a file that cannot be written."""
     path = os.environ.get("NUMBACOLL_TRACE")
     return TracedJob(name, file.open_for_good(path)) if path else Job(name)
 
@@ -37,13 +40,13 @@ def _new_id() -> int:
     return 1 + secrets.randbelow(2**31 - 1)
 
 
-class OwnedLane:
+class OwnedTrack:
     def __init__(self, job: "TracedJob", about: dict[str, Any]) -> None:
-        self.lane, self._events, tid = Lane.new(), Array[Inline[Event]].of_length(EVENTS), _new_id()
+        self.track, self._events, tid = Track.new(), Array[Inline[Event]].of_length(EVENTS), _new_id()
         self._opening = b',\n{"ph":"X","pid":%d,"tid":%d,"name":"' % (job.pid, tid)
-        self._flush = functools.partial(job.flush, self.lane)
-        self.lane.events, self.lane.opening = self._events, PyObject(id(self._opening))
-        self.lane.flush = PyObject(id(self._flush))
+        self._flush = functools.partial(job.flush, self.track)
+        self.track.events, self.track.opening = self._events, PyObject(id(self._opening))
+        self.track.flush = PyObject(id(self._flush))
         self.title = line_of({"ph": "M", "name": "thread_name", "pid": job.pid, "tid": tid, "args": about})
 
 
@@ -51,13 +54,13 @@ class TracedJob(Job):
     def __init__(self, name: str, trace: TraceFile) -> None:
         super().__init__(name)
         self.pid, self._file, self._clock = _new_id(), trace, Clock(trace.origin)
-        self._lanes: dict[int, OwnedLane] = {}  # by address
+        self._tracks: dict[int, OwnedTrack] = {}  # by address
         self._pending: collections.deque[bytes] = collections.deque(maxlen=_MAX_PENDING)
         self._titles = b""  # not written yet; without them, no later event could be read
         self._text = ctypes.create_string_buffer(EVENTS * LINE_BYTES + len(END))
         self._turn, self._stop = threading.RLock(), threading.Event()
         self._thread: threading.Thread | None = None
-        self._patience, self._is_broken = _TIMEOUT_SECONDS, False
+        self._timeout, self._is_broken = _TIMEOUT_SECONDS, False
         events.take_lines.load()
 
     def adopt(self, channel: Any) -> None:
@@ -86,50 +89,53 @@ class TracedJob(Job):
         moment = {"ph": "i", "s": "p", "name": event, "pid": self.pid, "ts": self._clock.microseconds()}
         self._pending.append(line_of(moment | {"args": {"text": text[:_MAX_TEXT]}}))
 
-    def lanes_for(self, channel: Channel) -> list[OwnedLane]:
-        """For its callers, and for its started calls. Rank 0 must stay until this has returned."""
+    def tracks_for(self, channel: Channel) -> list[OwnedTrack]:
+        """Give a communicator's event buffers: for its callers, and for its started calls.
+
+        Rank 0 must stay until this has returned.
+        """
         if channel.rank and not channel.label:
             setting = channel.node.post(self._clock.set_by_rank_0(channel.node))
             concurrent.futures.wait([setting], _TIMEOUT_SECONDS)
         name = plain(channel.label[:_MAX_TEXT]) or f"world, as rank {channel.rank} of {channel.size}"
         place = {"communicator": channel.identity, "rank": channel.rank, "size": channel.size}
-        lanes = [OwnedLane(self, {"name": name + note, **place}) for note in ("", ", in the background")]
+        tracks = [OwnedTrack(self, {"name": name + note, **place}) for note in ("", ", in the background")]
         with self._turn:
-            self._titles += lanes[0].title  # a peer's events may name this rank before it has any
-            lanes[0].title = b""
-            self._lanes |= {owned.lane.address: owned for owned in lanes}
-        channel.after_goodbye.callback(self._retire, lanes)
-        return lanes
+            self._titles += tracks[0].title  # a peer's events may name this rank before it has any
+            tracks[0].title = b""
+            self._tracks |= {owned.track.address: owned for owned in tracks}
+        channel.after_goodbye.callback(self._retire, tracks)
+        return tracks
 
-    def _retire(self, lanes: list[OwnedLane]) -> None:
+    def _retire(self, tracks: list[OwnedTrack]) -> None:
         with self._turn:
-            for owned in lanes:
-                self.flush(owned.lane)
-                del self._lanes[owned.lane.address]
+            for owned in tracks:
+                self.flush(owned.track)
+                del self._tracks[owned.track.address]
 
-    def flush(self, lane: Lane) -> None:
-        """It leaves the lane empty, whatever becomes of the lines."""
+    def flush(self, track: Track) -> None:
+        """Write a buffer's events, and leave it empty whatever becomes of the lines."""
         with self._turn:
             start = ctypes.addressof(self._text)
-            if size := events.take_lines(lane, self._clock.offset, start) - start:
-                owned = self._lanes[lane.address]
+            if size := events.take_lines(track, self._clock.offset, start) - start:
+                owned = self._tracks[track.address]
                 self._titles, owned.title = self._titles + owned.title, b""
                 ctypes.memmove(start + size, END, len(END))
                 self._write(memoryview(self._text)[: size + len(END)])
 
     def _write(self, lines: bytes | memoryview) -> bool:
-        """It says whether it had its turn."""
+        """Append lines to the file, and tell whether it had the lock in time."""
         try:
             if self._titles and not self._is_broken:
-                self._file.add(self._titles + END, self._patience)
+                self._file.add(self._titles + END, self._timeout)
             self._titles = b""
             if not self._is_broken:
-                self._file.add(lines, self._patience)
-            self._patience = _TIMEOUT_SECONDS
+                self._file.add(lines, self._timeout)
+            self._timeout = _TIMEOUT_SECONDS
         except TimeoutError:
-            if self._patience:  # no more waiting, until a write has worked
+            if self._timeout:  # no more waiting, until a write has worked
                 self.mark("gap", "calls are missing here, since another process held the trace's lock")
-            self._patience = 0
+            self._timeout = 0
             return False
         except OSError as error:
             self._is_broken = True
@@ -139,8 +145,8 @@ class TracedJob(Job):
 
     def _flush_all(self) -> None:
         with self._turn:
-            for owned in list(self._lanes.values()):
-                self.flush(owned.lane)
+            for owned in list(self._tracks.values()):
+                self.flush(owned.track)
             marks = [self._pending.popleft() for _ in range(len(self._pending))]
             if (marks or self._titles) and not self._write(b"".join(marks) + END):
                 self._pending.extendleft(reversed(marks))

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from ..jit.functions import callback, compiled, early, inline
+from ..jit.functions import callback, compiled, inline, preloaded
 from ..jit.intrinsics import atomic_load, fails, unwind
 from ..system import gil, resources
 from ..system.linux import now
@@ -47,7 +47,7 @@ def next_poll(waiter: Waiter) -> int:
     return waiter.last_poll + atomic_load(waiter.transport.status.tick)
 
 
-@early
+@preloaded
 @compiled
 def poll_events(waiter: Waiter, peer: int) -> int:
     """Give the time, and once in a tick let Python raise if the call cannot go on. `peer` holds it up."""

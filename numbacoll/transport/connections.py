@@ -134,7 +134,10 @@ class Connections:
         raise NotImplementedError
 
     def activity_of(self, waiter: Waiter, before: Activity | None, since: float) -> Activity | None:
-        """Describe a wait that has stood still since then, given the last tick's account. None if it is over."""
+        """Describe a wait that has stood still since then, given the last tick's account.
+
+        None if it is over.
+        """
         raise NotImplementedError
 
     def on_tick(self, waiter: Waiter, peer: int) -> None:

@@ -4,7 +4,7 @@ While it spins, a wait advances its own communicator. After that it advances the
 communicators, and before it sleeps it also takes in the messages that nothing is waiting for.
 """
 
-from ..jit.functions import code_of, compiled, early, inline
+from ..jit.functions import code_of, compiled, inline, preloaded
 from ..jit.intrinsics import address_of, atomic_add, atomic_load, call_at, fails, on_stack, relax, unwind
 from ..jit.structs import Array, Atomic, Inline
 from ..system.linux import PollEntry, futex_wait, now, poll, yield_core
@@ -49,7 +49,7 @@ def advance(waiter: Waiter, depth: int) -> bool:
     return moved
 
 
-@early
+@preloaded
 @compiled
 def _sleep_unless_moved(
     waiter: Waiter, word: Atomic, value: int, in_barrier: bool, timeout: int, waited: int
@@ -99,7 +99,7 @@ def _count_waiting(waiter: Waiter, rank: int, nanoseconds: int) -> None:
         waiter.waited_for, waiter.lead = rank, -waiter.lead
 
 
-@early
+@preloaded
 @compiled
 def wait_until(
     waiter: Waiter, word: Atomic, value: int, setter: int = NO_RANK, timeout: int = FOR_EVER
@@ -145,7 +145,7 @@ def wait(transport: Transport, batch: Batch) -> None:
         wait_until(transport, batch.finished, batch.posted)
 
 
-@early
+@preloaded
 @compiled
 def wake(transport: Transport) -> None:
     """Wake the threads that sleep in a communicator. Any thread may call it."""

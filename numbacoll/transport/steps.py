@@ -2,7 +2,7 @@
 
 from ..buffers import copies
 from ..buffers.buffer import Buffer
-from ..jit.functions import compiled, early
+from ..jit.functions import compiled, preloaded
 from ..jit.intrinsics import call_at
 from ..jit.structs import Struct
 from . import transfers
@@ -30,7 +30,7 @@ class Step(Struct):
     argument: int
 
 
-@early
+@preloaded
 @compiled
 def run(waiter: Waiter, step: Step) -> None:
     """Run the steps from this one on. They need no GIL; and if they involve no other rank, no waiter."""

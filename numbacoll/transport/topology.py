@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 class Topology:
     def __init__(self, rank: int, labels: Sequence[object]) -> None:
-        """Ranks with equal labels share a host."""
+        """Group the ranks into hosts, by equal labels."""
         groups: dict[object, list[int]] = {}
         for member, label in enumerate(labels):
             groups.setdefault(label, []).append(member)

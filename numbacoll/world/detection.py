@@ -64,7 +64,9 @@ _LAUNCHERS = (
 
 
 def _is_in_sruns_shell() -> bool:
-    """As after `srun -n 4 --pty bash`, where only the first task's shell has a user to start anything."""
+    """Tell whether this is the shell of `srun -n 4 --pty bash`, where only the first task has a user to start
+    anything.
+    """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False
     line = linux.about_process(os.environ.get("SLURM_TASK_PID", "0"), "cmdline").split("\0")[:-1]

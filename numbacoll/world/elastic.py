@@ -47,7 +47,7 @@ class _Run:
         comm._channel.job.tell("resume", f"{comm.world_size} ranks go on after {self._progress - 1} steps")
 
     def _hand_over(self, root: int) -> None:
-        """Into the state itself, so that the snapshot is whole if this fails."""
+        """Broadcast the root's state into the state itself, so that the snapshot is whole if this fails."""
         comm = self.comm
         outline = comm.broadcast_object(self._snapshot.outline() if comm.rank == root else None, root=root)
         fitting = self._snapshot.fit(outline, comm._dispatcher.router.device)
@@ -57,7 +57,7 @@ class _Run:
         self._snapshot.take()
 
     def _steps(self, step: Callable[[Communicator, Any], object]) -> None:
-        """Until the job is finished, or a newcomer has come in."""
+        """Run steps until the job is finished, or a newcomer has come in."""
         comm, state, snapshot, reception = self.comm, self._state, self._snapshot, self._membership.reception
         router = comm._dispatcher.router
         assert reception
@@ -125,10 +125,26 @@ def elastic(
     max_size: int | None = None,
     **init_kwargs: Any,
 ) -> State:
-    """Join a job, and call `step(comm, state)` until it returns true on all ranks. Gives the final state.
+    """Join a job, and call `step(comm, state)` until it returns true on all ranks.
 
-    `step` updates `state` in place, to the same on all ranks. If a rank dies, the rest go back to the last
-    step that all have finished. A later worker with the same job name gets that state, and joins in.
+    If a rank dies, the rest go back to the last step that all have finished. A later worker with the same job
+    name gets that state, and joins in.
+
+    Args:
+        step: It updates `state` in place, to the same on all ranks.
+        state: Dicts, lists and tuples of arrays and plain data.
+        min_size: The fewest ranks that may go on. By default they must be a quorum.
+        max_size: The most ranks that the job grows to.
+        **init_kwargs: Arguments of `init`.
+
+    Returns:
+        The final state.
+
+    Raises:
+        Error: If the job cannot be joined, or cannot go on. An exception of `step` is raised as it is.
+
+    Example:
+        state = nc.elastic(step, {"weights": weights, "step": 0})
     """
     if not callable(step):
         raise TypeError(f"step must be a function of (comm, state), not {type(step).__name__}")

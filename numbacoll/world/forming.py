@@ -35,7 +35,7 @@ class InheritedSettings(NamedTuple):
 
 
 def channel_for(node: Node, key: int, decision: Decision, parent: Channel, label: str) -> Channel:
-    """`key` is this rank's in the decision."""
+    """Make the channel of the next world. `key` is this rank's in the decision."""
     decision.place(node, key)
     return Channel(node, parent.timeout, parent.job, label)
 
@@ -43,7 +43,10 @@ def channel_for(node: Node, key: int, decision: Decision, parent: Channel, label
 def renumbered(
     error: errors.RankError, channel: Channel, parent: Channel, ranks: Sequence[int]
 ) -> errors.RankError:
-    """An error of a world that is forming, as the caller knows its ranks. `ranks` are their old numbers."""
+    """Reword an error of a world that is forming, as the caller knows its ranks.
+
+    `ranks` are their old numbers.
+    """
     names = {
         channel.node.name(rank): parent.node.name(ranks[rank])
         if ranks[rank] < parent.size
@@ -55,7 +58,10 @@ def renumbered(
 
 
 def _first_local_rank(held: list[int | None], index: int) -> int:
-    """`held` has those of this host's ranks. Newcomers take the free ones, and so the idle GPUs."""
+    """Give a rank's local rank for choosing a GPU. `held` has those of this host's ranks.
+
+    Newcomers take the free ones, and so the idle GPUs.
+    """
     free = (number for number in range(len(held)) if number not in held)
     return [next(free) if number is None else number for number in held][index]
 
@@ -68,9 +74,10 @@ def form(
     complete: bool,
     is_mixed: bool = False,
 ) -> Dispatcher:
-    """The caller closes the channel if this raises.
+    """Form a communicator over a channel, which the caller closes if this raises.
 
-    If `complete`, the node knows every member. In a world that `is_mixed`, only some may have a heritage.
+    If `complete`, the node knows every member. In a world that `is_mixed`, only some may have inherited
+    settings.
     """
     try:
         return _form(channel, options, inherited, complete, is_mixed)
@@ -109,7 +116,7 @@ def _form(
     machines, held = connections.machines, inherited.first_local_rank
     dispatcher = Dispatcher(engine, connections, options, machines.index if held is None else held)
     if isinstance(channel.job, TracedJob):
-        dispatcher.trace_into(channel.job.lanes_for(channel))
+        dispatcher.trace_into(channel.job.tracks_for(channel))
     for step in steps:
         if step and engine.local_size > 1:
             step(engine)
@@ -123,9 +130,9 @@ def _form(
         )
     # Only now, since a rank that left before the others had linked up would keep them waiting.
     if options.backend == "shm" and len(connections.topology.hosts) > 1:
-        stranger = connections.topology.hosts[1][0]
+        remote = connections.topology.hosts[1][0]
         raise errors.RendezvousError(
-            f"backend 'shm' needs one host, but {channel.names([0, stranger])} share no memory"
+            f"backend 'shm' needs one host, but {channel.names([0, remote])} share no memory"
         )
     if engine.local_size > 1:
         engine.cross_memory = cross_memory.works(engine) if probes else bool(inherited.cross_memory)

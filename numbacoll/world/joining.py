@@ -22,13 +22,13 @@ from ..control.job import Job, log
 from ..control.node import Node
 from ..control.server import Endpoint, answering
 from ..errors import Error, RankError, RendezvousError
-from ..jit.functions import load_early
+from ..jit.functions import preload
 from ..system import cores, linux
 from ..tracing import recorder
 from . import launchers
 from .forming import InheritedSettings, form
 from .membership import Membership
-from .newcomers import Admission, Porch, Reception, Terms
+from .newcomers import Admission, Reception, Terms, WaitingRoom
 from .reconfiguration import Reconfiguration
 
 _TRACKER_TIMEOUT = 30.0  # to reach a tracker that is still starting; `timeout` is for late ranks
@@ -77,7 +77,7 @@ def _interface_address(interface: str) -> str:
 
 
 def where_to_listen(interface: str | None, ports: Any) -> tuple[str | None, range]:
-    """The address, if the user has chosen one, and the ports."""
+    """Give the address to listen on, if the user has chosen one, and the ports."""
     interface = _setting(interface, "INTERFACE")
     return interface and _interface_address(interface), _ports(ports)
 
@@ -153,7 +153,7 @@ def _forming(channel: Channel) -> Iterator[None]:
 
 
 def assemble(channel: Channel, options: routing.Options, complete: bool = True) -> Membership:
-    """If `complete`, the channel's node knows every member."""
+    """Form a world. If `complete`, the channel's node knows every member."""
     with _forming(channel):
         dispatcher = form(channel, options, InheritedSettings(), complete=complete)
     _tell_of_joining(channel)
@@ -161,16 +161,19 @@ def assemble(channel: Channel, options: routing.Options, complete: bool = True) 
 
 
 def _come_in(channel: Channel, options: routing.Options, parent_ranks: list[int | None]) -> Membership:
-    """As a newcomer, which goes through a death meanwhile as the others do."""
-    succession, dispatcher = Reconfiguration(channel, options, InheritedSettings(), is_elastic=True), None
+    """Enter a running job as a newcomer, which goes through a death meanwhile as the others do."""
+    reconfiguration, dispatcher = (
+        Reconfiguration(channel, options, InheritedSettings(), is_elastic=True),
+        None,
+    )
     with _forming(channel):
         try:
-            dispatcher = succession.form() or succession.finish(None)
+            dispatcher = reconfiguration.form() or reconfiguration.finish(None)
         finally:
-            succession.close(kept=dispatcher.channel if dispatcher else None)
+            reconfiguration.close(kept=dispatcher.channel if dispatcher else None)
     if dispatcher.channel is not channel:
         channel.close()
-    ranks = [parent_ranks[key] for key in succession.keys]
+    ranks = [parent_ranks[key] for key in reconfiguration.keys]
     if all(rank is None for rank in ranks):
         dispatcher.close()
         raise RendezvousError("all of the job's own ranks died while they let this worker in")
@@ -196,7 +199,10 @@ class JoinRequest(NamedTuple):
 
 
 def _endpoint(client: Client, bind: str | None, ports: range, token: str) -> Endpoint:
-    """On the tracker's own host, loopback says nothing of where the others can reach us."""
+    """Choose where this rank listens.
+
+    On the tracker's own host, loopback says nothing of where the others can reach us.
+    """
     beside = client.wildcard if sockets.is_loopback(client.local_host) else None
     return Endpoint(bind or beside or client.local_host, ports, client.tracker_host, token)
 
@@ -209,7 +215,7 @@ def _take_place(
     terms: Terms,
     deadline: float | None,
 ) -> Admission | None:
-    """For `node`; or as a newcomer, for another. This closes `node` unless it gets the place."""
+    """Get a place for `node`; or as a newcomer, for another. This closes `node` unless it gets the place."""
 
     def time_left() -> float | None:
         return deadline and max(deadline - time.monotonic(), 0.01)
@@ -230,9 +236,9 @@ def _take_place(
             return None
         routing.check(routing.Options(request.backend, request.device, False))  # the job must not hear of it
         node.server.query = answering({"state": "growing", **answer})
-        porch = Porch(node, place, terms, request.backend)
+        waiting_room = WaitingRoom(node, place, terms, request.backend)
         until_placed.pop_all()
-        return porch.wait(client, job, time_left())
+        return waiting_room.wait(client, job, time_left())
 
 
 def _prepare(meeting: launchers.Meeting, request: JoinRequest, options: routing.Options) -> Job:
@@ -246,12 +252,12 @@ def _prepare(meeting: launchers.Meeting, request: JoinRequest, options: routing.
         if meeting.tracker is None:
             raise
         log.warning("%s (joining only to tell the other ranks)", error)
-    load_early(backwards=(os.getpid() if meeting.rank is None else meeting.rank) % 2 == 1)
+    preload(backwards=(os.getpid() if meeting.rank is None else meeting.rank) % 2 == 1)
     return job
 
 
 def join(request: JoinRequest, terms: Terms) -> Membership:
-    """A newcomer must have the job's `terms`."""
+    """Join a job through its tracker. A newcomer must have the job's `terms`."""
     linux.check()
     device, timeout = request.device, request.timeout
     exact = None if request.exact is None else bool(request.exact)
@@ -305,10 +311,30 @@ def init(
 ) -> Communicator:
     """Join a world. What is left out comes from `NUMBACOLL_*` variables, or from a launcher's.
 
-    With no tracker anywhere, the world is this process alone. `timeout` bounds the join, and every
-    later wait for a live but late rank. `interface` and `ports` say where this worker listens. An
-    `elastic` job keeps its name, and a later worker that gives it waits here for the job's `grow`.
-    `exact` says which dtypes get the defined value from another library: halves for None, or all, or none.
+    Args:
+        tracker: Its `"host:port"`. With no tracker anywhere, the world is this process alone.
+        world_size: The number of ranks, by default the tracker's.
+        rank: This one's. If all workers omit it, ranks go host by host.
+        job: A name that keeps worlds apart while they form.
+        token: The tracker's secret.
+        backend: "auto", "shm", "tcp", "nccl", "gloo", or a plug-in's name.
+        device: This rank's GPU.
+        exact: Which dtypes get the defined value from a library: the halves with None, all with True, and
+            none with False.
+        timeout: The seconds to wait for the join, and later for a live but late rank. None waits for ever.
+        interface, ports: Where this worker listens.
+        elastic: Whether the job keeps its name, so that a later worker waits here for the job's `grow`.
+
+    Returns:
+        The communicator of the whole world.
+
+    Raises:
+        RendezvousError: If the tracker cannot be reached, the workers disagree, or some do not come.
+        ValueError: If an argument or a variable is bad.
+
+    Example:
+        with nc.init() as comm:
+            print(comm.allreduce(comm.rank))
     """
     where = tracker, world_size, rank, job, token
     return Communicator(

@@ -83,18 +83,18 @@ def _launch_of(meeting: Meeting) -> LaunchInfo | None:
 
 
 def is_replacement(meeting: Meeting) -> bool:
-    """Whether `numbacoll run` has started this process in the place of one of that job's."""
+    """Tell whether `numbacoll run` has started this process in the place of one of that job's."""
     return meeting.tracker is not None and os.environ.get("NUMBACOLL_REPLACES") == meeting.job
 
 
 def note_joining(meeting: Meeting) -> None:
-    """From now on, a replacement may join other worlds as any process does."""
+    """Note that this process has joined, so that a replacement may now join other worlds too."""
     if is_replacement(meeting):
         del os.environ["NUMBACOLL_REPLACES"]
 
 
 def note_leaving() -> None:
-    """Of an elastic job. Then `numbacoll run` no longer replaces this process."""
+    """Note that this process has left its elastic job, so that `numbacoll run` no longer replaces it."""
     if folder := os.environ.get("NUMBACOLL_DEPARTURES"):
         with contextlib.suppress(OSError):
             os.mkdir(os.path.join(folder, str(os.getpid())))

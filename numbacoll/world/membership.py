@@ -41,11 +41,11 @@ class Membership:
         return _split(self, color, key, wrap, label)
 
     def shrink(self, min_size: int | None) -> "Membership":
-        """With no `min_size`, it takes a quorum."""
+        """Form the world of the survivors. With no `min_size`, it takes a quorum."""
         return self.dispatcher.locally("shrink", lambda: self._reconfigure("shrink", min_size))
 
     def grow(self, max_size: Any) -> "Membership":
-        """It is this one if nobody has come."""
+        """Let newcomers in, and give the new membership; or this one if nobody has come."""
         channel, joiners = self.channel, list[JoiningWorker]()
 
         def count_joiners(call: PythonCall) -> int:
@@ -122,7 +122,10 @@ def _place(color: Any, key: Any, rank: int) -> tuple[int, int] | None:
 
 
 def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership], T], label: str) -> T | None:
-    """One `try` reaches to the end, so that no exception leaves a world that its rank knows nothing of."""
+    """Make this rank's part of a split.
+
+    One `try` reaches to the end, so that no exception leaves a world that its rank knows nothing of.
+    """
     old, nodes = parent.channel, list[Node]()
     entries = channel = membership = None
 
@@ -166,7 +169,10 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
 
 
 def _cause(error: errors.RankError, parent: Channel) -> errors.RankError:
-    """Of a failed split. A rank may be unable to reach its new world, so it tells the old one why."""
+    """Give the cause of a failed split.
+
+    A rank may be unable to reach its new world, so it tells the old one why.
+    """
     if isinstance(error, errors.CollectiveTimeoutError) or error.ranks == [parent.rank]:
         parent.liveness.fail(Failure.of(type(error), str(error), error.ranks))
     return failure.error() if (failure := parent.awaited_failure()) else error

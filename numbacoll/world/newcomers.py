@@ -1,4 +1,4 @@
-"""Both ends of letting a newcomer in: the porch where it waits, and rank 0's invitation.
+"""Both ends of letting a newcomer in: where it waits, and rank 0's invitation.
 
 The tracker only tells rank 0 who is waiting. An invitation states the job's terms, and is answered with a
 refusal or with an address for the next world. The decision follows; if none does, the newcomer waits on.
@@ -46,9 +46,12 @@ class Admission(NamedTuple):
     job_identity: str
 
 
-class Porch:
+class WaitingRoom:
     def __init__(self, node: Node, ticket: bytes, terms: Terms, backend: str) -> None:
-        """`node` is the one that the tracker knows. Each invitation gets another, which can go with it."""
+        """Prepare to be invited. `node` is the one that the tracker knows.
+
+        Each invitation gets another, which can go with it.
+        """
         self._node, self._terms, self._backend = node, terms, backend
         self._admission: Future[Admission] = Future()
         self._turn = asyncio.Lock()
@@ -87,7 +90,10 @@ class Porch:
         return None
 
     def wait(self, tracker: Client, job: str, timeout: float | None) -> Admission:
-        """It closes the porch. It raises the tracker's errors as they are."""
+        """Wait to be let in, and then stop listening for invitations.
+
+        It raises the tracker's errors as they are.
+        """
         deadline, reminder = time.monotonic() + (timeout or float("inf")), Reminder()
         waiting = f"job {job!r} has not let this newcomer in; it is full, or has not called grow()"
         try:
@@ -127,7 +133,7 @@ class Reception:
         self._pauses: dict[bytes, tuple[float, float]] = {}  # by ticket: when it ends, and its length
 
     def waiting(self) -> list[Newcomer]:
-        """Those to invite now. For rank 0."""
+        """List the newcomers that rank 0 is to invite now."""
         listed = self._tracker.newcomers() if self._tracker else []
         if not self._pauses:
             return listed
@@ -172,7 +178,10 @@ class Reception:
 
 
 def announce(channel: Channel, joiners: list[JoiningWorker], decision: Decision) -> None:
-    """`channel` is of the old world. A guest that is not in the decision waits on, once it is dismissed."""
+    """Tell the joiners the decision, over the old world's `channel`.
+
+    One that is not in it waits on, once it is dismissed.
+    """
 
     async def tell() -> None:
         news = decision.message() | {"old_size": channel.size, "job": channel.job.identity}

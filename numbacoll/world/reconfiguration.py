@@ -15,7 +15,7 @@ from .forming import InheritedSettings, channel_for, form, renumbered
 
 
 def is_quorum(machines: Sequence[str], present: Sequence[bool]) -> bool:
-    """Whether no other group of this world's ranks could say so too.
+    """Tell whether no other group of this world's ranks could say so too.
 
     No network parts the ranks of one host, so there a rank that cannot be reached is dead. Otherwise it
     takes a majority, and rank 0 breaks a tie.
@@ -37,7 +37,10 @@ class Reconfiguration:
     def __init__(
         self, channel: Channel, options: Options, inherited: InheritedSettings, is_elastic: bool
     ) -> None:
-        """`channel` is of the old world. For a newcomer it is of the first that it has a place in."""
+        """Begin a reconfiguration. `channel` is of the old world.
+
+        For a newcomer it is of the first that it has a place in.
+        """
         self._first, self._options, self._inherited, self._is_elastic = (
             channel,
             options,
@@ -69,7 +72,10 @@ class Reconfiguration:
         return decision
 
     def _check_enough(self, keys: list[int], min_size: int | None) -> None:
-        """A world that this rank saw fail may have formed on others, so each needs its quorum."""
+        """Raise if too few ranks are left.
+
+        A world that this rank saw fail may have formed on others, so each needs its quorum.
+        """
         present = set(keys)
         gone = sorted(set(range(self._first.size)) - present)
         if min_size and self._first.size - len(gone) < min_size:
@@ -88,7 +94,7 @@ class Reconfiguration:
                 )
 
     def form(self) -> Dispatcher | None:
-        """The latest world. None if a rank has died meanwhile."""
+        """Form the latest world, or give None if a rank has died meanwhile."""
         channel = self._stages[-1].channel
         channel.is_tentative = True
         try:
@@ -111,7 +117,10 @@ class Reconfiguration:
         joiners: Sequence[Member] | None = None,
         announce: Callable[[Decision], None] = lambda decision: None,
     ) -> Dispatcher:
-        """With no `min_size` it needs a quorum. `grow` gives the `joiners`, and has to `announce` to them."""
+        """Agree on a world and form it, until that succeeds. With no `min_size` it needs a quorum.
+
+        `grow` gives the `joiners`, and has to `announce` to them.
+        """
         while True:
             decision, (old, old_keys) = self._decide(joiners), self._stages[-1]
             keys = [old_keys[rank] if rank < old.size else rank for rank in decision.members]
@@ -128,7 +137,7 @@ class Reconfiguration:
             joiners = None
 
     def close(self, kept: Channel | None = None) -> None:
-        """The worlds that came after the first, but for one that has formed."""
+        """Close the worlds that came after the first, but for one that has formed."""
         for channel, _ in self._stages[1:]:
             if channel is not kept:
                 channel.close()

@@ -49,7 +49,10 @@ class _Refusal(Exception):
 
 
 def _saved_branch(x: Any, old: Any, depth: int, stale: list[_Array]) -> _Branch:
-    """`old` is what was saved here before. Its arrays on the host are kept, and listed as `stale`."""
+    """Save a container. `old` is what was saved here before.
+
+    Its arrays on the host are kept, and listed as `stale`.
+    """
     if depth == trees.MAX_DEPTH:
         raise _Refusal(f"is nested past the limit of {depth} levels, or contains itself")
     children = dict(x.items() if isinstance(x, dict) else enumerate(x))
@@ -115,7 +118,7 @@ def _outline(saved: Any) -> Outline:
 
 
 def _fitted(outline: Outline, own: Any, device: Callable[[], int]) -> Any:
-    """A tree of that outline. It has the containers and arrays of `own`, wherever those fit."""
+    """Build a tree of that outline. It has the containers and arrays of `own`, wherever those fit."""
     form, *details = outline
     if form == "value":
         return details[0]
@@ -144,7 +147,7 @@ class Fitting:
         self._groups = list(groups.values())
 
     def arrays(self) -> list[list[Any]]:
-        """Those of the host, and those of the GPU."""
+        """List the arrays of the host, and those of the GPU."""
         return [[leaf.given for leaf in group] for group in self._groups]
 
     def install(self, filled: list[list[Any]]) -> None:
@@ -180,7 +183,7 @@ class Snapshot:
         _restored(self._root)
 
     def description(self) -> dict[str, str]:
-        """By path: what must be the same in the state that each worker starts with."""
+        """Give by path what must be the same in the state that each worker starts with."""
 
         def text(leaf: Any) -> str:
             if type(leaf) is not _Array:

@@ -9,7 +9,7 @@ import numpy as np
 import numbacoll as nc
 from numbacoll.jit.structs import PyObject
 from numbacoll.pyobjects import serialization
-from numbacoll.pyobjects.arena import Arena, lasting
+from numbacoll.pyobjects.arena import Arena, owner_of
 
 ATOMS = [
     *(None, True, False, 0, -1, 2**63 - 1, -(2**63), 2**63, -(10**40), 0.1, -0.0, float("inf"), 1j),
@@ -48,7 +48,7 @@ def test_damaged_bytes_give_an_object_or_a_value_error():
     rng, decoded = random.Random(1), 0
     for _ in range(3000):
         value, arena = _object(rng), Arena.new()
-        held = lasting(arena)
+        held = owner_of(arena)
         encoded = serialization.encode(arena, PyObject(id(value)))
         data = np.frombuffer(ctypes.string_at(encoded.data, encoded.size), np.uint8).copy()
         data[rng.randrange(len(data))] = rng.choice([0, 1, 6, 7, 9, 10, 11, 79, 127, 255])

@@ -6,7 +6,7 @@ import numbacoll as nc
 from numbacoll.buffers.buffer import Buffer
 from numbacoll.buffers.overlap import _share_bytes
 from numbacoll.jit.structs import PyObject
-from numbacoll.pyobjects.arena import Arena, lasting
+from numbacoll.pyobjects.arena import Arena, owner_of
 from numbacoll.pyobjects.describe import _read_ndarray
 
 
@@ -22,7 +22,7 @@ def _view(rng, base, shape):
 
 def test_views_that_share_a_byte_are_never_taken_for_apart():
     rng, base, apart = np.random.default_rng(0), np.zeros((6, 8, 12), np.int16), 0
-    held = lasting(arena := Arena.new())
+    held = owner_of(arena := Arena.new())
     for _ in range(3000):
         bases = [base.view(rng.choice(["i1", "i2", "i4"])) for _ in "ab"]
         views, buffers = [_view(rng, b, rng.integers(1, 5, 3)) for b in bases], [Buffer.new(), Buffer.new()]

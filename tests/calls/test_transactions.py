@@ -34,7 +34,7 @@ def _nest(comm, x, step):
     return (x == 3 * step).all() and result["count"] == result[1, 2] == 3 * step
 
 
-def _uneven(comm, x, step):
+def _vector_move(comm, x, step):
     return all((part == step).all() for part in comm.allgatherv(x[: 1 + 9000 * comm.rank]))
 
 
@@ -84,7 +84,19 @@ def _refusal(comm, x, step):
     return (x == step).all()
 
 
-CALLS = [_object, _nest, _uneven, _started, _ring, _posted, _program, _shared, _split, _mismatch, _refusal]
+CALLS = [
+    _object,
+    _nest,
+    _vector_move,
+    _started,
+    _ring,
+    _posted,
+    _program,
+    _shared,
+    _split,
+    _mismatch,
+    _refusal,
+]
 
 
 def _go_on_after_an_alarm(comm, call, steps, prepare):
@@ -164,7 +176,7 @@ def test_a_signal_handlers_exception_at_any_moment_gives_no_wrong_result(run_ran
                 signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.0005, 0.004))
             return contextlib.nullcontext()
 
-        for call in [_object, _nest, _uneven, _started, _ring, _program] * 5:
+        for call in [_object, _nest, _vector_move, _started, _ring, _program] * 5:
             assert _go_on_after_an_alarm(world.split(0), call, 10**9, prepare) == [], call
 
     run_ranks(work, 3)

@@ -109,15 +109,6 @@ def test_a_newcomer_that_does_not_fit_is_refused_with_the_reason(monkeypatch):
         assert comm.grow() is comm and comm.allreduce(1) == 1
 
 
-def test_a_tracker_of_the_first_release_is_refused_for_an_elastic_job(monkeypatch):
-    send = server.Session.send
-    monkeypatch.setattr(
-        server.Session, "send", lambda s, m: send(s, {k: m[k] for k in m.keys() - {"elastic"}})
-    )
-    with Tracker() as tracker, pytest.raises(nc.RendezvousError, match="too old for elastic jobs"):
-        nc.init(**tracker.worker_args(), world_size=1, elastic=True)
-
-
 def test_without_the_tracker_only_growing_stops(workers, daemon, tmp_path):
     workers.start_world(2, _grow_on_cue, tmp_path)
     workers.await_running()

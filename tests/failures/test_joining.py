@@ -145,11 +145,12 @@ def test_strangers_at_a_workers_port_are_dropped(run_ranks):
 def test_a_local_caller_is_served_only_with_the_worlds_key(run_ranks):
     def work(comm):
         node = comm._channel.node
-        address = node.nearest_address(1 - comm.rank)
+        address, context = node.destination(1 - comm.rank)
+        request = {"op": "status", "context": context}
         assert isinstance(address, str)
-        assert "entered" in asyncio.run(wire.ask(address, node.key, {"op": "status"}))
+        assert "entered" in asyncio.run(wire.ask(address, node.server.key, request))
         with pytest.raises(ConnectionError):
-            asyncio.run(wire.ask(address, b"another world's", {"op": "status"}))
+            asyncio.run(wire.ask(address, b"another world's", request))
         return comm.allreduce(1)
 
     assert run_ranks(work, 2, threads=True) == [2, 2]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.transport.shm import cross_memory
+from numbacoll.collectives import catalogue
 from ranks import wait_until
 from shortages import short_of
 
@@ -52,7 +52,7 @@ def _check(outcomes, kind, victim):
         ("ring", "descriptors", "tcp"),
         ("empty", "descriptors", "shm"),
         ("empty", "memory", "shm"),
-        ("split", "threads", "shm"),
+        ("split", "memory", "shm"),
         ("started", "threads", "shm"),
         ("uneven", "memory", "tcp"),
     ],
@@ -72,20 +72,10 @@ def test_a_rank_that_cannot_load_a_calls_code_names_itself(run_ranks):
     assert run_ranks(work, 3) == [[1]] * 3
 
 
-@pytest.mark.parametrize("backend, victim", [("shm", 1), ("shm", 2), ("tcp", 1)])
-def test_a_split_names_it_as_the_caller_knows_it_wherever_it_runs_short(run_ranks, backend, victim):
-    def work(comm):
-        outcomes = []
-        for spare in range(14):
-            with comm.split(0) as parent:
-                outcomes.append(_outcome(parent, "split", "descriptors", spare, victim))
-            comm.barrier()
-        return outcomes
-
-    *failed, enough = zip(*run_ranks(work, 3, backend=backend))
-    assert enough == (None,) * 3 and all(failed[5])
-    for outcomes in filter(any, failed):
-        _check(outcomes, "descriptors", victim)
+@pytest.mark.parametrize("kind", ["descriptors", "threads"])
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_a_split_needs_no_descriptor_and_no_thread(run_ranks, backend, kind):
+    assert run_ranks(_outcome, 3, "split", kind, 0, 1, backend=backend) == [None] * 3
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -111,15 +101,15 @@ def test_a_shrink_that_runs_short_can_be_called_again(run_ranks, victim, spare):
 
 @pytest.mark.parametrize("call", ["shrink", "split"])
 def test_a_rank_that_cannot_read_a_file_while_a_world_forms_names_itself(run_ranks, call):
-    def load_code(engine):
+    def load_code(*arguments):
         with short_of("descriptors"):
             Path(os.devnull).read_bytes()
 
     def work(comm):
-        offer = load_code if comm.rank == 1 else cross_memory.offer
+        prepare = load_code if comm.rank == 1 else catalogue.prepare
         with (
             pytest.raises(nc.AbortedError, match=r"rank 1 \(.*open files") as caught,
-            mock.patch.object(cross_memory, "offer", offer),
+            mock.patch.object(catalogue, "prepare", prepare),
         ):
             comm.shrink() if call == "shrink" else comm.split(0, key=(comm.rank + 1) % 3)
         with comm.shrink() as again:

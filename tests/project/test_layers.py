@@ -12,9 +12,10 @@ from numbacoll.jit import cache, sources
 
 PACKAGE = Path(__file__).parents[2] / "numbacoll"
 
-# Each may import from itself and from those before it. A module is in the longest of these that it starts with.
+# Each may import from itself and from those before it. A module is in the longest that it starts with.
 LAYERS = """
-errors jit system pyobjects.capi pyobjects.capture_reader numerics arrays buffers kernels.cpu control transport
+errors jit system pyobjects.capi pyobjects.capture_reader numerics arrays buffers kernels.cpu control
+transport
 p2p collectives pyobjects kernels backends fused tracing calls communicator world pytorch launch bench testing
 __init__ cli __main__
 """.split()  # noqa: SIM905

@@ -28,18 +28,18 @@ def trace(tmp_path, monkeypatch):
     return path
 
 
-def _lanes(path):
+def _tracks(path):
     """Each lane's calls, by its rank and name. They never overlap."""
-    everything, lanes = json.loads(path.read_text()), collections.defaultdict(list)
+    everything, tracks = json.loads(path.read_text()), collections.defaultdict(list)
     names = {
         e["tid"]: (e["args"]["rank"], e["args"]["name"]) for e in everything if e["name"] == "thread_name"
     }
     for event in everything:
         if event["ph"] == "X":
-            lanes[names[event["tid"]]].append(event)
-    for calls in lanes.values():
+            tracks[names[event["tid"]]].append(event)
+    for calls in tracks.values():
         assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in itertools.pairwise(calls))
-    return lanes
+    return tracks
 
 
 def _marks(trace):
@@ -72,16 +72,16 @@ def test_every_door_leaves_each_call_once(run_ranks, trace):
             part.barrier()
 
     run_ranks(work, 2)
-    lanes = _lanes(trace)
+    tracks = _tracks(trace)
     for rank in range(2):
         world = f"world, as rank {rank} of 2"
-        assert [call for call in _brief(lanes[rank, world]) if call[0] != "wait"] == [
+        assert [call for call in _brief(tracks[rank, world]) if call[0] != "wait"] == [
             *[("allreduce", 800_032, 1), ("allreduce", 32, 3), ("allreduce", 32, 4), ("sendrecv", 32, None)],
             *[("irecv", 800_000, None), ("isend", 800_000, None), ("broadcast", 32, None), ("split", 0, 6)],
         ]
-        assert [call["name"] for call in lanes[rank, world] if "failed" in call["args"]] == ["broadcast"]
-        assert _brief(lanes[rank, f"{world}, in the background"]) == [("allreduce", 32, 2)]
-        assert _brief(lanes[rank, "split #6 (color 0)"]) == [("barrier", 0, 1)]
+        assert [call["name"] for call in tracks[rank, world] if "failed" in call["args"]] == ["broadcast"]
+        assert _brief(tracks[rank, f"{world}, in the background"]) == [("allreduce", 32, 2)]
+        assert _brief(tracks[rank, "split #6 (color 0)"]) == [("barrier", 0, 1)]
 
 
 def test_pytorchs_calls_are_in_it(run_ranks, trace, tmp_path):
@@ -96,7 +96,7 @@ def test_pytorchs_calls_are_in_it(run_ranks, trace, tmp_path):
         dist.destroy_process_group()
 
     run_ranks(work, 2)
-    calls = [call[:2] for calls in _lanes(trace).values() for call in _brief(calls)]
+    calls = [call[:2] for calls in _tracks(trace).values() for call in _brief(calls)]
     assert calls.count(("all_reduce", 40)) == 2 and {("isend", 20), ("irecv", 20)} <= set(calls)
 
 
@@ -111,7 +111,7 @@ def test_a_long_run_loses_nothing_in_bounded_memory_and_names_stay_text(run_rank
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
 
     assert max(run_ranks(work, 2, job=name)) < 2048  # KiB
-    for calls in _lanes(trace).values():
+    for calls in _tracks(trace).values():
         assert [call["args"]["n"] for call in calls] == list(range(1, count + 1))
     report = command("report", trace).stdout
     assert r'of job a"}},\n\x1b[2J' in report and "\x1b" not in report
@@ -132,7 +132,7 @@ def test_clocks_are_lined_up_though_the_hosts_disagree(workers, trace):
 
     workers.start_world(3, work, prefixes=[[], shifted, []])
     assert workers.results(0, 1, 2) == [None] * 3
-    for calls in zip(*_lanes(trace).values(), strict=True):  # no barrier ends before all have begun it
+    for calls in zip(*_tracks(trace).values(), strict=True):  # no barrier ends before all have begun it
         assert max(call["ts"] for call in calls) < min(call["ts"] + call["dur"] for call in calls) + 10_000
 
 
@@ -148,7 +148,7 @@ def test_what_a_killed_rank_has_written_is_kept_with_the_story_of_its_death(star
     wait_until(lambda: trace.exists() and trace.read_text().count('"barrier"') == 2)
     ranks.processes[1].kill()
     ranks.result(0)
-    assert _brief(_lanes(trace)[1, "world, as rank 1 of 2"]) == [("barrier", 0, 1)]
+    assert _brief(_tracks(trace)[1, "world, as rank 1 of 2"]) == [("barrier", 0, 1)]
     assert _marks(trace) == ["join", "join", "failure", "shrink"]
 
 
@@ -184,7 +184,7 @@ def test_a_stopped_writer_costs_a_gap_and_no_hang(trace):
             for _ in range(100 * events.EVENTS):
                 comm.barrier()
         comm.allreduce(1)
-    (calls,) = _lanes(trace).values()
+    (calls,) = _tracks(trace).values()
     assert calls[-1]["name"] == "allreduce" and len(calls) < 100 * events.EVENTS
     assert _marks(trace) == ["join", "gap"]
 

@@ -14,7 +14,7 @@ import model
 import numbacoll as nc
 from numbacoll.jit.structs import PyObject
 from numbacoll.pyobjects import serialization
-from numbacoll.pyobjects.arena import Arena, lasting
+from numbacoll.pyobjects.arena import Arena, owner_of
 from numbacoll_tracker import Tracker, protocol
 from numbacoll_tracker.client import Client
 
@@ -121,13 +121,13 @@ def test_the_tracker_survives_requests_with_odd_fields(caplog):
 
 
 def _encode(value):
-    _held = lasting(arena := Arena.new())
+    _held = owner_of(arena := Arena.new())
     encoded = serialization.encode(arena, PyObject(id(value)))
     return ctypes.string_at(encoded.data, encoded.size)
 
 
 def _decode(data):
-    _held = lasting(arena := Arena.new())
+    _held = owner_of(arena := Arena.new())
     return serialization.decode(arena, ctypes.cast(data, ctypes.c_void_p).value, len(data)).value
 
 

@@ -90,7 +90,7 @@ def test_the_tracker_must_prove_the_token_and_never_hears_it():
 
 def test_too_many_strangers_are_refused_at_once(tracker):
     with contextlib.closing(_joined(tracker.address)) as client, contextlib.ExitStack() as idle:
-        tracker._registry.max_strangers = 5
+        tracker._registry.max_unauthenticated = 5
         for _ in range(5):
             idle.enter_context(socket.create_connection(sockets.parse_address(tracker.address))).recv(1)
         assert b"limit of 5 unauthenticated" in _answer(tracker, b"")

@@ -1,4 +1,4 @@
-"""A pair of ranks changes between the protocols for sending a block as it goes, and no block suffers for it."""
+"""A pair of ranks changes between the protocols for sending a block as it goes, and no block suffers."""
 
 import ctypes
 import random

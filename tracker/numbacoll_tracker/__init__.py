@@ -15,7 +15,10 @@ __all__ = ["Tracker"]
 
 
 def __getattr__(name: str) -> Any:
-    """The server needs asyncio, which every program that uses Numba would otherwise import through us."""
+    """Import the server on first use.
+
+    It needs asyncio, which every program that uses Numba would otherwise import through us.
+    """
     if name != "Tracker":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .service import Tracker

@@ -48,10 +48,10 @@ class Reminder:
 class Client:
     """Raises `OSError`, `ProtocolError` or `Refused`."""
 
-    def __init__(self, address: str, token: str, patience: float | None) -> None:
-        """Keep dialling for `patience` seconds, since a tracker may start after its workers."""
+    def __init__(self, address: str, token: str, timeout: float | None) -> None:
+        """Keep dialling for `timeout` seconds, since a tracker may start after its workers."""
         target = sockets.parse_address(address)
-        deadline = time.monotonic() + (float("inf") if patience is None else patience)
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         self._lock = threading.Lock()
         self._newcomers: list[Newcomer] = []
         self._is_list_due = self._is_lost = False
@@ -139,7 +139,7 @@ class Client:
     def join_or_wait(
         self, member: Member, timeout: float | None, backend: str, **terms: Any
     ) -> Place | bytes:
-        """If the job is elastic and running already, it gives a newcomer's ticket."""
+        """Join a job; or if it is elastic and running already, give a newcomer's ticket."""
         self.send({"op": "join", "member": member, "release": RELEASE, "backend": backend, **terms})
         reply = self._await_place(timeout)
         if "ticket" in accepted(reply):
@@ -153,7 +153,10 @@ class Client:
         )
 
     def moved(self, rank: int, world_size: int, world: bytes, member: Member) -> None:
-        """Only `status` and growing need this news, so a tracker that is gone does not matter."""
+        """Tell the tracker of this worker's new place.
+
+        Only `status` and growing need this news, so a tracker that is gone does not matter.
+        """
         self._is_list_due = rank == 0
         with contextlib.suppress(OSError):
             self.send(
@@ -166,15 +169,18 @@ class Client:
             accepted(self._receive(0))
 
     def newcomers(self) -> list[Newcomer]:
-        """For rank 0 of an elastic job, whom the tracker keeps informed. None once the tracker is gone."""
+        """List the newcomers, for rank 0 of an elastic job, whom the tracker keeps informed.
+
+        There are none once the tracker is gone.
+        """
         if not self._is_lost and (self._is_list_due or self._news.poll(0)):
-            patience, self._is_list_due = _LIST_SECONDS * self._is_list_due, False
+            timeout, self._is_list_due = _LIST_SECONDS * self._is_list_due, False
             try:
                 while True:
                     self._newcomers = list(
-                        map(Newcomer.parse, field(self._receive(patience), "newcomers", list))
+                        map(Newcomer.parse, field(self._receive(timeout), "newcomers", list))
                     )
-                    patience = 0
+                    timeout = 0
             except (BlockingIOError, TimeoutError):
                 self._sock.settimeout(_LIST_SECONDS)  # for `moved`
             except (OSError, ProtocolError):
@@ -189,7 +195,7 @@ class Client:
         return self._ask({"op": "store", "action": action, "key": key, **arguments})["result"]
 
     def get(self, key: str, timeout: float) -> bytes:
-        """The key's value, as soon as some worker has set it."""
+        """Give the key's value, as soon as some worker has set it."""
         check_entry(key, b"")
         request = {"op": "get", "key": key, "milliseconds": int(timeout * 1000)}
         value = self._ask(request, timeout + REPLY_SECONDS)["result"]

@@ -12,7 +12,7 @@ NONCE_SIZE = 16
 
 
 def world_key(token: str, world: bytes) -> bytes:
-    """The key that the ranks of one world demand of each other."""
+    """Give the key that the ranks of one world demand of each other."""
     return hmac.digest(token.encode(), b"world" + world, "sha256")
 
 

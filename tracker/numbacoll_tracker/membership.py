@@ -67,7 +67,10 @@ def _difference(job: str, name: str, ours: Any, first: object, theirs: Any, memb
 
 
 def check_newcomer(job: str, terms: Terms, member: Member, theirs: Terms) -> None:
-    """To an elastic job that is running on these `terms`. Its rank and world size do not matter."""
+    """Check a newcomer to an elastic job that is running on these `terms`.
+
+    Its rank and world size do not matter.
+    """
     if not theirs.elastic:
         raise Refused(f"the name {job!r} is taken by an elastic job; pass elastic=True, or another job=")
     for name in ("release", "backend", "exact"):
@@ -76,7 +79,9 @@ def check_newcomer(job: str, terms: Terms, member: Member, theirs: Terms) -> Non
 
 
 def neighbours(rank: int, size: int) -> list[int]:
-    """The control graph: a binary tree for short paths, and a double ring to survive deaths."""
+    """List a rank's neighbours in the control graph: a binary tree for short paths, and a double ring to
+    survive deaths.
+    """
     tree = {(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2}
     ring = {(rank + step) % size for step in (-2, -1, 1, 2)}
     return sorted(peer for peer in tree | ring if 0 <= peer < size and peer != rank)

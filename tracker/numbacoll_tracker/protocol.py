@@ -33,7 +33,7 @@ def encode(message: Message) -> bytes:
 
 
 def body_size(header: bytes, limit: int) -> int:
-    """The length that a header announces, refused before any of the body is read."""
+    """Give the length that a header announces, or refuse it before any of the body is read."""
     magic, version, size = HEADER.unpack(header)
     if magic != MAGIC:
         raise ProtocolError("the peer does not speak the numbacoll protocol")
@@ -84,7 +84,7 @@ class FrameReader:
 
 
 def field(message: Message, name: str, *kinds: type | None) -> Any:
-    """One field of a message, of one of the given types exactly (`None` allows its absence)."""
+    """Give one field of a message, of one of the given types exactly (`None` allows its absence)."""
     value = message.get(name)
     if (None if value is None else type(value)) not in kinds:
         raise ProtocolError(f"field {name!r} is missing or has the wrong type")
@@ -103,7 +103,7 @@ def plain(text: str) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
+    """Name ranks as `rank 3`, or `ranks 0-2, 5`."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][1] == rank - 1:

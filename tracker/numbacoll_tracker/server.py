@@ -38,7 +38,10 @@ class World:
     newcomers: dict["Session", Newcomer] = field(default_factory=dict)
 
     def tell_of_newcomers(self) -> None:
-        """Rank 0 lets them in. A silent worker may have had that rank before."""
+        """Tell rank 0, which lets them in, of the newcomers.
+
+        A silent worker may have had that rank before.
+        """
         for session, place in self.workers.items():
             if place["rank"] == 0:
                 session.tell_of_newcomers()
@@ -55,10 +58,10 @@ class Registry:
         self.elastic: dict[str, World] = {}  # their names stay taken
         self.ended: collections.deque[str] = collections.deque(maxlen=_REMEMBERED)
         self.sessions: set[Session] = set()
-        self.strangers = 0
-        # Strangers never get the last quarter of the descriptors.
+        self.unauthenticated = 0
+        # Unauthenticated peers never get the last quarter of the descriptors.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.max_strangers = (
+        self.max_unauthenticated = (
             min(MAX_UNAUTHENTICATED, descriptors * 3 // 4) if descriptors > 0 else MAX_UNAUTHENTICATED
         )
         self.finished = threading.Event()  # a world has ended and none is running
@@ -122,7 +125,7 @@ class Session(asyncio.Protocol):
         self.world: World | None = None
         self.awaits: World | None = None  # as a newcomer
         self._reader = protocol.FrameReader(protocol.MAX_GREETING)
-        self._challenger: Challenger | None = None  # set while the peer is a stranger
+        self._challenger: Challenger | None = None  # set while the peer is unauthenticated
         self._timer: asyncio.TimerHandle | None = None
         self._awaited: str | None = None
         self._paused = self._is_owed_newcomers = False
@@ -130,12 +133,12 @@ class Session(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
         self.registry.sessions.add(self)
-        if self.registry.strangers >= self.registry.max_strangers:
-            limit = self.registry.max_strangers
+        if self.registry.unauthenticated >= self.registry.max_unauthenticated:
+            limit = self.registry.max_unauthenticated
             self.send({"error": f"past the limit of {limit} unauthenticated connections", "busy": True})
             transport.close()
             return
-        self.registry.strangers += 1
+        self.registry.unauthenticated += 1
         self._challenger = Challenger()
         self._timer = asyncio.get_running_loop().call_later(GREETING_SECONDS, transport.abort)
         sockets.watch_liveness(transport.get_extra_info("socket"))
@@ -204,7 +207,7 @@ class Session(asyncio.Protocol):
         if self._challenger and self._timer:
             self._timer.cancel()
             self._challenger = self._timer = None
-            self.registry.strangers -= 1
+            self.registry.unauthenticated -= 1
 
     def _withdraw(self) -> None:
         if gathering := self.gathering:
@@ -262,18 +265,21 @@ class Session(asyncio.Protocol):
             self.registry.launch(gathering)
 
     def _on_progress(self, request: Message) -> None:
-        """No answer if the world has formed meanwhile."""
+        """Say who has arrived, unless the world has formed meanwhile."""
         if self.gathering:
             self.send({"progress": self.gathering.progress()})
 
     def _on_give_up(self, request: Message) -> None:
-        """If the world formed meanwhile, the worker reads its place instead."""
+        """Take a worker out of the job that it waits for.
+
+        If the world formed meanwhile, the worker reads its place instead.
+        """
         if self.gathering:
             self.send({"error": f"timed out: {self.gathering.progress()}"})
             self._withdraw()
 
     def _on_moved(self, request: Message) -> None:
-        """The worker has a new place after `shrink` or `grow`. A newcomer has its first."""
+        """Note that a worker has a new place after `shrink` or `grow`. A newcomer has its first."""
         world, size = self.awaits or self._joined(), get(request, "world_size", int)
         world.workers[self] = {
             "rank": get(request, "rank", int),

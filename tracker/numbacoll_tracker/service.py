@@ -56,7 +56,7 @@ class Tracker:
         return {name: value for name, value in args.items() if value is not None}
 
     def worker_env(self) -> dict[str, str]:
-        """`worker_args()` as environment variables."""
+        """Give `worker_args()` as environment variables."""
         return {f"NUMBACOLL_{name.upper()}": str(value) for name, value in self.worker_args().items()}
 
     def wait(self, timeout: float | None = None) -> None:

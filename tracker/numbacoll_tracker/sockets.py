@@ -40,7 +40,7 @@ def format_address(host: str, port: int) -> str:
 
 
 def unmapped(host: str) -> str:
-    """An IPv4 address as itself, where a dual-stack socket reports it as `::ffff:a.b.c.d`."""
+    """Give an IPv4 address as itself, where a dual-stack socket reports it as `::ffff:a.b.c.d`."""
     return str(getattr(ipaddress.ip_address(host), "ipv4_mapped", None) or host)
 
 
@@ -53,7 +53,7 @@ def is_wildcard(host: str) -> bool:
 
 
 def listen(host: str, ports: Sequence[int]) -> socket.socket:
-    """A non-blocking listener on the first free port of `ports`."""
+    """Listen, without blocking, on the first free port of `ports`."""
     family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     for port in ports:
         try:

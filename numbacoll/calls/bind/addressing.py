@@ -95,7 +95,10 @@ def _make_bytes(request: Request, header: Header) -> None:
 
 @compiled
 def _make(request: Request, header: Header) -> None:
-    """With none, the two ends do not match."""
+    """Allocate a receive's target for the message that came.
+
+    If none can be made, the two ends do not match.
+    """
     if request.flags & OBJECT:
         if request.signature == header.signature:
             _make_bytes(request, header)
@@ -105,5 +108,5 @@ def _make(request: Request, header: Header) -> None:
 
 @compiled
 def make_room(request: Request, header: Header) -> None:
-    """The request's `owner` is its call."""
+    """Take the GIL, and allocate the target of a receive whose `owner` is its call."""
     gil.with_gil(address_of(_make), request.address, header.address)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...jit.functions import callback, compiled, early, inline
+from ...jit.functions import callback, compiled, inline, preloaded
 from ...pyobjects import capi as py
 from ...pyobjects.arena import adopt
 from ...pyobjects.work import add_python
@@ -15,15 +15,15 @@ def _call_python(call: Call, function: Any) -> Any:
     return function(call.comm_state.owner.value.python_call(call))
 
 
-@early  # `close` and `shrink` must work with no descriptor to spare
+@preloaded  # `close` and `shrink` must work with no descriptor to spare
 @compiled
 def _in_python(call: Call) -> None:
-    """It takes a name, and a function that makes the whole call."""
+    """Bind a call that Python makes. The arguments are a name, and a function that makes the whole call."""
     call.text, call.has_check = call.args[0], False
     call.result = adopt(call.arena, _call_python(call, call.args[1]))
 
 
-@early
+@preloaded
 @compiled
 def _agree(call: Call) -> None:
     sign(call, py.as_word(call.args[0]))
@@ -43,7 +43,10 @@ def _note_program(call: Call) -> None:
 
 @compiled
 def _program(call: Call) -> None:
-    """It takes the first step's address, the signature, the text, and whatever keeps the steps alive."""
+    """Bind a program's run.
+
+    The arguments are the first step's address, the signature, the text, and whatever keeps the steps alive.
+    """
     call.first, call.text = Step(py.as_word(call.args[0])), call.args[2]
     sign(call, py.as_word(call.args[1]))
     _note_program(call)
@@ -51,7 +54,10 @@ def _program(call: Call) -> None:
 
 @compiled
 def _python_step(call: Call) -> None:
-    """It takes a text, and a function that opens with a check of its own."""
+    """Bind one step that Python does.
+
+    The arguments are a text, and a function that opens with a check of its own.
+    """
     call.text, call.has_check = call.args[0], False
     add_python(call, call.args[1])
     _note_program(call)

@@ -7,7 +7,7 @@ import numpy as np
 from ...buffers import views
 from ...buffers.buffer import MAX_DIMENSIONS, NO_BUFFER, Buffer, signature_of
 from ...buffers.overlap import coincide, overlap
-from ...jit.functions import callback, compiled, constant, early, inline, text
+from ...jit.functions import callback, compiled, constant, inline, preloaded, text
 from ...jit.intrinsics import address_of, copy_bytes, on_stack
 from ...jit.structs import PyObject, Struct, Words
 from ...kernels.cpu.reductions import reduction_of
@@ -146,7 +146,7 @@ def _bind_pytree(call: Call, x: PyObject, out: PyObject) -> None:
         pytrees.bind_broadcast(call, x)
 
 
-@early
+@preloaded
 @compiled
 def bind(call: Call) -> None:
     _take_options(call)

@@ -64,7 +64,7 @@ def add_message(call: Call, source: Buffer, dst: int, target: Buffer, src: int, 
 
 @inline
 def has_requests_for_itself(call: Call) -> bool:
-    """Whether anything has ever been posted that a message from or to this rank might meet."""
+    """Tell whether anything has ever been posted that a message from or to this rank might meet."""
     matcher = matcher_of(call.engine)
     return bool(matcher.by_rank[call.engine.rank]) or bool(matcher.wildcards.first)
 
@@ -187,7 +187,7 @@ def _word(call: Call, index: int) -> int:
 
 @compiled
 def _refusal(call: Call) -> None:
-    """It takes what `refusal_of` gives."""
+    """Bind the notice that takes a refused message's place. The arguments are what `refusal_of` gives."""
     step, reason = (
         add_message(call, NO_BUFFER, _word(call, 0), NO_BUFFER, _word(call, 1), _word(call, 2)),
         call.args[4],
@@ -196,7 +196,9 @@ def _refusal(call: Call) -> None:
 
 
 def refusal_of(call: Call, reason: str) -> tuple[int, int, int, int, bytes]:
-    """Its `dst`, `src` and tag, if they say which other ranks are waiting for it; its traits, and why."""
+    """Give a refused message's `dst`, `src` and tag, if they say which ranks are waiting for it; its flags;
+    and the reason.
+    """
     places = call.operation.dst, call.operation.src, call.operation.tag
     dst, src, given_tag = (call.args[place - 1].value if place else None for place in places)
     peers, tag = [NO_PEER, NO_PEER], 0

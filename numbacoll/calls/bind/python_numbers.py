@@ -47,13 +47,13 @@ def listed(call: Call, everyone: Numbers) -> PyObject:
 
 @callback
 def _identity(op: Any, like: Any) -> Any:
-    """A sum or product of bools is an integer, as in Python."""
+    """Give the number that changes no other. A sum or product of bools is an integer, as in Python."""
     return ops.identity(op, np.result_type(+like if op in ("sum", "prod") else like)).item()
 
 
 @compiled
 def combine(call: Call, first: Number, stride: int) -> PyObject:
-    """The defined value of one number of each rank, which lie `stride` numbers apart."""
+    """Give the defined value of one number of each rank, which lie `stride` numbers apart."""
     arena, op, count = call.arena, call.op, call.ranks
     if not count:
         return adopt(arena, _identity(op.given, adopt(arena, numbers.load(first))))
@@ -79,7 +79,7 @@ def _as_numpy_scalar(given: Any, result: Any) -> Any:
 
 @inline
 def like(arena: Arena, given: PyObject, result: PyObject) -> PyObject:
-    """A NumPy scalar comes back as one."""
+    """Give a result the type of the number that was passed, so that a NumPy scalar comes back as one."""
     if py.type_of(given) == py.FLOAT or not kind_of(given).is_numpy_scalar:
         return result
     if py.type_of(result) == py.FLOAT and py.type_of(given) == _NP_FLOAT64:

@@ -59,7 +59,7 @@ def _take_joined(call: Call, given: PyObject, label: PyObject) -> Buffer:
 
 @compiled
 def _protected(call: Call, source: Buffer, target: Buffer) -> Buffer:
-    """`protected`, for two that may be joined."""
+    """Do as `protected` does, for two buffers that may be joined."""
     for i in range(count_parts(source)):
         for j in range(count_parts(target)):
             if overlap(part_of(source, i), part_of(target, j)):
@@ -141,7 +141,7 @@ def _broadcast(call: Call) -> None:
 
 @compiled
 def _bind_pairs(call: Call) -> None:
-    """An all-gather of each pair; or if the call has an op, a reduce-scatter."""
+    """Bind an all-gather of each pair; or if the call has an op, a reduce-scatter."""
     count, size = py.tuple_size(call.args[0]), call.engine.size
     blocks = Buffers(allocate(call.arena, 8 * count))
     for i in range(count):
@@ -168,7 +168,7 @@ def _reduce_scatter(call: Call) -> None:
 
 @compiled
 def _reduce_to_each(call: Call) -> None:
-    """A reduce-scatter of a tuple whose sizes differ."""
+    """Bind a reduce-scatter of a tuple whose sizes differ."""
     take_op(call, call.args[2])
     target, sources = take(call, call.args[0], OUTPUT), _take_joined(call, call.args[1], INPUT)
     own = part_of(sources, call.engine.rank)

@@ -53,7 +53,7 @@ def _take_alike(call: Call, given: PyObject, label: PyObject) -> Buffer:
 
 @compiled
 def _take_blocks(call: Call, blocks: Blocks, given: PyObject, label: PyObject) -> None:
-    """A tuple that is empty, or has for each rank an array or None."""
+    """Fill the blocks from a tuple that is empty, or has for each rank an array or None."""
     for rank in range(py.tuple_size(given)):
         if py.tuple_item(given, rank) != py.NONE:
             blocks[rank].buffer = _take_alike(call, py.tuple_item(given, rank), label)
@@ -135,7 +135,7 @@ def _scatter(call: Call) -> None:
 
 @compiled
 def _bind_rows(call: Call) -> None:
-    """It takes two arrays, and for each a tuple of the ranks' rows, which add up to all of its own."""
+    """Bind an all-to-all of two arrays, each with a tuple of the ranks' rows that add up to its own."""
     swap, target = _new_swap(call), _take_alike(call, call.args[0], OUTPUT)
     source = protected(call, _take_alike(call, call.args[1], INPUT), target)
     _cut_into_blocks(call, swap.receives, target, call.args[2])

@@ -1,4 +1,7 @@
-"""Binds allreduce, reduce and broadcast of a number or a nest. Small arrays are joined, and travel as one."""
+"""Binds allreduce, reduce and broadcast of a number or a pytree.
+
+Small arrays are joined, and travel as one.
+"""
 
 from typing import NoReturn
 
@@ -75,7 +78,7 @@ def _take_array(call: Call, leaf: Leaf) -> Buffer:
 
 @inline
 def _target_in_place(call: Call, leaf: Leaf) -> Buffer:
-    """The leaf's own memory; or for one that has none to write, where its result is made."""
+    """Give the leaf's own memory; or for one that has none to write, where its result is made."""
     leaf.source.origin = leaf.source
     if not leaf.source.is_immutable:
         return leaf.source if leaf.source.is_scalar else writeable(leaf.source)
@@ -85,7 +88,7 @@ def _target_in_place(call: Call, leaf: Leaf) -> Buffer:
 
 @inline
 def _is_text_or_none(call: Call, leaf: Leaf) -> bool:
-    """Only within a nest. Alone, it is a mistake."""
+    """Tell whether a leaf is text or None within a pytree. Alone, such a value is a mistake."""
     return bool(call.pytree.tree) and kinds.kind_of(leaf.given).is_text_or_none
 
 
@@ -128,7 +131,10 @@ def _store(call: Call, leaves: _Leaves, leaf: Leaf, number: Number) -> None:
 
 @compiled
 def _sign_and_store(call: Call, leaves: _Leaves) -> None:
-    """A lone array has path 0, and signs as it does outside a nest."""
+    """Add each leaf to the call's signature, and store the numbers.
+
+    A lone array has path 0, and signs as it does outside a pytree.
+    """
     leaves.mine, k = python_numbers.room_for(call.arena, leaves.number_count), 0
     for i in range(leaves.count):
         leaf = leaves.ranking[i].leaf
@@ -195,7 +201,7 @@ def _target_of(leaf: Leaf) -> Buffer:
 
 @compiled
 def _add_reductions(call: Call, leaves: _Leaves) -> None:
-    """One step for the small arrays of each dtype, and then one for each large array."""
+    """Add one step for the small arrays of each dtype, and then one for each large array."""
     small_dtypes = 0
     for i in range(leaves.count):
         source = leaves.ranking[i].leaf.source
@@ -225,7 +231,7 @@ def _take_for_reduction(call: Call, leaves: _Leaves, leaf: Leaf) -> None:
     _require_op(call, leaf, source.element)
     if into == py.NONE or (source.is_scalar and kinds.kind_of(into).is_numpy_scalar):
         leaf.target = _target_in_place(call, leaf) if receives(call) else NO_BUFFER
-        call.has_scalars |= leaf.partner != leaf  # so the nest of results is not simply `out`
+        call.has_scalars |= leaf.partner != leaf  # so the pytree of results is not simply `out`
         leaf.partner.result = leaf.given
     else:
         leaf.partner.target = result_for(
@@ -307,7 +313,7 @@ def bind_broadcast(call: Call, x: PyObject) -> None:
 
 @inline
 def _first_text(leaves: _Leaves) -> Number:
-    """Null if there is none. It holds the size of them all."""
+    """Give the first leaf that is text, which holds the size of them all; or null if there is none."""
     for k in range(leaves.number_count):
         if Numbers(leaves.mine.data)[k].kind == numbers.TEXT_OR_NONE:
             return Numbers(leaves.mine.data)[k]
@@ -316,7 +322,7 @@ def _first_text(leaves: _Leaves) -> Number:
 
 @compiled
 def _broadcast_texts(call: Call) -> None:
-    """Once the root's numbers have come."""
+    """Add the step that broadcasts the texts, once the root's numbers have come."""
     leaves, call.first_buffer = _Leaves(call.argument), NO_BUFFER  # so that no back end gets this step
     first = _first_text(leaves)
     if first:

@@ -40,7 +40,7 @@ def _work_dtype(x: Buffer, y: Buffer) -> Any:
 
 @callback
 def _learn_scale_type(key: int, x: Buffer, y: Buffer) -> int:
-    """The element in which a scale that is a number reaches the kernel."""
+    """Give the element type in which a scale that is a number reaches the kernel."""
     _scale_types[key] = element_of(dtypes.FLOAT64 if _work_dtype(x, y).kind == "f" else dtypes.INT64).address
     return _scale_types[key]
 

@@ -1,6 +1,6 @@
 """Outputs of one call that share memory. They are refused, unless every rank's inputs make them equal.
 
-The check covers how a nest's outputs share memory. A rank with no outputs signs how its inputs do.
+The check covers how a pytree's outputs share memory. A rank with no outputs signs how its inputs do.
 """
 
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ def _check_equal_results(call: Call, sources: Buffers, targets: Buffers) -> None
 
 @compiled
 def sign_sharing(call: Call, ranking: Ranking, writes: bool) -> None:
-    """Add to the check how a nest's outputs share memory; or if this rank `writes` none, its inputs."""
+    """Add to the check how a pytree's outputs share memory; or if this rank `writes` none, its inputs."""
     count = call.pytree.count
     sources = Buffers(allocate(call.arena, 16 * count))
     targets = Buffers(sources.address + 8 * count)

@@ -31,7 +31,7 @@ def receives(call: Call) -> bool:
 
 @inline
 def is_one_array(x: PyObject) -> bool:
-    """As far as its type tells: it is neither a nest nor a scalar."""
+    """Tell from an object's type alone whether it is neither a pytree nor a scalar."""
     if py.type_of(x) == NDARRAY:
         return True
     kind = kinds.kind_of(x)
@@ -45,7 +45,7 @@ def private_copy(call: Call, source: Buffer) -> Buffer:
 
 @inline
 def protected(call: Call, source: Buffer, target: Buffer, in_place: bool = False) -> Buffer:
-    """`source`, or a copy of it if writing the target would change it too early."""
+    """Give `source`, or a copy of it if writing the target would change it too early."""
     if overlap(source, target) and not (in_place and coincide(source, target)):
         return private_copy(call, source)
     return source

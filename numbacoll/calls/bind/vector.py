@@ -196,7 +196,7 @@ def _write_note(call: Call, exchange: Exchange) -> None:
     )
     copy_bytes(note.address + _Note.BYTES, model.shape.address, 8 * model.ndim)
     exchange.note, exchange.note_words = Words(note.address), _Note.BYTES // 8 + model.ndim
-    exchange.carries = model.element.index != OPAQUE  # sending the dtype will use the board again
+    exchange.carries = model.element.index != OPAQUE  # sending the dtype will use the slot array again
 
 
 @callback

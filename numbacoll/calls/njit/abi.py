@@ -1,4 +1,7 @@
-"""What passes between a user's compiled code and the door. It holds no address, so Numba can cache it."""
+"""What passes between a user's compiled code and the entry point.
+
+It holds no address, so Numba can cache it.
+"""
 
 from ...jit.structs import Inline, Struct, Words, layout_of
 
@@ -13,7 +16,7 @@ ABSENT, ARRAY, READ_ONLY, SCALAR, NUMBER = range(5)
 
 ANY, NOBODY = -(2**62), -(2**62) + 1  # as a peer, the latter is None
 
-DONE, RAISED, NO_THREAD = range(3)  # what the door gives
+DONE, RAISED, NO_THREAD = range(3)  # what the entry point gives
 IN_PRANGE = "a communicator cannot be called in a prange, which would swallow its errors; call it outside"
 ERRORS: dict[int, BaseException] = {}  # by thread: what it has raised, until that reaches Python
 
@@ -62,7 +65,7 @@ class CommHandle(Struct):
 
 
 def op_word(name: str) -> int:
-    """Its first seven letters."""
+    """Pack the first seven letters of an op's name into a word."""
     word = 0
     for i in range(min(len(name), 7)):
         word |= (ord(name[i]) & 127) << 8 * i
@@ -70,7 +73,7 @@ def op_word(name: str) -> int:
 
 
 def layouts() -> str:
-    """It changes whenever cached code would no longer fit."""
+    """Give a text that changes whenever users' cached code would no longer fit the structs."""
     offsets = [
         {name: at for name, (at, _) in layout_of(s).fields.items()} for s in (Operand, Arguments, CommHandle)
     ]

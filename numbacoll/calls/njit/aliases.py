@@ -17,9 +17,9 @@ def _note_aliases(
     typemap: Any,
     function: Any,
     aliases: dict[str, set[str]],
-    comm_state: set[str],
+    shared: set[str],
 ) -> None:
-    """A call's arrays become `comm_state`, as the function's arguments are, since a handle may give one back."""
+    """Mark a call's arrays as `shared`, as the function's arguments are, since a handle may give one back."""
     call = line.value
     if not (typemap and isinstance(call, ir.Expr) and call.op == "call"):
         return
@@ -30,8 +30,8 @@ def _note_aliases(
     for name in names:
         aliases.setdefault(name, set()).update(set(names) - {name})
     while names:
-        comm_state.add(name := names.pop())
-        names += aliases.get(name, set()) - comm_state
+        shared.add(name := names.pop())
+        names += aliases.get(name, set()) - shared
 
 
 ir_utils.alias_analysis_extensions[ir.Assign] = _note_aliases

@@ -83,13 +83,13 @@ def _has_good_op(context: Context, call: Call, given: Arguments) -> bool:
 
 @inline
 def _combines(call: Call, element: ElementType) -> bool:
-    """Python's first such call finds that out."""
+    """Tell whether the call's op takes this element type. Python's first such call finds that out."""
     return element.index != OPAQUE and bool(call.op.reductions[element.index])
 
 
 @inline
 def _in_place(context: Context, call: Call, given: Arguments) -> Buffer:
-    """`x`; or for a scalar, a copy of it where its result goes."""
+    """Give `x`; or for a scalar, a copy of it where its result goes."""
     if given.x.form != SCALAR:
         return describe(context, call.arena, given.x, X)
     buffer = describe(context, call.arena, given.result, X)

@@ -1,4 +1,6 @@
-"""`ContextOwner`: sets a communicator's door up, and makes the calls for which compiled code needs Python."""
+"""`ContextOwner`: sets a communicator's entry point up, and makes the calls for which compiled code needs
+Python.
+"""
 
 import ctypes
 from typing import Any
@@ -52,7 +54,7 @@ def _word_as_given(word: int) -> Any:
 
 class ContextOwner:
     def __init__(self, communicator: object, dispatcher: Dispatcher) -> None:
-        """The door only borrows the `communicator`, which whoever calls has."""
+        """Make the context. It only borrows the `communicator`, which the caller holds."""
         if builds.IS_INTERPRETED:
             raise errors.Error(
                 "compiled code cannot call the interpreted engine; use NUMBACOLL_BUILD=checked"
@@ -106,7 +108,7 @@ class ContextOwner:
         return element
 
     def give(self, given: Arguments, value: Any) -> None:
-        """A number that Python has worked out, or a list of every rank's."""
+        """Store as the call's result a number that Python has worked out, or a list of every rank's."""
         place = _view_of(given.out if isinstance(value, list) else given.result)
         converted = np.asarray(value)
         if not np.can_cast(converted.dtype, place.dtype):
@@ -116,7 +118,7 @@ class ContextOwner:
         place[...] = converted
 
     def call(self, given: Arguments) -> None:
-        """Just as the communicator's method would."""
+        """Make the call in Python, just as the communicator's method would."""
         x, out, exclusive = _value_of(given.x), _value_of(given.out), bool(given.tag)
         rank, src, tag = map(_word_as_given, (given.rank, given.src, given.tag))
         op = (

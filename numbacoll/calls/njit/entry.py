@@ -24,7 +24,7 @@ _POLL_NANOSECONDS = 4_000_000  # a loop of quick calls lets signals and the cont
 
 @compiled
 def _run_call(context: Context, call: Call, given: Arguments) -> None:
-    """The call's stage is still OPEN afterwards if Python must make it."""
+    """Bind and run the call. Its stage is still OPEN afterwards if Python must make it."""
     comm_state = call.comm_state
     if given.method == abi.WAIT:
         handles.wait(context, call, given)
@@ -58,7 +58,7 @@ def _run_call_with_gil(context: Context, call: Call, given: Arguments) -> None:
 
 @compiled
 def _handle_error(call: Call, raised: bool) -> None:
-    """With the GIL."""
+    """Pass the call's exception to the dispatcher. It needs the GIL."""
     error = recover(call) if raised else py.NULL
     atomic_release(call.comm_state.lock, 0)
     release(call.arena)
@@ -97,14 +97,14 @@ def transact(context: Context, given: Arguments, thread: int) -> None:
     if raised or call.arena.held:
         gil.with_gil(handle_error, call.address, raised)
     else:
-        atomic_release(comm_state.lock, 0)  # the next holder's claim acquires all that this one wrote
+        atomic_release(comm_state.lock, 0)  # the next owner's claim acquires all that this one wrote
     if call.stage == OPEN:
         _call_from_python(context, given)
 
 
 @callback
 def _refuse_thread(context: Context) -> None:
-    """It has come from a prange, through a function that was compiled before."""
+    """Raise for a call that has come from a prange, through a function that was compiled before."""
     context.comm_state.owner.value.channel.abort(abi.IN_PRANGE)
     print(f"numbacoll: {abi.IN_PRANGE}", file=sys.stderr)
 

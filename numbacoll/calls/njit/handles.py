@@ -37,7 +37,7 @@ def _give_back(context: Context, slot: PostedMessage) -> None:
 
 @compiled
 def _reclaim(context: Context) -> None:
-    """Those whose messages have succeeded. A wait for one of them then finds nothing left to do."""
+    """Free the slots whose messages have succeeded. A wait for one of them then finds nothing left to do."""
     for i in range(context.slot_count):
         if context.slots[i].number and posted.has_succeeded(context.slots[i].request):
             _give_back(context, context.slots[i])
@@ -45,7 +45,9 @@ def _reclaim(context: Context) -> None:
 
 @compiled
 def clear(context: Context) -> int:
-    """At the close. It counts the messages that are unfinished, or whose mismatch nobody has heard of."""
+    """Free all slots at the close, and count the messages that are unfinished, or whose mismatch nobody has
+    heard of.
+    """
     lost = 0
     for i in range(context.slot_count):
         slot = context.slots[i]
@@ -66,7 +68,10 @@ def _too_many() -> NoReturn:
 
 @compiled
 def _add_slot(context: Context, call: Call) -> None:
-    """Where many are in use, look for finished ones first; at each doubling, so that it costs little."""
+    """Give a call a slot.
+
+    Where many are in use, look for finished ones first; at each doubling, so that it costs little.
+    """
     count = context.slot_count
     if count >= 16 and not count & (count - 1):
         _reclaim(context)
@@ -83,7 +88,7 @@ def _add_slot(context: Context, call: Call) -> None:
 
 @compiled
 def post(context: Context, call: Call, given: Arguments) -> bool:
-    """As a binder."""
+    """Bind an isend or irecv, and post it."""
     sends = given.method == abi.ISEND
     peer, tag = peer_of(call, given.rank if sends else given.src, not sends), tag_of(given.tag, not sends)
     if peer == BAD or tag == BAD or peer == NO_PEER:

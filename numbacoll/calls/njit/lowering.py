@@ -1,4 +1,4 @@
-"""The instructions with which a user's function fills in `Arguments`, enters the door, and raises."""
+"""The instructions with which a user's function fills in `Arguments`, enters the entry point, and raises."""
 
 import threading
 from typing import Any, NamedTuple
@@ -27,9 +27,9 @@ NONE, ZERO = TypedValue(types.none, None), TypedValue(types.int64, I64(0))
 
 
 class Raised(Exception):
-    """Compiled code can raise only what it knew when it was compiled. Python gets the door's error instead.
+    """Compiled code can raise only what it knew when it was compiled.
 
-    Numba makes an exception twice, first to check its class.
+    Python gets the entry point's error instead. Numba makes an exception twice, first to check its class.
     """
 
     def __new__(cls) -> Any:
@@ -41,7 +41,9 @@ class Raised(Exception):
 
 
 def _raise_if(context: Any, b: ir.IRBuilder, condition: ir.Value, error: type, *args: str) -> None:
-    """As a `raise` statement, around which Numba knows how to drop its atomic counting of references."""
+    """Emit a conditional `raise` statement, around which Numba knows how to drop its atomic counting of
+    references.
+    """
     with b.if_then(condition, likely=False):
         with b.if_then(b.not_(context.call_conv.check_try_status(b).in_try)):
             context.call_conv.return_user_exc(b, error, args)
@@ -78,7 +80,7 @@ def _describe(context: Any, b: ir.IRBuilder, operand: ir.Value, given: TypedValu
 
 
 def word_of(context: Any, b: ir.IRBuilder, given: TypedValue) -> ir.Value:
-    """A rank, a tag or a flag."""
+    """Convert a rank, a tag or a flag to a word."""
     if given.kind == types.none:
         return I64(abi.NOBODY)
     if isinstance(given.kind, types.Optional):
@@ -113,7 +115,7 @@ def enter(
     out: TypedValue = NONE,
     result: Any = types.int64,
 ) -> ir.Value:
-    """Make a call, and give the scalar of the type `result` that the door has left for it."""
+    """Make a call, and give the scalar of the type `result` that the entry point has left for it."""
     arguments = b.ptrtoint(cgutils.alloca_once(b, ir.ArrayType(I64, Arguments.BYTES // 8)), I64)
     words = {name: word_of(context, b, given) for name, given in (("rank", rank), ("src", src), ("tag", tag))}
     _store(b, Arguments, arguments, method=abi.METHODS.index(method), **words, **_op_fields(context, b, op))

@@ -1,4 +1,4 @@
-"""A communicator's methods, as Numba types and compiles them. The door checks the values.
+"""A communicator's methods, as Numba types and compiles them. The entry point checks the values.
 
 They are not overloads, each of which takes Numba half a second, and buries an error in forty lines.
 """
@@ -53,7 +53,10 @@ def _check_op(op: Any) -> None:
 
 
 def _check(method: str, kinds: Kinds) -> None:
-    """A half whose peer is always None may have None for its array."""
+    """Check the types of a method's arguments.
+
+    A send or receive whose peer is always None may have None for its array.
+    """
     for name, kind in kinds.items():
         if name == "op":
             _check_op(kind)
@@ -74,7 +77,10 @@ def _check(method: str, kinds: Kinds) -> None:
 
 
 def _number_from(x: Any, op: Any) -> Any:
-    """As in Python, a sum of bools is an integer, and an average of either a float."""
+    """Give the type of a reduced number.
+
+    As in Python, a sum of bools is an integer, and an average of either a float.
+    """
     name = getattr(op, "literal_value", "sum")
     if x in (types.boolean, types.int64) and name == "avg":
         return types.float64
@@ -82,7 +88,7 @@ def _number_from(x: Any, op: Any) -> Any:
 
 
 def _written(method: str, kinds: Kinds) -> Any:
-    """The type of what the call writes, which is what its blocking form gives on the root."""
+    """Give the type of what the call writes, which is what its blocking form gives on the root."""
     x, out = kinds.get("x"), kinds.get("out", types.none)
     if out != types.none or "tag" in kinds or x is None:
         return out
@@ -123,7 +129,10 @@ def _model_of_method(manager: Any, method: _BoundMethod) -> Any:
 
 
 def _as_type(context: Any, name: str, given: Any) -> Any:
-    """Of an argument or its default. Only an op's name is worth knowing while compiling."""
+    """Give the Numba type of an argument or its default.
+
+    Only an op's name is worth knowing while compiling.
+    """
     given = given.value if isinstance(given, types.Omitted) else given
     if not isinstance(given, types.Type):
         return types.literal(given) if isinstance(given, str) else context.resolve_value_type(given)
@@ -169,7 +178,7 @@ def _read_field(context: Any, b: ir.IRBuilder, kind: CommunicatorType, comm: ir.
 def _rows(
     context: Any, b: ir.IRBuilder, method: str, comm: ir.Value, given: Mapping[str, TypedValue]
 ) -> ir.Value:
-    """Of a new result. Off the root, `gather` needs none."""
+    """Count the rows of a new result. Off the root, `gather` needs none."""
     rank, size = (read(context, b, comm, name) for name in _FIELDS)
     if method in _STACKING:
         is_root = b.icmp_signed("==", rank, word_of(context, b, given["root"]) if "root" in given else rank)
@@ -180,7 +189,7 @@ def _rows(
 
 
 def _new_array(context: Any, b: ir.IRBuilder, kind: types.Array, rows: ir.Value, x: TypedValue) -> ir.Value:
-    """Its other axes are the last of `x`."""
+    """Allocate a result with that many rows, whose other axes are the last of `x`."""
     lengths, dtype = [rows], as_dtype(kind.dtype)
     if kind.ndim > 1:
         shape = context.make_array(x.kind)(context, b, x.value).shape
@@ -193,7 +202,7 @@ def _new_array(context: Any, b: ir.IRBuilder, kind: types.Array, rows: ir.Value,
 def _call(
     context: Any, b: ir.IRBuilder, method: str, comm: ir.Value, given: dict[str, TypedValue]
 ) -> ir.Value:
-    """It gives a new reference to what was written; or for isend and irecv, the handle."""
+    """Emit the call, which gives a new reference to what was written; or for isend and irecv, the handle."""
     written = _written(method, {name: argument.kind for name, argument in given.items()})
     x, out = given.get("x", NONE), given.get("out", NONE)
     is_new = out.kind == types.none and method in (*_STACKING, *_SPLITTING)

@@ -21,7 +21,10 @@ from .abi import CommHandle
 
 class CommunicatorType(types.Type):
     def __init__(self) -> None:
-        """Numba's cache goes by the name, so another release's code is not loaded."""
+        """Name the type after the layouts.
+
+        Numba's cache goes by the name, so another release's code is not loaded.
+        """
         super().__init__(f"Communicator_{ops.signature(__version__ + abi.layouts()) % 2**24:06x}")
 
 
@@ -45,7 +48,7 @@ class ReducerType(types.Type):
 
 
 COMMUNICATOR, REDUCER = CommunicatorType(), ReducerType()
-_lasting: dict[object, Any] = {}  # the records of reducers that compiled code has been given
+_records: dict[object, Any] = {}  # the records of reducers that compiled code has been given
 typeof_impl.register(ops.Reducer)(lambda value, context: REDUCER)
 
 
@@ -76,13 +79,13 @@ def place_of(b: ir.IRBuilder, struct: StructType, address: ir.Value, name: str) 
 
 
 def read(context: Any, b: ir.IRBuilder, comm: ir.Value, name: str) -> ir.Value:
-    """A field of a communicator's `CommHandle`."""
+    """Emit the load of a field of a communicator's `CommHandle`."""
     comm_handle = context.make_helper(b, COMMUNICATOR, comm).comm_handle
     return b.load(pointer(b, place_of(b, CommHandle, comm_handle, name)))
 
 
 def _word_from(c: Any, new_object: ir.Value) -> ir.Value:
-    """0 if there is no object, since an exception has been raised."""
+    """Turn a new object into a word, which is 0 if an exception was raised in its place."""
     word = cgutils.alloca_once_value(c.builder, I64(0))
     with c.builder.if_then(cgutils.is_not_null(c.builder, new_object)):
         c.builder.store(c.pyapi.long_as_longlong(new_object), word)
@@ -120,12 +123,12 @@ def _address_of_op(reducer: ops.Reducer) -> int:
     from ...kernels.cpu.reductions import Op, record_of
 
     if (bound := reducer.bound()).version.is_steady:
-        return _lasting.setdefault(bound, record_of(bound)).address
-    if reducer not in _lasting:
+        return _records.setdefault(bound, record_of(bound)).address
+    if reducer not in _records:
         record = Op.new()
         record.given = PyObject(linker.keep_for_ever(reducer))
-        _lasting.setdefault(reducer, record)
-    return _lasting[reducer].address
+        _records.setdefault(reducer, record)
+    return _records[reducer].address
 
 
 @unbox(ReducerType)

@@ -38,7 +38,7 @@ def _bytes_of(kind: int) -> int:
 
 @inline
 def _value_in(number: Number) -> int:
-    """Its address."""
+    """Give the address of a number's value."""
     return number.address + (_WHOLE if number.kind < numbers.FLOAT else _REAL)
 
 
@@ -76,7 +76,7 @@ def _finish_in_python(context: Context, call: Call, given: Arguments) -> None:
 
 @inline
 def _combines_alike(call: Call, everyone: Numbers, kind: int) -> bool:
-    """Whether a kernel gives what Python does. Its integers never overflow."""
+    """Tell whether a kernel gives what Python does. Its integers never overflow."""
     if not call.op.has_identity:
         return call.op.averages and kind == numbers.FLOAT
     if kind != numbers.SIGNED or not call.op.adds_bools:
@@ -89,7 +89,10 @@ def _combines_alike(call: Call, everyone: Numbers, kind: int) -> bool:
 
 @compiled
 def finish(context: Context, call: Call, given: Arguments) -> None:
-    """It needs Python only for mixed types, a reducer, a complex number or a huge integer."""
+    """Work out the result from the ranks' numbers.
+
+    It needs Python only for mixed types, a reducer, a complex number or a huge integer.
+    """
     if not receives(call) and given.method != abi.BROADCAST:
         return
     everyone, kind = Numbers(call.argument), _kind_of(given.x)

@@ -10,7 +10,7 @@ from . import exceptions
 
 @functools.cache
 def kernel(formula: Formula, modes: str) -> int:
-    """Its address. `modes` has a letter for each operand; see `frames`."""
+    """Give a kernel's address. `modes` has a letter for each operand; see `frames`."""
     ours = isinstance(formula.function, str)
 
     def build(symbol: str) -> bytes:

@@ -93,7 +93,7 @@ def _learn_reduction(op: Op, element: ElementType) -> Reduction:
 
 @inline
 def reduction_of(op: Op, element: ElementType) -> Reduction:
-    """It raises if the op does not take the dtype."""
+    """Give the kernels of an op on an element type, or raise if the op does not take it."""
     reduction = op.reductions[element.index]
     return reduction if reduction else _learn_reduction(op, element)
 

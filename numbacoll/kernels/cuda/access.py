@@ -24,7 +24,7 @@ def pointer(b: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
 
 
 def _unpack(b: ir.IRBuilder, words: Sequence[ir.Value], dtype: DType, lane: int) -> ir.Value:
-    """One stored element, out of 32-bit words."""
+    """Take one stored element out of 32-bit words."""
     kind = elements.stored_type(dtype)
     if dtype.kind == "c":
         value = ir.Constant(kind, ir.Undefined)

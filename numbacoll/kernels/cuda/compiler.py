@@ -110,7 +110,10 @@ def _link_error(log: str, text: str) -> errors.Error:
 
 
 def assemble(text: str, capability: tuple[int, int]) -> tuple[bytes, str]:
-    """The cubin, and the assembler's report. The driver's own assembler may be older than the PTX."""
+    """Assemble PTX, and give the cubin and the assembler's report.
+
+    The driver's own assembler may be older than the PTX.
+    """
     from cuda.bindings import nvjitlink as link
 
     options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-verbose", "-no-cache"]

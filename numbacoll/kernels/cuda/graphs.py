@@ -44,5 +44,5 @@ class Graph:
         self.release.atexit = False
 
     def launch(self, stream: int) -> None:
-        """With its device selected."""
+        """Launch the graph. Its device must be selected."""
         gpu.cuda().runtime.graphLaunch(self._executable, stream)

@@ -65,7 +65,7 @@ class _Kernel:
     def __init__(
         self, variant: Variant | Packing, words: list[int], index: int, arrays: dict[int, DeviceArray]
     ) -> None:
-        """`arrays` are by the place of their pointers among the words."""
+        """Prepare a launch from its words. `arrays` are by the place of their pointers among the words."""
         self.index, self.words = index, np.array(words, np.uint64)
         self._function, self._blocks = _function(variant, index), blocks_for(words[plans.TURNS])
         self._launch = gpu.cuda().driver.launchKernel
@@ -92,7 +92,10 @@ class PackingLaunch(_Kernel):
 
 class Launch(_Kernel):
     def __init__(self, job: KernelJob, alarm: Alarm | None = None) -> None:
-        """An exception in a user's function sets the `alarm` off, which by default is that of the device."""
+        """Prepare a job's launch.
+
+        An exception in a user's function sets the `alarm` off, which by default is that of the device.
+        """
         assert isinstance(job.out, DeviceArray)
         self.variant, words = plans.plan(job)
         self.alarm = alarm or alarms.of_device(job.out.device[1])

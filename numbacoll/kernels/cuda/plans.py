@@ -62,7 +62,7 @@ class Variant(NamedTuple):
         return TILE + 4 * self.tiled
 
     def operand(self, k: int) -> int:
-        """Where an operand's words begin."""
+        """Give the place where an operand's words begin."""
         return self.divisors + 3 * (self.axes - 1) + k * (1 + self.axes)
 
     @property
@@ -76,7 +76,7 @@ class Variant(NamedTuple):
 
 
 def divisor(length: int, bits: int) -> tuple[int, int]:
-    """`m` and `s` such that `n // length == (mulhi(n, m) + n) >> s`, for any `n` below `2**(bits-1)`."""
+    """Find `m` and `s` such that `n // length == (mulhi(n, m) + n) >> s`, for any `n` below `2**(bits-1)`."""
     shift = (length - 1).bit_length()
     return (2**bits * (2**shift - length)) // length + 1, shift
 
@@ -86,7 +86,7 @@ def number_words(value: np.generic) -> list[int]:
 
 
 def _is_linear(axes: Axes, k: int) -> bool:
-    """Whether one stride takes that operand through all of its elements."""
+    """Tell whether one stride takes that operand through all of its elements."""
     return all(outer[k] == length * inner[k] for (length, inner), (_, outer) in itertools.pairwise(axes))
 
 

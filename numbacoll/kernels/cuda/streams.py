@@ -102,7 +102,10 @@ class Route:
             gpu.restore(before)
 
     def enter(self) -> int | None:
-        """Before enqueueing. The result is for `leave`."""
+        """Select the device, and order its stream after the others, before enqueueing.
+
+        The result is for `leave`.
+        """
         before = gpu.select(self.device)
         for other in self.others:
             _order(other, self.stream)
@@ -130,7 +133,7 @@ def route_for(device: int, handles: Handles) -> Route:
 
 @contextlib.contextmanager
 def playing(routes: Sequence[Route]) -> Iterator[None]:
-    """Around a program's steps, which then all go on the route of their device."""
+    """Send the steps of a program, within this context, on the route of their device."""
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, playing_now, "routes", playing_now.routes)
         for route in routes:

@@ -3,12 +3,12 @@
 They ask after reading. With a fence on each side, a reader that has seen the caller's writes sees this too.
 """
 
-from ...jit.functions import compiled, early, inline
+from ...jit.functions import compiled, inline, preloaded
 from ...jit.intrinsics import atomic_load, atomic_store, fence
 from ..state import Transport
 
 
-@early
+@preloaded
 @compiled
 def declare(transport: Transport) -> None:
     atomic_store(transport.segment.abandoned, 1)

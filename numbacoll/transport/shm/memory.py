@@ -58,7 +58,10 @@ class Regions:
         self._mappings: dict[int, Mapping] = {}
 
     def add(self, mapping: Mapping, size: int) -> np.ndarray:
-        """This rank's bytes of a region. Every local rank adds the same regions in the same order."""
+        """Add a region, and give this rank's bytes of it.
+
+        Every local rank adds the same regions in the same order.
+        """
         transport, count = self._transport, self._transport.region_count
         place = next((i for i, region in enumerate(self._table.first(count)) if not region.number), count)
         if place == count:

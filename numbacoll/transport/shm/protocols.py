@@ -72,7 +72,10 @@ def _costs_for(transport: Transport, link: RingLink, length: int, is_busy: bool)
 
 @inline
 def _is_due_for_a_trial(costs: Costs, protocol: int) -> bool:
-    """Tell whether to time a protocol. The first timings include page faults, so early trials are frequent."""
+    """Tell whether to time a protocol.
+
+    The first timings include page faults, so early trials are frequent.
+    """
     present, other = _timing_of(costs, costs.protocol), _timing_of(costs, protocol)
     quicker, slower = min(present.cost, other.cost), max(present.cost, other.cost)
     since = costs.blocks - other.last_trial

@@ -1,6 +1,6 @@
-"""The two boards of a host, each with a slot for every rank, and the sync that swaps them."""
+"""The two slot arrays of a host, each with a slot for every rank, and the barrier that swaps them."""
 
-from ...jit.functions import compiled, early, inline
+from ...jit.functions import compiled, inline, preloaded
 from ...jit.intrinsics import atomic_load, atomic_store
 from ...jit.structs import LINE
 from ..callbacks import poll_events
@@ -12,9 +12,10 @@ from .layout import INLINE_BYTES, SLOT_BYTES, SLOT_STRIDE, Slot
 
 @inline
 def _slot(transport: Transport, slot_array: int, epoch: int, index: int) -> int:
-    """Two ranks trade slots at each use of a board, so each writes the lines that it has read last.
+    """Give a slot's address.
 
-    An exchange of 16 KiB took a fifth less time.
+    Two ranks swap slots at each use of a slot array, so each writes the lines that it has read last. An
+    exchange of 16 KiB took a fifth less time.
     """
     return slot_array + (index ^ (epoch >> 1 & transport.is_pair)) * SLOT_STRIDE
 
@@ -26,19 +27,22 @@ def _payload(slot: int, length: int) -> int:
 
 @inline
 def outbox(transport: Transport, length: int = SLOT_BYTES) -> int:
-    """Where to put that many bytes for the next sync to publish."""
+    """Give the address at which to put that many bytes for the next host barrier to publish."""
     return _payload(_slot(transport, transport.next_slots, transport.epoch + 1, transport.index), length)
 
 
 @inline
 def inbox(transport: Transport, index: int, length: int = SLOT_BYTES) -> int:
-    """Where a rank of this host put them before the last sync. They can be read until the next one."""
+    """Give the address of the bytes that a rank published at the last host barrier.
+
+    They can be read until the next one.
+    """
     return _payload(_slot(transport, transport.last_slots, transport.epoch, index), length)
 
 
 @inline
 def announced_length(transport: Transport, index: int) -> int:
-    """What that rank passed to the last sync."""
+    """Give the length that a rank passed to the last host barrier."""
     return Slot(_slot(transport, transport.last_slots, transport.epoch, index)).length
 
 
@@ -47,13 +51,13 @@ def local_rank(transport: Transport, index: int) -> int:
     return transport.members[transport.host_starts[transport.host] + index]
 
 
-@early
+@preloaded
 @compiled
-def sync(transport: Transport, signature: int, length: int = 0) -> bool:
+def swap_slots(transport: Transport, signature: int, length: int = 0) -> bool:
     """Publish this rank's slot, wait for the host's other ranks, and say whether all have this signature.
 
-    The boards then swap. A rank writes a board again only after the next sync, which every other rank
-    enters only once it has finished reading that board.
+    The slot arrays then swap. A rank writes a slot array again only after the next barrier, which every other
+    rank enters only once it has finished reading that slot array.
     """
     epoch, slot_array = transport.epoch + 1, transport.next_slots
     mine = Slot(_slot(transport, slot_array, epoch, transport.index))
