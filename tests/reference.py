@@ -96,9 +96,12 @@ def poplibs_scaled_add(up, down, run):
     assert down(x).tolist() == [2, 3, 4, 5, 4, 5, 6, 7, 10, 11, 12, 13]
 
 
+_UNEVEN = nc.reducer(lambda a, b: a * 0.5 + b)  # one for all ranks that are threads, so that it compiles once
+
+
 def reductions_of_halves(comm, up, down, name):
     """Each has the defined value, in a short array and in one of several chunks with a tail."""
-    size, rank, uneven = comm.world_size, comm.rank, nc.reducer(lambda a, b: a * 0.5 + b)
+    size, rank, uneven = comm.world_size, comm.rank, _UNEVEN
     for count in (5, 10_007):
         everyone = [model.values([r, count], count, name) for r in range(size)]
         x, total = everyone[rank], model.reduced(everyone, "sum")

@@ -49,6 +49,7 @@ HOLLOW = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOLLOW)
 def test_a_tensor_whose_memory_is_not_its_value_is_refused(comm, name):
     import torch
@@ -120,6 +121,7 @@ def test_overlapping_windows_are_read_but_never_written(comm):
         comm.allreduce(windows)
 
 
+@pytest.mark.slow
 def test_jax_arrays_are_left_alone_and_their_results_returned(run_ranks):
     def body(comm):
         import jax

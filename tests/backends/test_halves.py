@@ -8,6 +8,7 @@ import reference
 from numbacoll.backends import combining
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", ["aa", "aaa", "aabb", "abbbbaa", "aaaaaaaabbb", "abcdefghijk"])
 def test_on_gloo_in_chunks_and_levels(on_hosts, monkeypatch, hosts):
     monkeypatch.setattr(combining, "HOST_CHUNK_BYTES", 8192)

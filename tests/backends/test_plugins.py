@@ -30,6 +30,7 @@ def installed(tmp_path_factory):
     return target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["sockets", "gloo"])
 def test_a_back_end_passes_the_conformance_suite(installed, tmp_path, backend):
     env = os.environ | {"NUMBACOLL_BACKEND": backend, "PYTHONPATH": str(installed)}
@@ -57,6 +58,7 @@ def test_a_plug_in_can_serve_a_device_of_its_own(installed, monkeypatch, run_ran
         comm.allreduce(AcceleratorArray(np.ones(1)))
 
 
+@pytest.mark.slow
 def test_torch_distributed_joins_through_the_tracker(run_ranks, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 

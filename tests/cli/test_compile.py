@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from numbacoll.jit import cache
 from ranks import command
 
@@ -17,6 +19,7 @@ assert "numba" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_a_job_compiles_nothing_after_it(script, tmp_path):
     """The tests have filled their own cache with the engine, so only the kernels start cold."""
     engine, env = cache._folder(cache.directory()), {"NUMBACOLL_CACHE_DIR": str(tmp_path / "cache")}
@@ -51,6 +54,7 @@ def _fetch(path, keys, folder, umask=0o022):
     ).stderr
 
 
+@pytest.mark.slow
 def test_a_slow_first_use_says_so_once_and_names_a_cache_that_cannot_be_written(script, tmp_path):
     path = script(SLOW)
     assert _fetch(path, "abc", tmp_path / "cache").count("compiling on first use; `numbacoll compile`") == 1

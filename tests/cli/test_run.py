@@ -64,6 +64,7 @@ with nc.init() as comm:
     assert "runpy" not in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_launcher_leaves_no_orphan(script, number):
     path = script("""
@@ -96,6 +97,7 @@ time.sleep(300)
     wait_until(lambda: len(family) == 4 and all(map(gone, family)))
 
 
+@pytest.mark.slow
 def test_restarts_are_counted_and_limited(script):
     path = script("""
 with nc.init() as comm:
@@ -219,6 +221,7 @@ print(child.poll())
         assert launcher.communicate(timeout=60)[0].count("None") == 2 and launcher.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_failed_rank_may_shut_down_slowly_but_its_child_cannot_hold_the_job(script):
     path = script("""
 import atexit, multiprocessing
@@ -232,6 +235,7 @@ time.sleep(300)
     assert (result.returncode, result.stdout) == (1, "[0] saved\n") and result.stderr.endswith("bad batch\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "options", "last"),
     [

@@ -24,6 +24,7 @@ def _jobs(name, *args, **options):
     return [job for job in jobs if job["job"] == name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through_tracker", [False, True])
 def test_a_rank_that_is_blocked_in_a_split_shows_as_waiting(daemon, start_ranks, through_tracker):
     name, env = f"a\n\x1b[2J{os.urandom(4).hex()}", daemon[1]
@@ -61,6 +62,7 @@ def test_a_job_that_is_forming_and_one_that_is_stopped_are_shown(start_ranks):
     assert f"pid {pid} is not answering" in command("status").stdout
 
 
+@pytest.mark.slow
 def test_the_ranks_of_other_hosts_are_asked_through_a_local_one(make_hosts, start_ranks):
     hosts = make_hosts(3)
     assert command("status", prefix=hosts.prefix(0)).stdout == "no jobs\n"

@@ -55,6 +55,7 @@ def _every_move(comm):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "tcp", "gloo"])
 def test_every_move_keeps_the_bits_of_any_dtype(run_ranks, backend):
     assert all(run_ranks(_every_move, 3, threads=backend != "gloo", backend=backend))
@@ -158,6 +159,7 @@ def test_equal_text_and_none_pass_through_a_reduction(run_ranks):
     assert run_ranks(body, 2, threads=True) == [(wanted, wanted, ["alone"])] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "tcp", "gloo"])
 def test_broadcast_copies_text_none_and_numbers_over_each_other(run_ranks, backend):
     def body(comm):

@@ -17,7 +17,13 @@ from numbacoll_tracker.release import DATA_FORMAT
 # 64 hosts with a rank each; 64 with one to three, whose ranks are not all adjacent; and then single hosts
 TOPOLOGIES = [range(64), [*range(64), *range(0, 64, 9), 63, 63], [0] * 7, [0, 0], [0]]
 CASES = [
-    pytest.param(row, collective, hosts, id=f"{collective}-{row.name}-{len(hosts)}")
+    pytest.param(
+        row,
+        collective,
+        hosts,
+        id=f"{collective}-{row.name}-{len(hosts)}",
+        marks=[pytest.mark.slow] * (len(hosts) > 64),
+    )
     for row in catalogue.CATALOGUE
     for collective in row.collectives.split()
     for hosts in TOPOLOGIES

@@ -130,6 +130,7 @@ def test_a_pair_reduces_whole_and_broken_chunks_in_any_layout(on_hosts, name):
     on_hosts("aa", work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_single_copy", "count"), [(True, 4_500_001), (True, 34_000_001), (False, 34_000_001)]
 )
@@ -155,10 +156,12 @@ def test_large_results_that_go_past_the_cache_are_whole(on_hosts, monkeypatch, i
     on_hosts("aa", work)
 
 
+@pytest.mark.slow
 def test_gloo_with_exact_gives_the_models_bits(run_ranks):
     assert run_ranks(random_calls, 3, 99, 60, threads=True, backend="gloo", exact=True)[0] == 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("homes", [(0, 0, 1, 1), (0, 1, 1, 2, 1)])
 def test_real_hosts_give_the_models_bits(make_hosts, start_ranks, homes):
     hosts = make_hosts(max(homes) + 1)

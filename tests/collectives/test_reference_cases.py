@@ -38,6 +38,7 @@ def paddle_and_xgboost(comm):
     return comm.rank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", WORLDS)
 @pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
@@ -45,6 +46,7 @@ def test_reference_allreduces_have_the_defined_bits(run_ranks, size, threads, ba
     assert run_ranks(paddle_and_xgboost, size, threads=threads, backend=backend) == list(range(size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [False, True])
 def test_reference_allreduces_on_gloo(run_ranks, exact):
     assert run_ranks(paddle_and_xgboost, 2 + exact, threads=True, backend="gloo", exact=exact)[1] == 1

@@ -17,6 +17,7 @@ def _sent():
     return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "each"), [(2, 2), (3, 2), (4, 1)])
 def test_a_host_sends_little_more_than_the_least_possible(make_hosts, start_ranks, count, each):
     def work(comm):

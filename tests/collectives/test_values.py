@@ -239,6 +239,7 @@ def test_torch_tensors_are_used_in_place(run):
     run(work, 2)
 
 
+@pytest.mark.slow
 def test_more_than_two_billion_elements_in_bounded_memory(run):
     def work(comm):
         x = np.ones(2**31 + 1001, np.uint8)

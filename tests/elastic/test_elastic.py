@@ -92,6 +92,7 @@ def test_a_job_outlives_all_of_its_first_ranks_and_logs_what_happened(workers, t
     assert re.search(story + ".*shrank from 2 to 1.*grew", log, re.S), log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1, 3])
 def test_a_rank_may_die_while_the_state_is_handed_over(workers, tmp_path, victim):
     def work(number):
@@ -150,6 +151,7 @@ def test_a_users_exception_ends_the_job(workers, tmp_path):
     assert "aborted: ZeroDivisionError" in str(aborted)
 
 
+@pytest.mark.slow
 def test_so_do_too_few_ranks_and_a_step_that_is_only_slow(workers, tmp_path):
     workers.start_world(2, lambda: _count(tmp_path, lambda comm, _: comm.rank and _die(), min_size=2))
     assert "fewer than min_size=2 ranks are left without rank 1" in str(workers.result(0))
@@ -211,6 +213,7 @@ def test_bad_arguments_are_refused_before_joining():
         nc.elastic(print, {}, min_size=2)
 
 
+@pytest.mark.slow
 def test_of_a_split_network_one_side_goes_on_and_takes_a_newcomer(make_hosts, workers, tmp_path):
     hosts = make_hosts(3)
     workers.env = hosts.tracker()[1]
@@ -223,6 +226,7 @@ def test_of_a_split_network_one_side_goes_on_and_takes_a_newcomer(make_hosts, wo
     assert _finish(workers, 1, 2, 3) == [3, 2, 3] and not list(tmp_path.glob("sizes-3-1*"))
 
 
+@pytest.mark.slow
 def test_a_pytorch_model_and_its_optimizer_train_as_in_one_process(workers, tmp_path):
     def train(is_alone):
         import torch

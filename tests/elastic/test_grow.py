@@ -54,6 +54,7 @@ def test_with_nobody_waiting_it_gives_the_same_communicator_and_is_checked(run_r
         assert alone.grow() is alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "tcp", "gloo"])
 def test_newcomers_come_last_in_the_order_of_their_coming_up_to_the_limit(workers, tmp_path, backend):
     workers.start_world(1, lambda: _grow_on_cue(tmp_path, 3, backend=backend))
@@ -152,6 +153,7 @@ _MOMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "moment"),
     [(0, moment) for moment in _MOMENTS]

@@ -84,6 +84,7 @@ def test_any_state_can_be_made_into_any_other(seed):
             assert _contents(mine) == expected
 
 
+@pytest.mark.slow
 def test_jax_arrays_survive_being_donated_and_reach_a_newcomer(workers, tmp_path):
     def work():
         import os

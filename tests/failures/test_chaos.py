@@ -9,6 +9,7 @@ import pytest
 TOOLS = Path(__file__).parents[2] / "tools"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [1, 3])
 def test_random_faults_cause_no_hang_wrong_result_or_false_blame(request, hosts):
     if hosts > 1:

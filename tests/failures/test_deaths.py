@@ -38,6 +38,7 @@ def test_killed_rank_is_named_by_every_survivor(start_ranks, backend, count):
         assert named == [3] and f"pid {ranks.processes[3].pid})" in text
 
 
+@pytest.mark.slow
 @BACKENDS
 @pytest.mark.parametrize(
     "leave", [lambda comm: os._exit(0), lambda comm: comm.close()], ids=["exit", "close"]
@@ -50,6 +51,7 @@ def test_a_rank_that_leaves_while_needed_is_named(start_ranks, backend, leave):
     assert start_ranks(work, 3, backend=backend).results(0, 2) == [[1], [1]]
 
 
+@pytest.mark.slow
 @BACKENDS
 def test_closing_right_after_the_last_call_harms_no_one(run_ranks, backend):
     def work(comm):
@@ -61,6 +63,7 @@ def test_closing_right_after_the_last_call_harms_no_one(run_ranks, backend):
     run_ranks(work, 3, backend=backend)
 
 
+@pytest.mark.slow
 @BACKENDS
 def test_departures_spare_other_messages_and_do_not_hide_a_death(start_ranks, backend):
     def work(comm):
@@ -75,6 +78,7 @@ def test_departures_spare_other_messages_and_do_not_hide_a_death(start_ranks, ba
     assert start_ranks(work, 12, backend=backend).result(4) == (9, [9])
 
 
+@pytest.mark.slow
 @BACKENDS
 @pytest.mark.parametrize("how", ["busy", "stopped", "holding the GIL"])
 def test_a_late_rank_is_named_in_the_timeout(start_ranks, backend, how):
@@ -106,6 +110,7 @@ def test_a_rank_that_only_waits_for_a_late_one_is_not_blamed(run_ranks):
     assert run_ranks(work, 3, threads=True) == [[2], [2], True]
 
 
+@pytest.mark.slow
 def test_a_very_late_rank_completes_and_waiting_for_it_is_idle(start_ranks):
     """20 s is twice the time after which a silent host counts as lost."""
 
@@ -143,6 +148,7 @@ def test_ctrl_c_interrupts_a_wait_and_tells_the_others(start_ranks, backend, tmp
     assert start_ranks(work, 2, backend=backend).results() == [([0], True)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeated", [False, True])
 def test_any_exception_from_a_signal_handler_fails_the_call_for_good(run_ranks, tmp_path, repeated):
     def work(comm):
@@ -204,6 +210,7 @@ def test_a_second_thread_is_refused_and_a_closed_communicator_says_so(run_ranks)
     run_ranks(work, 2, threads=True)
 
 
+@pytest.mark.slow
 def test_a_silent_host_is_named(make_hosts, start_ranks, tmp_path):
     def work(comm):
         x = comm.allreduce(np.zeros(100_000))
@@ -222,6 +229,7 @@ def test_a_silent_host_is_named(make_hosts, start_ranks, tmp_path):
     assert majority == [([3], True, 3)] * 3 and "fewer than min_size=3" in minority
 
 
+@pytest.mark.slow
 def test_shrink_outwaits_a_short_timeout_to_find_a_host_silent(make_hosts, start_ranks, tmp_path):
     def work(comm):
         comm.allreduce(1)
@@ -241,6 +249,7 @@ def test_shrink_outwaits_a_short_timeout_to_find_a_host_silent(make_hosts, start
     assert ranks.results() == [[1, 2]] * 3
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_in_a_split_for_a_stopped_one_is_not_blamed(start_ranks):
     def work(comm):
         part = comm.split(min(comm.rank, 1))

@@ -15,6 +15,7 @@ from numbacoll_tracker import Tracker
 from ranks import wait_until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
 def test_a_forked_child_can_compute_and_exit(run_ranks, backend):
     def work(comm):
@@ -52,6 +53,7 @@ def _holdings():
     return process.num_fds(), threading.active_count(), len(shared)
 
 
+@pytest.mark.slow
 def test_a_thousand_cycles_leave_nothing(start_ranks):
     def work(first):
         before, kept = _holdings(), []

@@ -29,7 +29,7 @@ REASONS = {"descriptors": "descriptors|open files", "memory": "(?i)memory|thread
 def _outcome(comm, call, kind, spare, victim):
     """The ranks that are named, and the text. The victim may have its own error, which names nobody."""
     with comm.split(0) as other:  # which loads the code
-        CALLS[call](other)
+        CALLS[call](other), other.barrier()
     try:
         with short_of(kind, spare) if comm.rank == victim else warnings.catch_warnings():
             CALLS[call](comm)
@@ -45,6 +45,7 @@ def _check(outcomes, kind, victim):
         assert set(re.findall(r"rank (\d+) \(", text)) <= {str(victim)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize(
     "call, kind, backend",
@@ -78,6 +79,7 @@ def test_a_split_needs_no_descriptor_and_no_thread(run_ranks, backend, kind):
     assert run_ranks(_outcome, 3, "split", kind, 0, 1, backend=backend) == [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("spare", [0, 4, 5])
 def test_a_shrink_that_runs_short_can_be_called_again(run_ranks, victim, spare):
@@ -99,6 +101,7 @@ def test_a_shrink_that_runs_short_can_be_called_again(run_ranks, victim, spare):
     assert run_ranks(work, 3) == [3] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["shrink", "split"])
 def test_a_rank_that_cannot_read_a_file_while_a_world_forms_names_itself(run_ranks, call):
     def load_code(*arguments):

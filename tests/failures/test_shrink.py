@@ -23,6 +23,7 @@ def _recover(comm):
             comm = comm.shrink(min_size=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "tcp", "gloo"])
 def test_survivors_agree_without_the_tracker(start_ranks, daemon, backend):
     tracker, env = daemon
@@ -44,6 +45,7 @@ def test_survivors_agree_without_the_tracker(start_ranks, daemon, backend):
     assert results == [(rank, [1, 2, 4], ([0, 1, 2], 3)) for rank in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("moment", ["before offering", "on deciding", "while forming"])
 def test_survivors_agree_though_another_dies_meanwhile(start_ranks, victim, moment):

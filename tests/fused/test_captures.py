@@ -119,6 +119,7 @@ def _reduce_with_changing_captures(comm):
     return old() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "gloo"])
 def test_a_reducer_has_the_values_that_it_captured_when_its_call_began(run_ranks, backend):
     assert run_ranks(_reduce_with_changing_captures, 2, backend=backend, limit=120)[0] or backend == "gloo"
@@ -171,5 +172,6 @@ def _reduce_with_captures(comm):
         assert comm.allreduce(np.ones(3), same).tolist() == [3] * 3
 
 
+@pytest.mark.slow
 def test_what_a_reducer_captures_is_part_of_the_check(run_ranks):
     run_ranks(_reduce_with_captures, 2)

@@ -14,6 +14,7 @@ from reference import add3
 RATE = 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_shapes_strides_and_dtypes_agree_with_numpy(seed):
     rng = np.random.default_rng(seed)
@@ -52,6 +53,7 @@ def test_one_to_eight_operands_in_any_number_of_dimensions():
     assert add3(1, 2, 3.5) == 6.5 and add3.__name__ == "add3"
 
 
+@pytest.mark.slow
 def test_result_dtypes():
     f16, bf16, i8 = np.ones(2, "f2"), np.ones(2, nc.bfloat16), np.full(2, 100, "i1")
     assert add3(f16, bf16, f16).dtype == np.float32
@@ -125,6 +127,7 @@ def test_a_large_output_that_goes_past_the_cache_is_whole(monkeypatch, name):
         assert room[-1] == 0 and (start == 0 or room[0] == 0)
 
 
+@pytest.mark.slow
 def test_more_than_two_billion_elements():
     out = np.empty((2**16 + 1, 2**15), np.uint8)
     add3(np.arange(2**16 + 1).astype("u1")[:, None], np.uint8(1), np.ones(2**15, "u1"), out=out)

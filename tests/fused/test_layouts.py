@@ -20,6 +20,7 @@ def test_any_layouts_give_what_contiguous_copies_do_and_leave_their_neighbours_a
         model.assert_same(x, expected, f"seed {seed}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["uint8", "complex128"])
 def test_an_output_and_three_inputs_may_each_have_their_own_layout(name):
     for seed in range(60):

@@ -16,12 +16,14 @@ X = np.float32([0.1, -2.5, 3.25, 1e6])
 TABLE, HALVES = np.array([1.0, 2.0]), np.ones(2, "f2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 120, 30))
 def test_random_functions_give_what_numpy_gives(first):
     for seed in range(first, first + 30):
         expressions.check(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["float32", "uint8"])
 def test_every_ufunc_gives_what_numpy_gives(name):
     for seed, form in enumerate(expressions.OF_UFUNCS):
@@ -83,6 +85,7 @@ def test_literals_keep_the_operands_dtype_only_if_it_holds_them():
     _assert_as_numpy(lambda x: np.where(x > 0, 1.0, 0.0), X)
 
 
+@pytest.mark.slow
 def test_loops_local_arrays_and_numbas_own_functions():
     knots, heights = np.array([-3.0, 0, 4]), np.array([1.0, 5, 2])
     Point = collections.namedtuple("Point", "x y")
@@ -116,6 +119,7 @@ def test_loops_local_arrays_and_numbas_own_functions():
     _assert_as_numpy(lambda x: np.interp(x, knots, heights) + np.searchsorted(knots, x) + heights.sum(), X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["float16", "float32", "int16"])
 def test_numpys_other_functions_keep_its_dtypes(name):
     with np.errstate(all="ignore"):

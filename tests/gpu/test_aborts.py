@@ -41,6 +41,7 @@ def test_every_communicator_is_aborted_in_one_group_though_a_graph_has_them(doub
     assert run_ranks(gpu_arrays.on_own_device, 3, work) == [["abort"] * 3] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("joined", [False, True])
 def test_a_first_message_to_a_dying_rank_raises_and_its_communicator_is_not_freed_under_it(
     double, start_ranks, joined

@@ -60,6 +60,7 @@ def test_a_benchmark_fails_below_its_aim(monkeypatch, seconds, status):
     assert result.exit_code == status and ("aimed in int8 (83% of copy, aim 90%)" in result.output) == status
 
 
+@pytest.mark.slow
 def test_the_roofline_lets_every_awkward_layout_reach_the_aim():
     cases = ["transposed", "inner axis of 3 b", "misaligned by 1 b", "one float16"]
     line = [sys.executable, ROOT / "tools" / "roofline", "--no-peers", *cases]

@@ -22,6 +22,7 @@ def _calls():
     return getattr(nccl, "calls", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_what_nccl_lacks_has_the_cpus_bits(on_gpu, size):
     def work(comm):
@@ -45,6 +46,7 @@ def test_what_nccl_lacks_has_the_cpus_bits(on_gpu, size):
     on_gpu(work, size)
 
 
+@pytest.mark.slow
 def test_a_dtype_with_no_arithmetic_is_moved_as_bytes(on_gpu):
     def work(comm):
         x = model.values(comm.rank, (4, 6), "int32").view([("id", "i4"), ("place", "i4", 2)])
@@ -82,6 +84,7 @@ def test_messages_are_matched_by_tag(on_gpu):
     assert on_gpu(work, 2) == [[5, 6], [2, 3, 4]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus_are", ["their own", "one"])
 def test_every_collective_of_halves_has_the_cpus_bits(device, run_ranks, gpus_are):
     def work(comm):
@@ -168,6 +171,7 @@ def test_a_dead_rank_aborts_nccl_and_the_rest_shrink(device, start_ranks):
     assert start_ranks(gpu_arrays.on_own_device, 3, work).results(1, 2) == [([0], 2)] * 2
 
 
+@pytest.mark.slow
 def test_joining_has_a_timeout(double, start_ranks):
     def work(comm):
         from cupy.cuda import nccl
@@ -183,6 +187,7 @@ def test_joining_has_a_timeout(double, start_ranks):
     assert start_ranks(gpu_arrays.on_own_device, 2, work).result(0) == [1]
 
 
+@pytest.mark.slow
 def test_calls_do_not_wait_for_the_device_and_stay_in_order_across_streams(double, run_ranks):
     def work(comm):
         import cupy
@@ -202,6 +207,7 @@ def test_calls_do_not_wait_for_the_device_and_stay_in_order_across_streams(doubl
     assert run_ranks(gpu_arrays.on_own_device, 2, work) == [16, 16]
 
 
+@pytest.mark.slow
 def test_xgboost_case_with_one_thread_for_each_gpu(device, run_ranks):
     def work(comm):
         import cupy
@@ -222,6 +228,7 @@ def test_xgboost_case_with_one_thread_for_each_gpu(device, run_ranks):
     assert run_ranks(work, 1) == [True]
 
 
+@pytest.mark.slow
 def test_wrong_devices_are_named(double, run_ranks, monkeypatch):
     def work(comm):
         import cupy

@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+import pytest
 
 import model
 import reference
@@ -20,6 +21,7 @@ def _launches_of(call):
     return len(nccl.groups) + len(driver.launched)
 
 
+@pytest.mark.slow
 def test_eight_ranks_take_few_launches_for_a_large_array_and_for_a_nest(on_double):
     def work(comm):
         comm.allreduce(up(np.ones(3)))
@@ -37,6 +39,7 @@ def test_eight_ranks_take_few_launches_for_a_large_array_and_for_a_nest(on_doubl
     assert on_double(work, 8) == [([12, 4, 7], {1})] * 8
 
 
+@pytest.mark.slow
 def test_chunks_tails_and_packed_nests_have_the_cpus_bits(on_gpu):
     def work(comm):
         combining.GPU_CHUNK_BYTES, combining.SMALL_BYTES = 4096, 512
@@ -45,6 +48,7 @@ def test_chunks_tails_and_packed_nests_have_the_cpus_bits(on_gpu):
     on_gpu(work, 3)
 
 
+@pytest.mark.slow
 def test_between_hosts_only_partial_results_cross(double, run_ranks):
     def rank(comm):
         import cupy

@@ -57,6 +57,7 @@ def assert_vectorised(text, loads):
     assert not re.search(r"\b(div|rem)\.[us]", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLOATS)
 def test_scaled_adds_use_128_bits_and_no_float64(compiled, name):
     x, y = array(name), array(name)

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 
 import gpu_arrays
 import numbacoll as nc
@@ -30,6 +31,7 @@ def _work():
     return set(gpu_arrays.down(total) / state["steps"]), set(state["on the host"] / state["steps"])
 
 
+@pytest.mark.slow
 def test_a_survivor_goes_back_and_a_newcomer_gets_the_state(device, workers):
     workers.start_world(2, _work)
     workers.processes[0].wait(120)

@@ -63,6 +63,7 @@ def _array(name, slot):
     return DeviceArray(None, slot << 40, (64,), None, np.dtype(name), ("cuda", 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VALUES)
 def test_every_ufunc_compiles_and_links(monkeypatch, name):
     ufuncs = _ufuncs_for(name)
@@ -88,6 +89,7 @@ def test_every_ufunc_gives_what_it_does_on_the_cpu(gpus, run_ranks, name):
     assert run_ranks(work, 1) == [[]]
 
 
+@pytest.mark.slow
 def test_the_manuals_normalise_and_the_activations_have_the_cpus_bits(on_gpu):
     def work(comm):
         x = np.linspace(-110, 110, 5001, dtype="f4")
@@ -102,6 +104,7 @@ def test_the_manuals_normalise_and_the_activations_have_the_cpus_bits(on_gpu):
     on_gpu(work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [1000, 1020])
 def test_random_functions_give_what_numpy_gives(on_gpu, first):
     def work(comm):
@@ -116,6 +119,7 @@ def test_random_functions_give_what_numpy_gives(on_gpu, first):
     on_gpu(work)
 
 
+@pytest.mark.slow
 def test_random_functions_compile_for_a_gpu(monkeypatch):
     monkeypatch.setattr(gpu, "upload", lambda array, index: _array("u1", 9))
 
@@ -148,6 +152,7 @@ def test_captured_values_are_read_at_each_call(on_gpu):
     on_gpu(work, 2)
 
 
+@pytest.mark.slow
 def test_what_only_the_cpu_can_compile_is_a_type_error(monkeypatch):
     function = nc.elementwise(lambda x: np.arange(3.0)[1] + x)
     with pytest.raises(TypeError, match=r"for the GPU, numbacoll cannot compile <lambda>\(float32\)"):
@@ -160,6 +165,7 @@ def _checked(a, b):
     return a * a
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "name"), [(_checked, "f2"), (lambda a, b: a**b, "i4"), (lambda a, b: np.power(a, b), "i1")]
 )

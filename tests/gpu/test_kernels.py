@@ -13,6 +13,7 @@ from numbacoll.numerics import dtypes
 from reference import add3
 
 
+@pytest.mark.slow
 def test_paddle_broadcast(on_gpu):
     def work(comm):
         for name in ("float32", "float16", "bfloat16"):
@@ -22,6 +23,7 @@ def test_paddle_broadcast(on_gpu):
     on_gpu(work)
 
 
+@pytest.mark.slow
 def test_cinn_and_poplibs(on_gpu):
     def work(comm):
         for run in (reference.directly, reference.from_a_program):
@@ -32,6 +34,7 @@ def test_cinn_and_poplibs(on_gpu):
     on_gpu(work)
 
 
+@pytest.mark.slow
 def test_heads_tails_and_strides_leave_their_neighbours_alone(on_gpu):
     def work(comm):
         for x_name, y_name in [
@@ -74,6 +77,7 @@ def test_heads_tails_and_strides_leave_their_neighbours_alone(on_gpu):
     on_gpu(work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", layouts.DTYPES, ids="-".join)
 def test_any_layouts_have_the_cpus_bits_and_leave_their_neighbours_alone(on_gpu, names):
     def work(comm):
@@ -88,6 +92,7 @@ def test_any_layouts_have_the_cpus_bits_and_leave_their_neighbours_alone(on_gpu,
     on_gpu(work)
 
 
+@pytest.mark.slow
 def test_floor_division_and_rounding_have_the_cpus_bits(on_gpu):
     def work(comm):
         rng = np.random.default_rng(0)
@@ -148,6 +153,7 @@ def test_work_goes_on_the_current_stream_and_does_not_wait_for_it(double, run_ra
     run_ranks(work, 1)
 
 
+@pytest.mark.slow
 def test_indices_are_64_bit_only_where_needed(on_gpu):
     def work(comm):
         import cupy

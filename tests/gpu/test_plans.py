@@ -31,6 +31,7 @@ def _calls_on(comm):
     ]
 
 
+@pytest.mark.slow
 def test_a_repeated_call_is_not_planned_again_and_takes_its_own_arrays_and_scales(on_gpu):
     def work(comm):
         kept = []  # so that no array lies where an earlier one did
@@ -45,6 +46,7 @@ def test_a_repeated_call_is_not_planned_again_and_takes_its_own_arrays_and_scale
     on_gpu(work, 3, exact=True)
 
 
+@pytest.mark.slow
 def test_calls_that_differ_only_in_layout_or_alignment_do_not_share_a_plan(on_gpu):
     def work(comm):
         rng = np.random.default_rng(0)
@@ -98,6 +100,7 @@ def test_a_program_is_a_graph_on_all_ranks_or_on_none(on_gpu):
     assert on_gpu(work, 2) == [(64, 0)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_reduce_and_reduce_scatter_have_the_cpus_bits_whoever_combines(on_gpu, size):
     def work(comm):
@@ -140,6 +143,7 @@ def test_a_nest_is_one_group(double, run_ranks):
     assert run_ranks(gpu_arrays.on_own_device, 2, work) == [([["allReduce"] * 5, ["broadcast"] * 5], {2})] * 2
 
 
+@pytest.mark.slow
 def test_halves_have_the_defined_value_unless_all_is_left_to_nccl(on_gpu):
     def work(comm):
         ones = np.full(8, 256 if comm.rank == 1 else 1, nc.bfloat16)

@@ -61,6 +61,7 @@ def test_halos_arrive_however_they_are_waited_for(on_gpu, size):
     on_gpu(work, size)
 
 
+@pytest.mark.slow
 def test_a_send_takes_what_the_stream_has_yet_to_write(on_gpu):
     def work(comm):
         x = nc.scaled_add(up(np.zeros(4)), 1)
@@ -72,6 +73,7 @@ def test_a_send_takes_what_the_stream_has_yet_to_write(on_gpu):
     assert on_gpu(work, 2) == [None, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("posted", ["isend", "irecv"])
 def test_a_posted_half_may_come_between_two_sendrecvs(on_gpu, posted):
     def work(comm):
@@ -121,6 +123,7 @@ def _exchanges(comm, seed, up, down):
     return got
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "gpus_are"), [(2, "their own"), (3, "their own"), (3, "one")])
 def test_seeded_exchanges_give_what_they_do_on_the_host(device, run_ranks, size, gpus_are):
     def work(comm):

@@ -28,6 +28,7 @@ def _calls(comm):
             assert result is None if expected is None else model.assert_same(down(result), expected) is None
 
 
+@pytest.mark.slow
 def test_their_data_takes_our_own_links_and_the_log_says_so_once(device, run_ranks):
     def work(comm):
         logging.getLogger("numbacoll").addHandler(log := logging.handlers.BufferingHandler(100))
@@ -42,6 +43,7 @@ def test_their_data_takes_our_own_links_and_the_log_says_so_once(device, run_ran
         )
 
 
+@pytest.mark.slow
 def test_a_program_runs_again_and_again(device, run_ranks):
     def work(comm):
         x, y = up(np.ones(5)), up(np.ones(5))
@@ -67,6 +69,7 @@ def test_ranks_may_be_threads(device, run_ranks):
     assert run_ranks(lambda _: testing.run(rank, 2, threads=True, device=0), 1) == [[64, 64]]
 
 
+@pytest.mark.slow
 def test_a_rank_whose_stream_is_stuck_is_named(device, run_ranks):
     def work(comm):
         x = comm.allreduce(up(np.ones(4)))
@@ -81,6 +84,7 @@ def test_a_rank_whose_stream_is_stuck_is_named(device, run_ranks):
     assert run_ranks(work, 3, device=0) == [[1]] * 3
 
 
+@pytest.mark.slow
 def test_only_some_may_share(double, run_ranks):
     def work(comm):
         import cupy

@@ -28,6 +28,7 @@ def _write_late(x, value, stream):
         x.set(np.full(x.shape, value, x.dtype))
 
 
+@pytest.mark.slow
 def test_a_rank_makes_a_context_on_its_own_gpu_alone(double, run_ranks):
     def work(comm):
         import cupy
@@ -55,6 +56,7 @@ def test_a_rank_makes_a_context_on_its_own_gpu_alone(double, run_ranks):
     assert run_ranks(work, 2) == [(16, {0}), (16, {1})]
 
 
+@pytest.mark.slow
 def test_a_thread_keeps_its_device(on_double):
     def work(comm):
         import cupy
@@ -130,6 +132,7 @@ def _as_special_tensor(array, stream):
     return _as_tensor(array, stream, subclass=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [_ByInterface, _ByDLPack, _as_tensor, _as_special_tensor])
 def test_an_input_that_another_stream_is_writing_is_waited_for(on_double, wrap):
     def work(comm):
@@ -152,6 +155,7 @@ def test_an_input_that_another_stream_is_writing_is_waited_for(on_double, wrap):
     on_double(work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [_ByInterface, _as_tensor, _as_special_tensor])
 def test_an_inputs_own_stream_does_not_overwrite_it_too_early(on_double, wrap):
     def work(comm):
@@ -182,6 +186,7 @@ def test_a_tensor_need_not_be_on_the_current_device(on_double, wrap):
     assert on_double(work, device=2) == [[2] * 4]
 
 
+@pytest.mark.slow
 def test_temporary_memory_is_not_used_before_its_last_user_has_finished(on_double):
     def work(comm):
         import cupy

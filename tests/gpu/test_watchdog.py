@@ -96,6 +96,7 @@ elif sys.argv[2] == "drop":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["close", "exit", "drop"])
 def test_a_sum_that_never_finished_makes_the_exit_status_1(device, script, tmp_path, ending):
     with Tracker() as tracker:
@@ -118,6 +119,7 @@ with nc.init(timeout=0.5) as comm:
 """
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_stuck_for_ever_does_not_hold_up_the_exit(double, script):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run(
@@ -157,6 +159,7 @@ def test_an_error_of_nccls_own_fails_every_rank_with_no_call(on_double):
     on_double(work, 3)
 
 
+@pytest.mark.slow
 def test_a_reducer_that_raises_fails_every_rank(on_gpu):
     @nc.reducer
     def picky(a, b):

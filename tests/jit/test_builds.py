@@ -84,6 +84,7 @@ def test_scratch_memory_ends_at_a_guard_page_in_the_checked_build(run):
     assert result.stdout == "fine\n" and result.returncode == -signal.SIGSEGV
 
 
+@pytest.mark.slow
 def test_machine_code_has_the_names_of_its_functions(run, tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBACOLL_CACHE_DIR", str(tmp_path / "cache"))
     run("release", "nc.scaled_add(np.ones(1), 1)")

@@ -73,6 +73,7 @@ check(lambda fn, *args: run(fn, 3, *args))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "named"), [(DASK, "Dask worker, tcp://"), (RAY, "Ray actor")], ids=["dask", "ray"]
 )

@@ -48,6 +48,7 @@ def _slurm(rank, nodes):
     return {f"SLURM_{name}": str(value) for name, value in values.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_sruns_variables_give_rank_and_size(script, daemon, nodes):
     line, tracker = [sys.executable, script(REPORT), "SLURM_PROCID"], daemon[1] if nodes > 1 else {}
@@ -105,6 +106,7 @@ POD = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT"
 OUR_ONE = {"NUMBACOLL_RANK": "0", "NUMBACOLL_WORLD_SIZE": "1", "NUMBACOLL_TRACKER": "127.0.0.1:1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "outer", [POD, OUR_ONE, {"NUMBACOLL_WORLD_SIZE": "1"}, _slurm(0, 2), {"PMI_ID": "0"}]
 )
@@ -149,6 +151,7 @@ def test_launchers_that_agree_need_not_be_told_apart(script):
     assert [task.communicate(timeout=100)[0] for task in tasks] == [b"total 2\n"] * 2
 
 
+@pytest.mark.slow
 def test_a_tasks_second_program_waits_for_rank_0s(script, tmp_path):
     first = script(
         TOTAL + "while comm.rank == 0 and not os.path.exists('second'): time.sleep(0.05)\n"

@@ -75,6 +75,7 @@ def test_stuck(run_ranks):
 """
 
 
+@pytest.mark.slow
 def test_the_plug_in_shows_each_ranks_failure_under_xdist(script, tmp_path):
     line = [sys.executable, "-m", "pytest", "-n", "2", script(USER_TESTS, "test_user.py")]
     output = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True).stdout

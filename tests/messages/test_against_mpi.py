@@ -87,6 +87,7 @@ with nc.init(backend=sys.argv[1]) as comm:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
 def test_each_receive_gets_what_it_gets_from_open_mpi(script, backend):
     result = mpirun(3, script(PROGRAM), backend)

@@ -164,6 +164,7 @@ def test_a_flood_takes_bounded_memory_at_both_ends_and_loses_nothing(run_ranks, 
         waiting.wait() if waiting else comm.send(np.zeros(1), 1, tag=1)
         return (most - before) / 2**20
 
+    run_ranks(work, 2, backend=backend)  # with a cold cache, this one also loads the compiler
     sender, receiver = run_ranks(work, 2, backend=backend)
     assert sender < 80 and receiver < 20
 
@@ -214,6 +215,7 @@ def test_an_array_that_is_reused_after_a_failure_never_reaches_its_receiver(run_
     assert run_ranks(work, 2, threads=True)[1] == 1
 
 
+@pytest.mark.slow
 def test_receives_that_nobody_waits_for_are_limited():
     out = np.zeros(1)
     with nc.init() as comm:
@@ -268,6 +270,7 @@ def test_what_a_rank_sent_before_it_closed_still_arrives(start_ranks, backend):
     assert start_ranks(work, 3, backend=backend).result(0) == ([*range(20)] * 2, [1, 2])
 
 
+@pytest.mark.slow
 @BACKENDS
 @pytest.mark.parametrize("how", ["irecv", "isend", "probe"])
 def test_a_dead_peer_fails_a_posted_message(start_ranks, backend, how):

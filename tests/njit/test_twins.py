@@ -71,6 +71,7 @@ def _compare(comm, function, arguments, note):
                 model.assert_same(got, wanted, f"{note} result {i}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "dtype"), [("aaa", "float32"), ("abb", "float32"), ("aa", "int16")])
 def test_arrays_with_any_strides(on_hosts, layout, dtype):
     def work(comm):

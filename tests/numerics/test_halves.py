@@ -47,6 +47,7 @@ def test_all_values_on_this_cpu():
     check_all_values()
 
 
+@pytest.mark.slow
 def test_all_values_on_a_generic_cpu():
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)

@@ -32,6 +32,7 @@ PROTOCOLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "code"), BLOCKS)
 def test_a_block_runs(request, tmp_path, how, code):
     (tmp_path / "block.py").write_text(code)

@@ -9,6 +9,7 @@ from ranks import command
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_an_example_matches_its_single_process_result(request, name):
     killed = name == "survive_a_kill.py"

@@ -56,6 +56,7 @@ def test_the_wheel_is_whole_and_pulls_nothing_from_nvidia(wheel):
     assert sorted(base) == ["click", "cloudpickle", "ml-dtypes", "msgpack", "numba", "numpy", "rich"]
 
 
+@pytest.mark.slow
 def test_a_warm_start_does_not_import_numba_and_a_damaged_cache_is_rebuilt(wheel, script, tmp_path):
     path, env = script(JOB), {"NUMBACOLL_CACHE_DIR": str(tmp_path / "cache")}
     assert ["2.0", "True"] in _run(wheel, path, **env)
@@ -65,6 +66,7 @@ def test_a_warm_start_does_not_import_numba_and_a_damaged_cache_is_rebuilt(wheel
     assert ["2.0", "True"] in _run(wheel, path, **env)
 
 
+@pytest.mark.slow
 def test_a_read_only_install_and_home_work_uncached(wheel, script):
     shell = ["unshare", "--mount", "sh", "-c", 'mount -o bind,ro "$0" "$0" && exec "$@"', str(wheel)]
     if subprocess.run([*shell, "true"], capture_output=True).returncode:
@@ -73,6 +75,7 @@ def test_a_read_only_install_and_home_work_uncached(wheel, script):
     assert not (wheel / ".cache").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("missing", "use", "extra"),
     [

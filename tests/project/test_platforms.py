@@ -25,11 +25,13 @@ def _run(path, cache_folder, **env):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_kernels_compile_though_numbas_jit_is_disabled(script, tmp_path):
     program = HALVES + "import numba\nassert numba.config.DISABLE_JIT"
     _run(script(program), tmp_path / "cache", NUMBA_DISABLE_JIT="1")
 
 
+@pytest.mark.slow
 def test_a_cpu_that_llvm_does_not_know_keeps_its_features(tmp_path):
     (path := tmp_path / "unknown.py").write_text(
         "import llvmlite.binding as llvm\nllvm.get_host_cpu_name = lambda: 'generic'\n"
@@ -64,6 +66,7 @@ def test_another_system_gets_one_clear_error(monkeypatch):
     assert subprocess.run(line, capture_output=True, text=True).stderr.endswith("on Windows, use WSL 2\n")
 
 
+@pytest.mark.slow
 def test_a_process_that_outlives_an_upgrade_runs_and_caches_its_own_release(script, tmp_path):
     shutil.copytree(Path(cache.__file__).parents[1], tmp_path / "numbacoll")
     source = tmp_path / "numbacoll/numerics/scalar.py"

@@ -138,6 +138,7 @@ def calls_show_in_the_profiler(rank, size):
     assert "numbacoll:all_reduce" in [event.name for event in profile.function_events]
 
 
+@pytest.mark.slow
 def test_started_calls_and_messages(in_a_group):
     checks = [
         calls_keep_their_order,

@@ -195,11 +195,13 @@ CHECKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_every_collective_gives_what_one_process_computes(in_a_group, size):
     assert len(in_a_group(size, *CHECKS)) == size
 
 
+@pytest.mark.slow
 def test_so_it_does_between_hosts_that_meet_through_a_tcp_store(make_hosts, start_ranks):
     hosts = make_hosts(2)
 

@@ -131,6 +131,7 @@ def test_errors_name_the_rank_and_leave_the_group_working(in_a_group):
     assert len(in_a_group(3, *checks, a_subgroup_names_global_ranks, a_late_rank)) == 3
 
 
+@pytest.mark.slow
 def test_a_death_is_named_in_a_backward_pass_and_in_a_receive(start_ranks, tmp_path):
     def work(comm):
         dist.init_process_group("numbacoll", f"file://{tmp_path}/store", rank=comm.rank, world_size=3)

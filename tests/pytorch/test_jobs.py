@@ -15,6 +15,7 @@ LAUNCHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "size", "names"),
     [("torchrun", 2, NAMES), ("numbacoll", 3, NAMES), ("numbacoll", 4, ["dtensor"])],

@@ -86,6 +86,7 @@ def test_a_rank_that_cannot_listen_is_named_by_all(monkeypatch):
     assert all("rank 1 cannot listen" in str(error) for error in _meet(dist.HashStore(), [0, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "raise KeyError('why')"])
 def test_a_script_that_does_not_destroy_its_group_ends_cleanly(make_hosts, script, ending):
     path = script(f"""
@@ -102,6 +103,7 @@ dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().{"wait()" if en
     assert not ending or "aborted: KeyError: 'why'" in result.stderr
 
 
+@pytest.mark.slow
 def test_launchers_on_two_hosts_give_pytorch_one_store(make_hosts, script):
     hosts = make_hosts(2)
     path = script("""

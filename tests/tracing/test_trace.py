@@ -84,6 +84,7 @@ def test_every_door_leaves_each_call_once(run_ranks, trace):
         assert _brief(tracks[rank, "split #6 (color 0)"]) == [("barrier", 0, 1)]
 
 
+@pytest.mark.slow
 def test_pytorchs_calls_are_in_it(run_ranks, trace, tmp_path):
     def work(comm):
         import torch
@@ -100,6 +101,7 @@ def test_pytorchs_calls_are_in_it(run_ranks, trace, tmp_path):
     assert calls.count(("all_reduce", 40)) == 2 and {("isend", 20), ("irecv", 20)} <= set(calls)
 
 
+@pytest.mark.slow
 def test_a_long_run_loses_nothing_in_bounded_memory_and_names_stay_text(run_ranks, trace):
     count, name = 20 * events.EVENTS + 7, 'a"}},\n\x1b[2J\\'
 
@@ -227,6 +229,7 @@ def test_a_path_that_cannot_be_written_fails_at_the_start(monkeypatch, script, t
     assert "started" in (tmp_path / path).read_text()
 
 
+@pytest.mark.slow
 def test_a_run_replaces_an_old_trace_and_keeps_its_own_restarts(script, tmp_path):
     path = script(
         "with nc.init() as c:\n c.barrier()\nos.chdir('/')\nsys.exit(os.environ['NUMBACOLL_RESTARTS'] == '0')"
@@ -236,6 +239,7 @@ def test_a_run_replaces_an_old_trace_and_keeps_its_own_restarts(script, tmp_path
         assert [event["name"] for event in json.loads((tmp_path / "t").read_text())].count("barrier") == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"])
 def test_a_restart_by_another_launcher_adds_to_the_trace(script, tmp_path, variable):
     program = script("with nc.init() as comm: getattr(comm, sys.argv[1])(np.ones(1))")

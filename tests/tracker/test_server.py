@@ -156,6 +156,7 @@ def test_the_daemon_logs_plain_text_and_stops_cleanly():
     assert r"job 'a\nERROR \x1b[2J%s' started" in log and "Traceback" not in log
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_ten_thousand_jobs(daemon):
     process, env = daemon
     address, token, used = env["NUMBACOLL_TRACKER"], env["NUMBACOLL_TOKEN"], []

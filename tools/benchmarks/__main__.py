@@ -7,7 +7,8 @@ from . import healing, operations, overheads, pytorch, speed, tracing
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(speed.allreduce, speed.patterns, speed.programs, overheads.overheads, speed.collectives),
+        *(speed.allreduce, speed.two_shot, speed.patterns, speed.programs, overheads.overheads),
+        speed.collectives,
         *(speed.messages, speed.njit, pytorch.pytorch, speed.tcp, speed.crowded, speed.fusion, speed.math),
         *(operations.start, operations.failures, healing.elastic, tracing.trace, operations.tracker),
     )

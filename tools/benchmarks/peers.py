@@ -40,12 +40,13 @@ class Job(NamedTuple):
     libraries: Sequence[str]
     subjects: Sequence[Subject]
     mpi: Mpi | None = None
+    algorithms: str = ""
 
 
 def _once(job: Job, ranks: int, budget: float) -> list[list[float]]:
     with tempfile.NamedTemporaryFile("r") as results:
         program = ["-m", "benchmarks.rank", json.dumps([budget, job.libraries, job.subjects]), results.name]
-        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NUMBACOLL_ALGORITHMS": job.algorithms}
         launcher = [sys.executable, "-m", "numbacoll", "run", "-n", str(ranks)]
         if job.mpi:
             programs: Path = environment.prepare(job.mpi.group)
@@ -88,5 +89,5 @@ def compare(
     }
 
 
-def beside_every_mpi(subjects: Sequence[Subject]) -> dict[str, Job]:
-    return {name: Job(["numbacoll", "mpi"], subjects, mpi) for name, mpi in MPIS.items()}
+def beside_every_mpi(subjects: Sequence[Subject], algorithms: str = "") -> dict[str, Job]:
+    return {name: Job(["numbacoll", "mpi"], subjects, mpi, algorithms) for name, mpi in MPIS.items()}

@@ -79,6 +79,13 @@ def allreduce(options: Namespace) -> None:
         )
 
 
+def two_shot(options: Namespace) -> None:
+    """Time the algorithm of three or more ranks on two, from where they would take it."""
+    cases = [case for case in PLAIN if case.size >= 64 << 10]
+    figures = compare(beside_every_mpi(cases, "allreduce=two_shot"), 2, options.rounds, options.seconds)
+    _beside_mpis("Allreduce by `two_shot`", "Size", {size_name(case.size): case for case in cases}, figures)
+
+
 def tcp(options: Namespace) -> None:
     jobs = {"mpi": Job(["numbacoll-tcp", "mpi"], PLAIN, OPEN_MPI_OVER_TCP), "gloo": Job(["gloo"], PLAIN)}
     figures = compare(jobs, 2, options.rounds, options.seconds)
