@@ -4,7 +4,7 @@ from ..buffers.buffer import NO_BUFFER
 from ..buffers.copies import read
 from ..jit import lists
 from ..jit.functions import compiled, inline
-from ..jit.intrinsics import atomic_release, copy_bytes
+from ..jit.intrinsics import atomic_release, copy_bytes, zero_bytes
 from ..transport import transfers
 from ..transport.link import Transfer, is_finished, lead_with
 from ..transport.shm import rings
@@ -108,6 +108,7 @@ def _begin(state: PeerState, record: Record) -> None:
     request, transfer = record.request, state.outflow
     size = header_bytes_of(request) if request else Header.BYTES
     header = fit(state.written, size)
+    zero_bytes(header.address, Header.BYTES)  # so that its unused fields carry nothing of the heap
     _head(header, record.kind, record.number)
     if request:
         _describe(header, request, size)

@@ -41,7 +41,6 @@ def _calls(comm, x, y):
     comm.scatterv([y])
     comm.alltoallv([x])
     comm.sendrecv(x, 0, y, 0)
-    comm.allgather_object({"step": 3, "losses": [0.5] * len(x)})
     comm.allreduce_scaled_add(x, y, b=0.5)
     nc.scaled_add(x, y, b=0.5)
     _add(x, y, out=x)

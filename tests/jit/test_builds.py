@@ -115,7 +115,7 @@ def _work(comm):
     sys.setprofile(lambda frame, *_: seen.add(frame.f_code.co_name))
     comm.allreduce(np.ones(3, "f4"))
     sys.setprofile(None)
-    return {"fold", "execute", "describe"} <= seen
+    return {"tree_reduce", "run_phases", "describe"} <= seen
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
