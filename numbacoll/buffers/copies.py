@@ -12,7 +12,7 @@ from ..jit.intrinsics import (
     on_stack,
     store_line_non_temporal,
 )
-from ..jit.structs import Words
+from ..jit.structs import Array, UInt8, Words
 from .buffer import MAX_DIMENSIONS, Buffer
 
 NON_TEMPORAL_BYTES = 8 << 20  # a target this large would not stay in the cache anyway
@@ -21,6 +21,7 @@ PAGE = 4096
 _DETOUR_BYTES = 4 * PAGE  # it stays in the L1 cache
 _DETOUR_WORDS = (_DETOUR_BYTES + PAGE) // 8
 _STAGED_WORDS = 1024
+_Bytes = Array[UInt8]
 
 
 @inline
@@ -183,6 +184,30 @@ def write(buffer: Buffer, offset: int, flat: int, length: int, non_temporal: boo
         _move_joined(buffer, offset, flat, length, True)
     else:
         _move_strided(buffer, offset, flat, length, True)
+
+
+@compiled
+def _copy_evicting(target: int, source: int, count: int, non_temporal: bool) -> None:
+    copy_line(target, source)
+    copy_line(target + count - CACHE_LINE, source + count - CACHE_LINE)
+    for offset in range(-target & (CACHE_LINE - 1), count - CACHE_LINE, CACHE_LINE):
+        if non_temporal:
+            store_line_non_temporal(target + offset, source + offset)
+        else:
+            copy_line(target + offset, source + offset)
+        _Bytes(source)[offset] = 0
+
+
+@inline
+def write_evicting(buffer: Buffer, offset: int, flat: int, length: int, non_temporal: bool) -> None:
+    """Do as `write` does, for the only reader of bytes that another core wrote, and spoil them.
+
+    A store to each line takes it out of the producer's cache, which can make it quicker to fill again.
+    """
+    if length >= _BULK_BYTES and address_in(buffer, offset):
+        _copy_evicting(address_in(buffer, offset), flat, length, non_temporal)
+    else:
+        write(buffer, offset, flat, length, non_temporal)
 
 
 @inline

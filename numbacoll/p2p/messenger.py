@@ -15,7 +15,7 @@ from ..jit.structs import Array
 from ..system import locks
 from ..transport.connections import Connections
 from ..transport.fabric import Network
-from ..transport.link import COLLECTIVES, MESSAGES, TIMED
+from ..transport.link import ADDRESS, COLLECTIVES, MESSAGES
 from ..transport.state import Transport, Waiter
 from . import descriptions, polling
 from .protocol import ANY_SOURCE, DATA, EAGER_BYTES, Header
@@ -205,7 +205,7 @@ class Messenger(Connections):
 
     def has_single_copy_pending(self) -> bool:
         states = self.matcher.peer_states.first(self.matcher.peer_count)
-        return any(state.writing and state.written.header.source_address & ~TIMED for state in states)
+        return any(state.writing and state.written.header.source_address & ADDRESS for state in states)
 
     def stop(self) -> None:
         """Leave the requests and their memory alone from now on, after a failure or before the close."""

@@ -1,7 +1,7 @@
 """Reads records from a peer, and takes each payload to where it belongs. It needs the matcher's lock."""
 
 from ..buffers.buffer import NO_BUFFER, Buffer
-from ..buffers.copies import wants_non_temporal, write
+from ..buffers.copies import wants_non_temporal
 from ..jit import lists
 from ..jit.functions import compiled, inline
 from ..jit.intrinsics import copy_bytes
@@ -167,7 +167,7 @@ def _read_in_place(matcher: Matcher, state: PeerState, header: Header) -> int:
         state.arrived, state.peer_awaits = state.arrived + 1, header.flags & AWAITS != 0
         matching.accept(matcher, state, request, header)
         if matching.may_write(request):
-            write(request.buffer, 0, header.address + size, header.length)
+            rings.take_short(state.inflow, request.buffer, header.address + size, header.length)
     else:
         return 0
     rings.pass_over(state.inflow, whole)  # only now may the peer overwrite it

@@ -26,7 +26,7 @@ MAX_DEPTH = 64
 
 _CONTAINERS = (tuple, set, frozenset)  # their codes are their indices
 _INTEGER, _COMPLEX, _BYTEARRAY, _ARRAY, _SCALAR, _DTYPE, _SCALAR_TYPE, _TENSOR, _TORCH_DTYPE = range(3, 12)
-_MARKS = {kind: msgpack.ExtType(code, b"") for code, kind in enumerate(_CONTAINERS)}
+_MARKS = [(kind, msgpack.ExtType(code, b"")) for code, kind in enumerate(_CONTAINERS)]
 _TWO_DOUBLES = struct.Struct("<dd")
 _ARRAY_HEAD = struct.Struct("<IB")  # the length of the dtype's text, and the number of axes
 _ARRAY_TYPES = (np.ndarray, np.memmap, np.recarray)  # other subclasses hold more than their elements
@@ -148,28 +148,48 @@ def _extension(item: Any, room: int) -> tuple[int, bytes]:
     raise _not_plain(f"an object of type {kind.__name__}")
 
 
-@callback
-def _pack(value: Any, room: int, has_buffers: int) -> Any:
-    def convert(item: Any) -> Any:
-        nonlocal room
-        if isinstance(item, dict | list):
-            return dict(item.items()) if isinstance(item, dict) else list(item)
-        for kind, mark in _MARKS.items():
+class _Encoder:
+    def __init__(self) -> None:
+        self.room = 0  # the bytes that arrays and the like may still take
+        self.pack = msgpack.Packer(
+            default=self.convert, strict_types=True, unicode_errors="surrogatepass"
+        ).pack
+
+    def convert(self, item: Any) -> Any:
+        for kind, mark in _MARKS:
             if isinstance(item, kind):
                 return [mark, *item]
-        code, data = _extension(item, room)
-        room -= len(data)
+        if isinstance(item, dict | list):
+            return dict(item.items()) if isinstance(item, dict) else list(item)
+        code, data = _extension(item, self.room)
+        self.room -= len(data)
         return msgpack.ExtType(code, data)
 
-    def without_buffers(item: Any) -> Any:
+    def without_buffers(self, item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: without_buffers(own) for key, own in item.items()}
+            return {key: self.without_buffers(own) for key, own in item.items()}
         if isinstance(item, list | tuple) and not isinstance(item, msgpack.ExtType):
-            return list(map(without_buffers, convert(item)))
-        return convert(item) if isinstance(item, bytearray | memoryview) else item
+            return list(map(self.without_buffers, self.convert(item)))
+        return self.convert(item) if isinstance(item, bytearray | memoryview) else item
 
-    packer = msgpack.Packer(default=convert, strict_types=True, unicode_errors="surrogatepass")
-    return packer.pack(without_buffers(value) if has_buffers else value)
+
+_idle: list[_Encoder] = []  # making one takes longer than encoding a small object
+_KEPT_BYTES = 1 << 20  # an encoder keeps the memory of its largest object
+
+
+@callback
+def _pack(value: Any, room: int, has_buffers: int) -> Any:
+    try:
+        encoder = _idle.pop()
+    except IndexError:
+        encoder = _Encoder()
+    encoder.room = room
+    data = encoder.pack(encoder.without_buffers(value) if has_buffers else value)
+    if len(data) <= _KEPT_BYTES:
+        _idle.append(encoder)
+    else:
+        del encoder.pack  # which ends their cycle, so that the memory goes at once
+    return data
 
 
 @compiled
@@ -215,7 +235,6 @@ def _tensor(array: np.ndarray) -> Any:
 
 
 _DECODERS: dict[int, Any] = {
-    **{code: lambda data, kind=kind: kind for code, kind in enumerate(_CONTAINERS)},
     _INTEGER: lambda data: int.from_bytes(data, "little", signed=True),
     _COMPLEX: lambda data: complex(*_TWO_DOUBLES.unpack(data)),
     _BYTEARRAY: bytearray,
@@ -229,7 +248,7 @@ _DECODERS: dict[int, Any] = {
 
 
 def _from_extension(code: int, data: bytes) -> Any:
-    return _DECODERS[code](memoryview(data))
+    return _CONTAINERS[code] if 0 <= code < _INTEGER else _DECODERS[code](memoryview(data))
 
 
 def _from_list(items: list[Any]) -> Any:

@@ -44,10 +44,12 @@ class Preamble(Struct):
 
     signature: int
     length: int
-    source_address: int  # the payload's, if the receiver is to read it there; with the bit TIMED
+    source_address: int  # the payload's, if the receiver is to read it there; with the bits below
 
 
 TIMED = 1 << 62  # the receiver is to report how long its copy took
+EVICT = 1 << 61  # it is to take the lines that it reads out of the sender's cache
+ADDRESS = EVICT - 1
 
 
 class Batch(Struct):

@@ -15,7 +15,9 @@ from numbacoll.transport.shm.protocols import RingLink
 
 def _timings(comm, costs):
     """List those of the protocols that this pair may take."""
-    return [costs.copy, costs.non_temporal, costs.single_copy][: 2 + comm._dispatcher.engine.cross_memory]
+    return [costs.evicting, costs.copy, costs.non_temporal, costs.single_copy][
+        : 3 + comm._dispatcher.engine.cross_memory
+    ]
 
 
 def _costs_in_use(comm, purpose):
@@ -67,7 +69,7 @@ def test_every_protocol_is_timed_and_every_block_arrives_whole(
     def work(comm):
         rng, base = random.Random(0), np.random.default_rng(0).integers(0, 200, size, np.uint8)
         x, out = np.empty_like(base), np.empty_like(base)
-        for turn in range(100):
+        for turn in range(100 if size > 100_000 else 400):  # a trial of short blocks first fills the rings
             length = size - rng.randrange(1000)
             np.add(base, (turn + 7 * comm.rank) % 50, out=x)
             swap(comm, x[:length], out[:length])

@@ -59,7 +59,7 @@ class Ring(Struct):
     report: Inline[Atomic]  # the reader's nanoseconds for a timed block; the writer clears it
 
 
-COPY, NON_TEMPORAL, SINGLE_COPY = PROTOCOLS = range(3)  # how a large block travels; see `protocols.py`
+EVICTING, COPY, NON_TEMPORAL, SINGLE_COPY = PROTOCOLS = range(4)  # how a block travels; see `protocols.py`
 
 
 class Timing(Struct):
@@ -72,13 +72,17 @@ class Timing(Struct):
 class Costs(Struct):
     """What two ranks know of sending one size of block between them."""
 
-    copy: Inline[Timing]  # in the order of the protocols
+    evicting: Inline[Timing]  # in the order of the protocols
+    copy: Inline[Timing]
     non_temporal: Inline[Timing]
     single_copy: Inline[Timing]
     protocol: int  # the quickest
     blocks: int  # so far
     trial_protocol: int
-    trial_blocks: int  # that are still to take it
+    trial_blocks: int  # that are still to take it, and be timed
+    warm_up: (
+        int  # blocks that are still to pass untimed, until the ring's lines lie as the protocol leaves them
+    )
 
 
 CostsBySize = Array[Inline[Costs]]

@@ -1,4 +1,4 @@
-"""Chooses how a large block travels: copied through the ring, the same past the cache, or in a single copy.
+"""Chooses how a large block travels: through the ring in one of three ways, or in a single copy.
 
 Which is quickest depends on the cores' distance and the block's pages, by factors of two to five. So each
 pair of ranks times the protocols for each size of block, and takes the quickest. Only copies are timed, so a
@@ -10,10 +10,11 @@ both. They take no lock: a preamble says how its block travels, so a lost update
 
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import atomic_load, atomic_release
-from ..link import TIMED, Link, Transfer
+from ..link import EVICT, TIMED, Link, Transfer
 from ..state import Transport
 from .layout import (
     COPY,
+    EVICTING,
     NON_TEMPORAL,
     SINGLE_COPY,
     SIZE_CLASSES,
@@ -24,13 +25,13 @@ from .layout import (
     Timing,
 )
 
-NAMES = ("copy", "non_temporal", "single_copy")
+NAMES = ("evicting", "copy", "non_temporal", "single_copy")
 LEAST_BYTES = 32 << 10  # from here, a single copy may win between distant cores
 _SHORT_BYTES = 128 << 10  # the first class of size ends here, and each further one at four times as much
 _CACHED_BYTES = 2 << 20  # below this, reading the clock at every step would cost a few percent
 _TIMING_GAP = 17  # so only one such block in this many is timed; a prime, unlike most programs' periods
 _FIRST_GAP, _LEAST_GAP = 8, 128  # blocks before a protocol's first trial, and between later ones
-_TRIAL_RATIO = 1024  # so four blocks that take a slower protocol add at most 1/256 to the time
+_TRIAL_RATIO = 256  # so the blocks of a trial that take a slower protocol add at most 1/256 to the time
 
 
 class RingLink(Link):
@@ -55,7 +56,7 @@ class RingLink(Link):
 
 @inline
 def _timing_of(costs: Costs, protocol: int) -> Timing:
-    return Timing(costs.copy.address + protocol * Timing.BYTES)
+    return Timing(costs.evicting.address + protocol * Timing.BYTES)
 
 
 @inline
@@ -66,12 +67,12 @@ def _costs_for(transport: Transport, link: RingLink, length: int, is_busy: bool)
     costs = link.costs[size_class]
     if not costs.blocks:  # until the first trial, the one that is quickest on most machines
         is_long = (is_busy and size_class > 1) or size_class == SIZE_CLASSES - 1
-        costs.protocol = SINGLE_COPY if is_long and transport.cross_memory else COPY
+        costs.protocol = SINGLE_COPY if is_long and transport.cross_memory else EVICTING
     return costs
 
 
 @inline
-def _is_due_for_a_trial(costs: Costs, protocol: int) -> bool:
+def _is_due_for_a_trial(costs: Costs, protocol: int, lap: int) -> bool:
     """Tell whether to time a protocol.
 
     The first timings include page faults, so early trials are frequent.
@@ -79,7 +80,7 @@ def _is_due_for_a_trial(costs: Costs, protocol: int) -> bool:
     present, other = _timing_of(costs, costs.protocol), _timing_of(costs, protocol)
     quicker, slower = min(present.cost, other.cost), max(present.cost, other.cost)
     since = costs.blocks - other.last_trial
-    is_affordable = since >= _LEAST_GAP and since * quicker >= _TRIAL_RATIO * (slower - quicker)
+    is_affordable = since >= _LEAST_GAP and since * quicker >= _TRIAL_RATIO * (4 + lap) * (slower - quicker)
     return is_affordable or since >= 3 * other.last_trial + _FIRST_GAP
 
 
@@ -90,12 +91,13 @@ def _allows_single_copy(transport: Transport, length: int, is_busy: bool) -> boo
 
 
 @inline
-def _plan_a_trial(transport: Transport, costs: Costs, length: int, is_busy: bool) -> None:
+def _plan_a_trial(transport: Transport, costs: Costs, length: int, is_busy: bool, lap: int) -> None:
     for protocol in range(SINGLE_COPY + _allows_single_copy(transport, length, is_busy)):
-        if protocol != costs.protocol and _is_due_for_a_trial(costs, protocol):
+        if protocol != costs.protocol and _is_due_for_a_trial(costs, protocol, lap):
             _timing_of(costs, protocol).last_trial, costs.trial_protocol = costs.blocks, protocol
             # Both ends of an exchange take part, and of blocks that stay in a cache, the first is cold.
             costs.trial_blocks = (1 + is_busy) * (1 + (length < _CACHED_BYTES))
+            costs.warm_up = 0 if protocol == SINGLE_COPY else lap
             return
 
 
@@ -142,15 +144,21 @@ def choose(transport: Transport, transfer: Transfer, start: int) -> int:
     is_trial, protocol = costs.trial_blocks > 0, _next_protocol(transport, costs, length, is_busy)
     protocol = COPY if protocol == SINGLE_COPY and transfer.is_urgent else protocol
     transfer.non_temporal, address = protocol == NON_TEMPORAL, start if protocol == SINGLE_COPY else 0
+    address |= EVICT if protocol == EVICTING else 0
     link.untimed += 1
+    if costs.warm_up > 0:
+        costs.warm_up -= 1
+        return address
     if not is_trial and length < _CACHED_BYTES and link.untimed < _TIMING_GAP:
         return address
     costs.blocks += link.untimed
     link.untimed = 0
+    lap = 2 * (link.ring_bytes // length)  # the blocks that fill the rings of both directions
     if is_trial:
         costs.trial_blocks -= 1
+        costs.warm_up = 0 if costs.trial_blocks or protocol == SINGLE_COPY else lap
     else:
-        _plan_a_trial(transport, costs, length, is_busy)
+        _plan_a_trial(transport, costs, length, is_busy, lap)
     if link.timed:
         return address
     link.timed, link.timed_bytes, link.timed_protocol, link.timed_busy = costs, length, protocol, is_busy

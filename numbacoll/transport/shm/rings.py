@@ -6,7 +6,8 @@ other end's load acquires them.
 
 import errno
 
-from ...buffers.copies import PAGE, address_in, copy_non_temporal, is_just_past, read, write
+from ...buffers.buffer import Buffer
+from ...buffers.copies import PAGE, address_in, copy_non_temporal, is_just_past, read, write, write_evicting
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import (
     CACHE_LINE,
@@ -21,11 +22,11 @@ from ...jit.intrinsics import (
 )
 from ...system.linux import IoVector, last_error, now, read_process
 from .. import callbacks
-from ..link import LINK_BYTES, MESSAGES, TIMED, Link, LinkKind, Transfer, count_off, lead_with
+from ..link import ADDRESS, EVICT, LINK_BYTES, MESSAGES, TIMED, Link, LinkKind, Transfer, count_off, lead_with
 from ..state import STAGING_BYTES, Transport, Waiter
 from . import abort_flag, protocols
 from .event_count import notify
-from .layout import COSTS_BYTES, CostsBySize, Ring
+from .layout import COSTS_BYTES, EVICTING, CostsBySize, Ring
 from .protocols import LEAST_BYTES, RingLink
 
 RING_STEP = 128 << 10  # published at a time, so that the reader works while the writer does
@@ -103,7 +104,16 @@ def next_byte(transfer: Transfer) -> int:
 
 @inline
 def _is_single_copy(transfer: Transfer) -> bool:
-    return bool(transfer.preamble) and transfer.preamble.source_address & ~TIMED != 0
+    return bool(transfer.preamble) and transfer.preamble.source_address & ADDRESS != 0
+
+
+@inline
+def take_short(transfer: Transfer, buffer: Buffer, flat: int, count: int) -> None:
+    """Copy a payload out of the ring. One that is too short to be timed goes as the shortest that are."""
+    if RingLink(transfer.link.address).costs[0].protocol == EVICTING:
+        write_evicting(buffer, 0, flat, count, False)
+    else:
+        write(buffer, 0, flat, count)
 
 
 @inline
@@ -160,7 +170,7 @@ def _read_from_sender(transport: Transport, transfer: Transfer) -> int:
     if transfer.buffer or transfer.offset:
         target, source = (
             address_in(transfer.buffer, transfer.offset),
-            transfer.preamble.source_address & ~TIMED,
+            transfer.preamble.source_address & ADDRESS,
         )
         is_staged = not target or is_just_past(target, source)  # the kernel uses the string copy too
         staging = transport.staging + link.purpose * STAGING_BYTES + ((source + PAGE // 2) & (PAGE - 1))
@@ -228,7 +238,11 @@ def _copy_through_ring(transfer: Transfer) -> int:
         copy_bytes(flat if link.sends else preamble, preamble if link.sends else flat, leading)
         link.single_copies += leading == ahead and _is_single_copy(transfer)
     if count > leading and (transfer.buffer or transfer.offset):
-        if not link.sends:
+        if not link.sends and transfer.preamble and transfer.preamble.source_address & EVICT:
+            write_evicting(
+                transfer.buffer, transfer.offset, flat + leading, count - leading, transfer.non_temporal
+            )
+        elif not link.sends:
             write(transfer.buffer, transfer.offset, flat + leading, count - leading, transfer.non_temporal)
         elif transfer.non_temporal:
             copy_non_temporal(flat + leading, address_in(transfer.buffer, transfer.offset), count - leading)

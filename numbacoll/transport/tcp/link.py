@@ -43,6 +43,7 @@ _CLOSED = -(1 << 16)  # as a result, beside the negative of an `errno`
 class _ChunkHeader(Struct):
     context: Int32
     length: Int32
+    unused: int  # the kernel copies faster if the payload keeps NumPy's alignment of 16 bytes
 
 
 class _Held(ListItem):
@@ -292,8 +293,11 @@ def _read_some(transport: Transport, transfer: Transfer) -> None:
     if not result:
         result = 1 if socket.chunk_left else _read_header(socket)
         if result > 0:
-            is_own = socket.chunk_context == stream.context
+            is_own, was_ahead = socket.chunk_context == stream.context, socket.ahead.length != 0
             result = _read_own(transport, socket, transfer) if is_own else _hold(socket)
+            # A pass takes a whole chunk, as it gives one. Otherwise the sockets fill, and outgrow the cache.
+            if is_own and was_ahead and socket.chunk_left and transfer.left and not transfer.preamble_left:
+                result += max(_read_own(transport, socket, transfer), 0)
     socket.receive_result = result
 
 
