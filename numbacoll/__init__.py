@@ -9,6 +9,7 @@ from numbacoll_tracker.release import __version__ as __version__
 from .calls import at_exit as _at_exit  # noqa: F401
 from .errors import (
     AbortedError,
+    CheckpointError,
     CollectiveTimeoutError,
     DeadlockError,
     Error,
@@ -26,13 +27,14 @@ if TYPE_CHECKING:
     from .calls.bind.addressing import ANY
     from .calls.programs import Program, record
     from .calls.requests import wait_all, wait_any
+    from .checkpoint.loading import load_checkpoint
     from .communicator import Communicator
     from .fused.builtin import decay_add, floor_divide, scaled_add, scaled_subtract
     from .fused.custom import elementwise
     from .launch.processes import spawn
     from .numerics.ops import reducer
     from .p2p.descriptions import Envelope
-    from .world.elastic import elastic
+    from .recovery.loop import elastic
     from .world.joining import init
 
 # They are imported when the first is used, since launchers and Numba import this package and need none.
@@ -47,7 +49,8 @@ _MODULES = {
     "fused.custom": ["elementwise"],
     "launch.processes": ["spawn"],
     "numerics.ops": ["reducer"],
-    "world.elastic": ["elastic"],
+    "recovery.loop": ["elastic"],
+    "checkpoint.loading": ["load_checkpoint"],
     "world.joining": ["init"],
 }
 
@@ -57,6 +60,7 @@ bfloat16: Any
 __all__ = [
     "ANY",
     "AbortedError",
+    "CheckpointError",
     "CollectiveTimeoutError",
     "Communicator",
     "DeadlockError",
@@ -73,6 +77,7 @@ __all__ = [
     "elementwise",
     "floor_divide",
     "init",
+    "load_checkpoint",
     "record",
     "reducer",
     "scaled_add",

@@ -11,6 +11,10 @@ class RendezvousError(Error):
     """A world could not be joined."""
 
 
+class CheckpointError(Error):
+    """A checkpoint cannot be read or written. What its directory had is left as it is."""
+
+
 class RankError(Error):
     """An error that has ranks at fault: `ranks`, in order."""
 

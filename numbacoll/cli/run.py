@@ -11,17 +11,20 @@ from typing import IO, Any, NamedTuple, NoReturn
 import click
 
 from numbacoll_tracker import Tracker, sockets
+from numbacoll_tracker.client import Client
 from numbacoll_tracker.protocol import plain
 
 from .. import errors
-from ..launch import script, torch_variables
+from ..launch import script, slots, torch_variables
 from ..launch.group import MAX_LOCAL_RANKS, RankProcesses, describe_exit
 from ..launch.replacements import Replacements
+from ..launch.slots import Lease, running_job
 from ..tracing import file
 
 # Schedulers send these to warn of a time limit or a pre-emption, and leave their meaning to the job.
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGXCPU)
 _STOPPING = (signal.SIGTERM, signal.SIGHUP)
+_TRACKER_SECONDS = 30.0  # to reach one that is still starting
 _NOTICE_SECONDS = 0.25  # a death may be seen this much later than an error that it caused
 
 
@@ -95,19 +98,29 @@ def _signals_reaching(group: RankProcesses, grace: float) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _attempt(
-    ranks: range,
-    command: Sequence[str],
-    env: Mapping[str, str],
-    stdin: int | None,
-    tolerated: int,
-    replaced: int,
-    grace: float,
-) -> int:
+class _Launch(NamedTuple):
+    ranks: range
+    command: Sequence[str]
+    stdin: int | None
+    tolerated: int
+    replaced: int
+    grace: float
+    lease: Lease | None
+
+
+def _attempt(launch: _Launch, env: Mapping[str, str], rejoins: bool) -> int:
+    """Run the ranks to their end, and give the status.
+
+    If it `rejoins`, they are a running job's newcomers.
+    """
+    ranks, command, stdin, tolerated, replaced, grace, lease = launch
+    job = env["NUMBACOLL_JOB"]
+
     def start(rank: int) -> None:
         line = [sys.executable, script.__file__, str(notes[rank].fileno()), *command]
         own = {"NUMBACOLL_RANK": str(rank)} | torch_variables.of_rank(rank, rank - ranks[0])
-        own["NUMBACOLL_REPLACES"] = env["NUMBACOLL_JOB"] if rank in group.processes else ""
+        own["NUMBACOLL_REPLACES"] = job if rejoins or rank in group.processes else ""
+        own |= lease.variables(job, rank) if lease else {slots.VARIABLE: ""}
         descriptors = [notes[rank].fileno()]
         group.start(rank, len(ranks), line, {**env, **own}, attached=rank == stdin, pass_fds=descriptors)
 
@@ -117,12 +130,21 @@ def _attempt(
             group, rank, note[-1] if note else None
         )
 
+    def renew() -> None:
+        left = set(map(int, os.listdir(departures)))
+        running = [rank for rank in ranks if rank not in group.exits and not _note_in(notes[rank])]
+        if lease:
+            lease.update(job, (rank for rank in running if group.processes[rank].pid not in left))
+
     with contextlib.ExitStack() as files:
         notes = {rank: files.enter_context(tempfile.TemporaryFile()) for rank in ranks}
         group = RankProcesses(_write, lambda rank: os.fstat(notes[rank].fileno()).st_size > 0)
-        if replaced:
+        if lease:
             departures = files.enter_context(tempfile.TemporaryDirectory(prefix="numbacoll-"))
-            env = {**env, "NUMBACOLL_DEPARTURES": departures}
+            env, group.on_look = {**env, "NUMBACOLL_DEPARTURES": departures}, renew
+            lease.update(job, ranks)
+            files.callback(lease.update, job, ())
+        if replaced:
             replacements, group.excuse = Replacements(replaced, departures, start, _say), excuse
         with _signals_reaching(group, grace), group:
             for rank in ranks:
@@ -138,6 +160,40 @@ def _attempt(
         return 1
     status = failures[: tolerated + 1][-1].status
     return status if status > 0 else 128 - status
+
+
+def _attempts(launch: _Launch, env: Mapping[str, str], job: str, name: str, max_restarts: int) -> int:
+    """Run the ranks under that `name`, and again after each failure.
+
+    While the other hosts' ranks go on as an elastic job, this host's come in as newcomers. Otherwise all
+    hosts start afresh, under the name that follows.
+    """
+    restarts, lease = 0, launch.lease
+    running = lease and running_job(lease)
+    while True:
+        name = running or name
+        number = int(name.removeprefix(job).removeprefix("-restart-") or 0)
+        if running:
+            _say(f"joining the running job {plain(name)!r}")
+        own = {"NUMBACOLL_JOB": name, "NUMBACOLL_RESTARTS": str(max(number, restarts))}
+        if not (status := _attempt(launch, {**env, **own}, bool(running))):
+            return 0
+        was_running, running = running, lease and running_job(lease)
+        if running or not was_running or not max_restarts:  # or else that job only ended before it let us in
+            if restarts == max_restarts:
+                return status
+            restarts += 1
+            _say(f"restart {restarts} of {max_restarts}")
+        name = f"{job}-restart-{number + 1}"
+
+
+@contextlib.contextmanager
+def _tracker_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except slots.TRACKER_ERRORS as error:
+        verb = "reach" if isinstance(error, OSError) else "join through"
+        raise errors.RendezvousError(f"cannot {verb} the tracker at {address}: {error}") from error
 
 
 def _terminate(number: int, frame: Any) -> NoReturn:
@@ -221,25 +277,26 @@ def run(
             if trace:  # held open, so that restarts add to it; mended in the end, if a rank died writing
                 env["NUMBACOLL_TRACE"] = os.path.abspath(trace)
                 cleanup.callback(file.open_for_good(trace).mend)
-            node, host = 0, "127.0.0.1"
+            node, host, name, lease = 0, "127.0.0.1", job, None
             port = cleanup.enter_context(torch_variables.reserve_port()).getsockname()[1]
-            if tracker and nodes > 1:
-                from ..launch.nodes import meet_launchers  # only now, since it loads the engine
+            if nodes > 1 or max_replacements:
+                address, token = env["NUMBACOLL_TRACKER"], (os.environ | env).get("NUMBACOLL_TOKEN", "")
+                with _tracker_errors(address):
+                    client = cleanup.enter_context(
+                        contextlib.closing(Client(address, token, _TRACKER_SECONDS))
+                    )
+                    if nodes > 1:
+                        from ..launch.nodes import meet_launchers  # only now, since it loads the engine
 
-                node, host, port = meet_launchers(tracker, job, nodes, count, port)
+                        shape = {"nodes": nodes, "each": count, "restarts": max_restarts > 0}
+                        node, host, port, name, lease = meet_launchers(client, job, shape, port)
+                    else:
+                        (lease := Lease(client, job, os.urandom(8).hex(), {})).take()
             env |= torch_variables.of_job(count * nodes, count, host, port)
+            env["NUMBACOLL_WORLD_SIZE"] = str(count * nodes)
             ranks = range(node * count, (node + 1) * count)
-            for restarts in range(max_restarts + 1):
-                if restarts:
-                    _say(f"restart {restarts} of {max_restarts}")
-                env |= {
-                    "NUMBACOLL_WORLD_SIZE": str(count * nodes),
-                    "NUMBACOLL_JOB": f"{job}-restart-{restarts}" if restarts else job,
-                    "NUMBACOLL_RESTARTS": str(restarts),
-                }
-                status = _attempt(ranks, command, env, stdin, max_failures, max_replacements, grace)
-                if status == 0:
-                    break
+            launch = _Launch(ranks, command, stdin, max_failures, max_replacements, grace, lease)
+            status = _attempts(launch, env, job, name, max_restarts)
     except KeyboardInterrupt:
         _say("interrupted; all ranks are stopped")
         status = 128 + signal.SIGINT

@@ -176,6 +176,17 @@ def mix(state: int, word: int) -> int:
     """Give a 64-bit hash of a state and a word."""
 
 
+def _fold_product(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    wide = ir.IntType(128)
+    product = b.mul(b.zext(x, wide), b.zext(y, wide))
+    return b.xor(b.trunc(product, I64), b.trunc(b.lshr(product, wide(64)), I64))
+
+
+@intrinsic(_fold_product)
+def fold_product(x: int, y: int) -> int:
+    """Give the exclusive or of the two words of an unsigned 128-bit product."""
+
+
 # These take arguments of any type, so `numba_types` spells them out one by one.
 
 

@@ -48,6 +48,7 @@ class RankProcesses:
         self.failed_at: dict[int, float] = {}  # when each failure was seen
         self.timeout = KILL_SECONDS  # for the ranks that are told to stop
         self.excuse: Callable[[int], bool] = lambda rank: False  # a failure; it may `start` the rank again
+        self.on_look: Callable[[], None] = lambda: None  # after each look at all processes
         self.excused: set[int] = set()  # pids
         self._replaced: list[subprocess.Popen[bytes]] = []
         self._screen, self._has_failed = Screen(write), has_failed
@@ -102,6 +103,7 @@ class RankProcesses:
             self._relay(0.02)
             for rank in self._running():
                 self._look_at(rank)
+            self.on_look()
 
     def _running(self) -> list[int]:
         return [rank for rank in self.processes if rank not in self.exits]

@@ -1,15 +1,19 @@
-"""How the launchers on several hosts divide a job's ranks between them."""
+"""How the launchers on several hosts divide a job's ranks, and how one that comes back finds its place."""
 
 import contextlib
+import json
 import os
 import socket
-from typing import NamedTuple
+import time
+from typing import Any, NamedTuple
 
 from numbacoll_tracker import sockets
+from numbacoll_tracker.client import Client, Reminder
 from numbacoll_tracker.membership import Member
+from numbacoll_tracker.protocol import Refused
 
 from ..control import host
-from ..world import joining
+from .slots import Lease, job_states
 
 _TIMEOUT = 600.0
 
@@ -18,22 +22,58 @@ class Place(NamedTuple):
     node: int
     first_host: str  # these two are for PyTorch's store
     first_port: int
+    job: str  # the name under which its ranks are to join
+    lease: Lease
 
 
-def meet_launchers(tracker: str, job: str, nodes: int, ranks_each: int, port: int) -> Place:
-    """Give this host's place, in natural order. Launchers that differ in their counts are refused."""
-    with (
-        joining.located(tracker, nodes, None, job, None, _TIMEOUT) as meeting,
-        contextlib.closing(joining.connect(meeting, _TIMEOUT)) as client,
-        joining.tracker_errors(tracker),
-    ):
+def _take_vacancy(client: Client, job: str, shape: dict[str, Any]) -> Place | bool:
+    """Take the place of a launcher that is gone. Failing that, tell whether one may yet be on offer."""
+    launches: dict[str, dict[int, Any]] = {}
+    for key, value in client.leases(job).items():
+        if "nodes" in (facts := json.loads(value)):
+            launches.setdefault(key.partition("/")[0], {})[int(key.partition("/")[2])] = facts
+    states, is_worth_waiting = job_states(client) if launches else {}, False
+    for launch, held in launches.items():
+        facts = next((own for own in held.values() if own["job"] in states), next(iter(held.values())))
+        vacant, state = sorted(set(range(facts["nodes"])) - held.keys()), states.get(facts["job"])
+        if (facts["nodes"], facts["each"]) != (shape["nodes"], shape["each"]):
+            if state == "elastic":
+                raise Refused(f"job {job!r} is running with --nodes {facts['nodes']} -n {facts['each']}")
+            continue
+        for node in vacant if state else ():
+            if (lease := Lease(client, job, f"{launch}/{node}", facts)).take():
+                return Place(node, facts["host"] or client.tracker_host, facts["port"], facts["job"], lease)
+        # A host that fell silent keeps its lease for some seconds; and a job that failed may be restarted.
+        is_worth_waiting |= state == "elastic" or bool(vacant and facts["restarts"])
+    return is_worth_waiting
+
+
+def meet_launchers(client: Client, job: str, shape: dict[str, Any], port: int) -> Place:
+    """Give this host's place: one that is vacant in a running launch, or else by natural order in a new one.
+
+    `shape` has the `nodes`, the ranks of `each`, and whether the launcher `restarts`.
+    """
+    deadline, reminder = time.monotonic() + _TIMEOUT, Reminder()
+    while (place := _take_vacancy(client, job, shape)) is True:
+        if time.monotonic() > deadline:
+            raise Refused(
+                f"after {_TIMEOUT:g} s, job {job!r} is still running, and has no place for this host"
+            )
+        if reminder.is_due():
+            reminder.say(f"job {job!r} is running, and has no place for this host yet")
+        time.sleep(0.1)
+    if isinstance(place, Place):
+        return place
+    with contextlib.closing(Client(client.address, client.token, _TIMEOUT)) as meeting:
         member = Member(socket.gethostname(), os.getpid(), host.identity(), client.local_host, 0)
-        terms = {"job": f"{job}-launchers", "world_size": nodes, "rank": None, "exact": False}
-        index = client.join(member, _TIMEOUT, backend=f"run -n {ranks_each}", **terms).rank
-        if index == 0:
+        terms = {"job": f"{job}-launchers", "world_size": shape["nodes"], "rank": None, "exact": False}
+        node, _, world, _ = meeting.join(member, _TIMEOUT, backend=f"run -n {shape['each']}", **terms)
+        if node == 0:
             own = (
                 "" if sockets.is_loopback(client.local_host) else client.local_host
             )  # empty beside the tracker
-            client.store("set", "first", value=f"{own} {port}".encode())
-        first_host, first_port = client.get("first", _TIMEOUT).decode().split(" ")
-        return Place(index, first_host or client.tracker_host, int(first_port))
+            meeting.store("set", "first", value=f"{own} {port}".encode())
+        first_host, first_port = meeting.get("first", _TIMEOUT).decode().split(" ")
+    lease = Lease(client, job, f"{world.hex()}/{node}", shape | {"host": first_host, "port": int(first_port)})
+    lease.take()
+    return Place(node, first_host or client.tracker_host, int(first_port), job, lease)

@@ -192,6 +192,20 @@ def _pack(value: Any, room: int, has_buffers: int) -> Any:
     return data
 
 
+def pack(value: Any) -> bytes:
+    """Encode plain data that numbacoll has put together itself, so that it needs no limit."""
+    return _pack.function(value, sys.maxsize, False)
+
+
+def is_dtype(value: Any) -> bool:
+    is_scalar_type = type(value) is type and issubclass(value, np.generic)
+    return (
+        is_scalar_type
+        or isinstance(value, np.dtype)
+        or type(value) is getattr(sys.modules.get("torch"), "dtype", None)
+    )
+
+
 @compiled
 def encode(arena: Arena, value: PyObject) -> Buffer:
     """Give a value's bytes, which the arena keeps. It needs the GIL."""
@@ -270,6 +284,9 @@ def _unpack(data: Any) -> Any:
         )
     except (ValueError, TypeError, KeyError, OverflowError, SystemError, struct.error) as error:
         raise ValueError(f"malformed object: {error}") from None
+
+
+unpack = _unpack.function
 
 
 @compiled

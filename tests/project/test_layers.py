@@ -16,8 +16,8 @@ PACKAGE = Path(__file__).parents[2] / "numbacoll"
 LAYERS = """
 errors jit system pyobjects.capi pyobjects.capture_reader numerics arrays buffers kernels.cpu control
 transport
-p2p collectives pyobjects kernels backends fused tracing calls communicator world pytorch launch bench testing
-__init__ cli __main__
+p2p collectives pyobjects kernels backends fused tracing calls communicator world pytorch launch
+state checkpoint recovery bench testing __init__ cli __main__
 """.split()  # noqa: SIM905
 ENGINE = ("system", "buffers", "kernels.cpu", "control", "transport", "p2p", "collectives")
 

@@ -50,11 +50,11 @@ class Client:
 
     def __init__(self, address: str, token: str, timeout: float | None) -> None:
         """Keep dialling for `timeout` seconds, since a tracker may start after its workers."""
-        target = sockets.parse_address(address)
+        self.address, self.token, target = address, token, sockets.parse_address(address)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         self._lock = threading.Lock()
         self._newcomers: list[Newcomer] = []
-        self._is_list_due = self._is_lost = False
+        self._is_list_due = self._is_lost = self._may_have_lists = False
         pause, reminder = 0.01, Reminder()
         while True:
             try:
@@ -86,6 +86,7 @@ class Client:
             responder.verify(welcome)
             self._reader.limit = protocol.MAX_FRAME
             self.wildcard: str | None = field(welcome, "wildcard", str, None)
+            self.release = protocol.plain(str(welcome.get("release")))
             self._news = select.poll()
             self._news.register(self._sock, select.POLLIN)
             self.local_host = sockets.unmapped(self._sock.getsockname()[0])
@@ -109,7 +110,10 @@ class Client:
     def _ask(self, request: Message, timeout: float = REPLY_SECONDS) -> Message:
         with self._lock:
             self.send(request)
-            return accepted(self._receive(timeout))
+            while "newcomers" in (reply := self._receive(timeout)):
+                self._newcomers, self._is_list_due = list(map(Newcomer.parse, reply["newcomers"])), False
+            self._may_have_lists = True  # behind the reply, where `poll` does not see them
+            return accepted(reply)
 
     def _await_place(self, timeout: float | None) -> Message:
         deadline, reminder = time.monotonic() + (timeout or float("inf")), Reminder()
@@ -173,8 +177,8 @@ class Client:
 
         There are none once the tracker is gone.
         """
-        if not self._is_lost and (self._is_list_due or self._news.poll(0)):
-            timeout, self._is_list_due = _LIST_SECONDS * self._is_list_due, False
+        if not self._is_lost and (self._is_list_due or self._may_have_lists or self._news.poll(0)):
+            timeout, self._is_list_due, self._may_have_lists = _LIST_SECONDS * self._is_list_due, False, False
             try:
                 while True:
                     self._newcomers = list(
@@ -189,6 +193,21 @@ class Client:
 
     def status(self) -> list[Message]:
         return field(self._ask({"op": "status"}), "jobs", list)
+
+    def _about_leases(self, request: Message) -> Any:
+        try:
+            return self._ask(request)["result"]
+        except Refused as error:
+            if "unexpected request" in str(error):
+                raise Refused(f"its release {self.release} has no leases; upgrade it") from None
+            raise
+
+    def lease(self, topic: str, key: str, value: bytes) -> bool:
+        """Set a value until this connection ends, and tell whether its key was free or this one's."""
+        return self._about_leases({"op": "lease", "topic": topic, "key": key, "value": value})
+
+    def leases(self, topic: str) -> dict[str, bytes]:
+        return self._about_leases({"op": "leases", "topic": topic})
 
     def store(self, action: str, key: str, **arguments: Any) -> Any:
         check_entry(key, max(arguments.get("value", b""), arguments.get("expected", b""), key=len))

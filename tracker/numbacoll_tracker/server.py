@@ -16,13 +16,14 @@ from .membership import DEFAULT_JOB, Conflict, Gathering, Member, Newcomer, Term
 from .protocol import Message, ProtocolError, Refused
 from .protocol import field as get
 from .release import __version__
-from .store import Store
+from .store import Store, check_entry
 
 log = logging.getLogger("numbacoll_tracker")
 
 MAX_UNAUTHENTICATED = 16_384  # connections that have not proved the token yet
 GREETING_SECONDS = 10.0
 MAX_NEWCOMERS = 1024  # that wait for one job
+MAX_LEASES = 16  # of one connection
 _REMEMBERED = 1024  # names of elastic jobs that have ended
 
 
@@ -58,6 +59,7 @@ class Registry:
         self.elastic: dict[str, World] = {}  # their names stay taken
         self.ended: collections.deque[str] = collections.deque(maxlen=_REMEMBERED)
         self.sessions: set[Session] = set()
+        self.leases: dict[str, dict[str, bytes]] = {}  # by topic and key
         self.unauthenticated = 0
         # Unauthenticated peers never get the last quarter of the descriptors.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -109,6 +111,7 @@ class Registry:
                 "job": w.job,
                 "world_size": w.size,
                 "state": "running",
+                "elastic": w.terms.elastic,
                 "workers": list(w.workers.values()),
                 "newcomers": [newcomer.member for newcomer in w.newcomers.values()],
             }
@@ -128,6 +131,7 @@ class Session(asyncio.Protocol):
         self._challenger: Challenger | None = None  # set while the peer is unauthenticated
         self._timer: asyncio.TimerHandle | None = None
         self._awaited: str | None = None
+        self._leases: set[tuple[str, str]] = set()
         self._paused = self._is_owed_newcomers = False
 
     def connection_made(self, transport: Any) -> None:
@@ -150,6 +154,10 @@ class Session(asyncio.Protocol):
         self._end_greeting()
         self._end_wait()
         self._withdraw()
+        for topic, key in self._leases:
+            del self.registry.leases[topic][key]
+            if not self.registry.leases[topic]:
+                del self.registry.leases[topic]
         if world := self.world:
             del world.workers[self]
             if not world.workers:
@@ -180,7 +188,7 @@ class Session(asyncio.Protocol):
                     proof = self._challenger.verify(self.registry.key, "tracker", message)
                     self._end_greeting()
                     self._reader.limit = protocol.MAX_REQUEST
-                    about = {"wildcard": self.registry.wildcard, "release": __version__, "elastic": True}
+                    about = {"wildcard": self.registry.wildcard, "release": __version__}
                     self.send(proof | about)
                 else:
                     self._serve(message)
@@ -293,6 +301,21 @@ class Session(asyncio.Protocol):
 
     def _on_status(self, request: Message) -> None:
         self.send({"jobs": self.registry.describe()})
+
+    def _on_lease(self, request: Message) -> None:
+        """Set a value that lasts as long as this connection does, unless another has its key."""
+        topic, key, value = get(request, "topic", str), get(request, "key", str), get(request, "value", bytes)
+        check_entry(topic + key, value)
+        is_free = (topic, key) in self._leases or key not in self.registry.leases.get(topic, ())
+        if is_free:
+            if len(self._leases | {(topic, key)}) > MAX_LEASES:
+                raise Refused(f"a connection may hold {MAX_LEASES} leases")
+            self._leases.add((topic, key))
+            self.registry.leases.setdefault(topic, {})[key] = value
+        self.send({"result": is_free})
+
+    def _on_leases(self, request: Message) -> None:
+        self.send({"result": self.registry.leases.get(get(request, "topic", str), {})})
 
     def _joined(self) -> World:
         if self.world is None:

@@ -33,14 +33,14 @@ class _Block:
 
 
 class ndarray:
-    def __init__(self, memory, block):
-        self._memory, self._block = memory, block
+    def __init__(self, memory, block, base=None):
+        self._memory, self._block, self.base = memory, block, base
         self.shape, self.strides, self.dtype = memory.shape, memory.strides, memory.dtype
         self.size, self.ndim, self.nbytes = memory.size, memory.ndim, memory.nbytes
         self.data = types.SimpleNamespace(ptr=memory.ctypes.data, device_id=block.device)
 
     def _like(self, memory):
-        return ndarray(memory, self._block)
+        return ndarray(memory, self._block, self if self.base is None else self.base)
 
     def __getitem__(self, index):
         return self._like(
@@ -63,6 +63,15 @@ class ndarray:
 
     def reshape(self, *shape):
         return self._like(self._memory.reshape(*shape))
+
+    def ravel(self):
+        return (self if self._memory.flags.c_contiguous else self.copy()).reshape(-1)
+
+    def sum(self, axis, dtype):
+        result, memory = empty(self.shape[:axis] + self.shape[axis + 1 :], dtype), self._memory
+        target = result._memory
+        runtime.enqueue(cuda.get_current_stream().ptr, lambda: np.sum(memory, axis, dtype, target))
+        return result
 
     @property
     def T(self):

@@ -1,0 +1,3 @@
+"""An elastic job's checkpoints: their files, the directory that holds them, and writing them in the
+background.
+"""

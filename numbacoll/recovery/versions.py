@@ -1,0 +1,186 @@
+"""`History` keeps one rank's copy of the state that last counted, and of the one that may count next.
+
+A version is made by a step, or by aligning the ranks of a new world. It counts once a collective has shown
+that every rank has it. Survivors may have seen that or not, so they are at most one version apart, and those
+that are behind still have the next as their pending one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..state import libraries, outline, rows
+from ..state.libraries import Device, Spec
+from ..state.origins import Origins
+from ..state.outline import Export, Fitting
+from ..state.snapshot import Capture, Snapshot, refill
+from ..state.values import NotPlain
+from .transfers import Part, room_for
+
+NEWCOMER, START = -1, 0  # the numbers of what a worker starts with
+
+
+class Version(NamedTuple):
+    number: int
+    world: str  # its identity
+    rank: int  # in that world
+    size: int
+    step: int
+    is_finished: bool
+    shared: Snapshot  # with a placeholder for each local or sharded entry, which keeps the order of the keys
+    local: Snapshot
+    parts: dict[int, Part]  # by rank: this one's rows, and the copies that it keeps for others
+    given_rows: Sequence[Any]  # the arrays that the state had
+
+
+class Guard:
+    """While it is entered, the handler of SIGTERM would find its work half done, and waits for the exit."""
+
+    def __init__(self) -> None:
+        self._is_entered = False
+        self._deferred: Callable[[], None] | None = None
+
+    def defers(self, action: Callable[[], None]) -> bool:
+        self._deferred = action if self._is_entered else None
+        return self._is_entered
+
+    def __enter__(self) -> None:
+        self._is_entered = True
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._is_entered = False
+        if (action := self._deferred) and not kind:
+            action()
+
+
+class History:
+    def __init__(self, state: dict[Any, Any], local: Sequence[Any], sharded: Sequence[Any]) -> None:
+        self.state, self.local, self.sharded = state, local, sharded
+        try:
+            shared, own = (Capture(entries, None) for entries in self._entries())
+        except NotPlain as refusal:
+            raise TypeError(str(refusal)) from None
+        self.first_digest = shared.digest()
+        own.digest(is_compared=False)
+        shared.fill()
+        own.fill()
+        self._origins, self._local_origins = Origins(shared), Origins(own)
+        given = [state[name] for name in sharded]
+        self.counted = Version(NEWCOMER, "", 0, 1, 0, False, shared, own, {}, given)
+        self.pending: Version | None = None
+        self.spare: dict[int, Part] = {}  # the parts of an earlier version, whose memory is free
+        self.counted.parts[0] = self.copy_rows()
+        self.is_copying = False  # so `counted` is half overwritten, and the state is the pending version
+        self.guard = Guard()
+        self._commits = 0
+        self.description = self.describe(shared)
+
+    def _entries(self) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """Give the shared entries, and the local ones."""
+        shared, local = dict(self.state.items()), {}
+        for name in (*self.local, *self.sharded):
+            if name not in shared:
+                raise ValueError(f"the state has no entry {name!r}, which is named as local or sharded")
+        for name in self.local:
+            local[name], shared[name] = shared[name], None
+        for name in self.sharded:
+            shared[name] = rows.text_of(name, shared[name])
+        return shared, local
+
+    def describe(self, shared: Snapshot) -> dict[str, str]:
+        found = outline.description(shared)
+        for name in self.sharded:
+            if isinstance(text := shared.root.children.get(name), str):
+                found[f"state[{name!r}]"] = (
+                    f"rows of {rows.spec_from(text, 0)._replace(is_on_gpu=False)}".replace("[0", "[*", 1)
+                )
+        return found
+
+    # A step's version
+
+    def capture(self, reuses: bool) -> tuple[Capture, Snapshot]:
+        """Check the state that a step has left. If it `reuses` the copies, `commit` overwrites them."""
+        shared, local = self._entries()
+        try:
+            captured = Capture(shared, self._origins.known, self.counted.shared, reuses)
+            if not local:
+                return captured, self.counted.local
+            (own := Capture(local, self._local_origins.known, self.counted.local, reuses)).digest(
+                is_compared=False
+            )
+            return captured, own
+        except NotPlain as refusal:
+            raise TypeError(str(refusal)) from None
+
+    def copy_rows(self) -> Part:
+        part, spare = [], self.spare.get(self.counted.rank)
+        for entry, name in enumerate(self.sharded):
+            library = libraries.library_of(x := self.state[name])
+            assert library
+            part.append(room_for(library.spec(x), spare[entry] if spare else None))
+            np.copyto(part[-1], library.to_host(x))
+        return part
+
+    def commit(self, is_finished: bool, is_in_use: bool) -> None:
+        """Let the pending version count. If the last one `is_in_use`, its memory is left alone."""
+        with self.guard:
+            self.is_copying = True
+            if pending := self.pending:
+                pending.shared.fill()
+                pending.local.fill()
+                self.spare = {} if is_in_use or pending.parts is self.counted.parts else self.counted.parts
+                self.counted = pending._replace(is_finished=True) if is_finished else pending
+            self.pending, self.is_copying, self._commits = None, False, self._commits + 1
+        if self._commits.bit_count() == 1:
+            self._origins.forget_absent(self.counted.shared)
+            self._local_origins.forget_absent(self.counted.local)
+
+    def with_own_copies(self, pending: Version) -> Version:
+        """Give the pending version with copies of its local entries, and leave the counted one whole."""
+        if pending.step == self.counted.step or not isinstance(pending.local, Capture):
+            return pending
+        (local := self.capture(reuses=False)[1]).fill()
+        return pending._replace(local=local)
+
+    # Other processes' versions
+
+    def export(self, shared: Snapshot) -> Export:
+        return outline.export(shared, self._origins)
+
+    def export_local(self, local: Snapshot) -> Export:
+        return outline.export(local, self._local_origins)
+
+    def fit(self, given: Export, device: Device) -> Snapshot:
+        return Fitting(given, self._origins.own(self.counted.shared), device).snapshot
+
+    def fit_local(self, given: Export, device: Device) -> Snapshot:
+        return Fitting(given, self._local_origins.own(self.counted.local), device).snapshot
+
+    def row_specs(self, shared: Snapshot, counts: Sequence[int]) -> list[Spec]:
+        return [
+            rows.spec_from(shared.root.children[name], count) for name, count in zip(self.sharded, counts)
+        ]
+
+    def new_rows(self, shared: Snapshot, part: Part, device: Device) -> list[Any]:
+        """Make the arrays that the state is to have for a part."""
+        specs = self.row_specs(shared, list(map(len, part)))
+        return [libraries.from_host(x.copy(), spec, device) for x, spec in zip(part, specs)]
+
+    # Going back
+
+    def restore(self, version: Version, device: Device) -> None:
+        entries = dict(version.shared.restore(is_rollback=True)) | version.local.restore(is_rollback=True)
+        part = version.parts[version.rank]
+        for name, given, own, spec in zip(
+            self.sharded, version.given_rows, part, self.row_specs(version.shared, list(map(len, part)))
+        ):
+            entries[name] = libraries.BY_NAME[spec.library].assign(
+                given, libraries.from_host(own, spec, device)
+            )
+        refill(self.state, entries)
+
+    def install_shared(self, shared: Snapshot) -> None:
+        """Give the state another rank's rounding."""
+        others = {name: self.state[name] for name in (*self.local, *self.sharded)}
+        refill(self.state, dict(shared.restore(is_rollback=False)) | others)
