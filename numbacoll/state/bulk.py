@@ -20,6 +20,7 @@ from ..transport.steps import Step
 
 _LABEL = text("the array")
 _BLOCK = 16 << 10
+_BLOCK_WORDS = _BLOCK // 8
 _KEY = 0x2D358DCCAA6C78A5
 
 
@@ -78,7 +79,7 @@ def _hash_lines(start: int, size: int, seed: int) -> int:
 @compiled
 def _hash(buffer: Buffer, seed: int) -> int:
     """Hash a buffer's dtype, shape and elements, to the same value for any strides."""
-    result, stage = mix(seed, signature_of(buffer)), on_stack(Words, _BLOCK // 8).address
+    result, stage = mix(seed, signature_of(buffer)), on_stack(Words, _BLOCK_WORDS).address
     for offset in range(0, buffer.size, _BLOCK):
         size = min(_BLOCK, buffer.size - offset)
         start, padded = 0 if size & 63 else copies.address_in(buffer, offset), (size + 63) & -64
