@@ -17,7 +17,8 @@ from numbacoll_tracker.release import __version__
 
 from ..errors import CheckpointError
 from ..pyobjects import serialization
-from ..state.outline import Export, bytes_of
+from ..state.libraries import bytes_of
+from ..state.outline import Export
 
 FORMAT = 1
 MANIFEST, SHARED, FINISHED = "manifest.json", "shared.npz", "finished"

@@ -112,7 +112,7 @@ class Alignment:
             saver.open(dispatcher)
             saver.save_now()  # those that died may have written their parts
             gather(dispatcher, "going back", None)
-            loaded = saver.load(dispatcher)
+            loaded = saver.load(dispatcher, is_start=number <= START)
         if loss and not loaded:
             raise loss
         if loaded:

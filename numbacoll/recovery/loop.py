@@ -66,7 +66,7 @@ class _Run:
     def _mend_rounding(self) -> Snapshot:
         """Give all ranks rank 0's rounding, or raise for a larger difference."""
         (shared := self._history.capture(reuses=False)[0]).fill()
-        comparison.equalize(self._membership.dispatcher, shared)
+        comparison.equalize(self._membership.dispatcher, shared, self._history.describe_rows(shared))
         self._history.install_shared(shared)
         return shared
 

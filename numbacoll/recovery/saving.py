@@ -1,6 +1,7 @@
 """`Saver` decides what an elastic job's rank writes to a checkpoint, and when, and reads one for it."""
 
 import contextlib
+import copy
 import logging
 import os
 import signal
@@ -50,7 +51,7 @@ class Loaded(NamedTuple):
     number: int
     is_finished: bool
     shared: Snapshot | None  # on rank 0
-    local: Snapshot | None  # if the checkpoint has this rank
+    local: Snapshot | None  # None if this rank keeps its own
     part: Part
 
 
@@ -66,6 +67,8 @@ class Saver:
         self._writer = Writer(self.directory, self._program)
         self._due, self._lent = time.monotonic() + seconds, list[object]()
         self.is_busy = self._writer.is_busy
+        first = history.export_local(history.counted.local) if history.sharded else None
+        self._first_local = copy.deepcopy(first)  # for going back to a checkpoint from before this rank came
 
     # Reading
 
@@ -95,8 +98,11 @@ class Saver:
             text = f"{path} starts as {first.get(path, 'absent')} there, and {ours.get(path, 'absent')} here"
             raise reader.refusal(f"is of another program: {plain(text)}")
 
-    def load(self, dispatcher: Dispatcher) -> Loaded | None:
-        """Read the latest checkpoint, if there is one. It is collective."""
+    def load(self, dispatcher: Dispatcher, is_start: bool) -> Loaded | None:
+        """Read the latest checkpoint, if there is one. It is collective.
+
+        At a job's start, a rank gets the local entries of its number. Later, each process gets its own.
+        """
         history, rank, size = self._history, dispatcher.channel.rank, dispatcher.channel.size
         device, shared = dispatcher.router.device, None
 
@@ -121,7 +127,14 @@ class Saver:
                 start, end = transfers.share_of(sum(column), size, rank)
                 part.append(transfers.room_for(rows.spec_from(text, end - start)))
                 loading.read_rows(reader, entry, column, start, part[-1])
-            local = fitted(reader, files.part_name(rank), history.fit_local) if rank < reader.parts else None
+            world = reader.label[1].partition("-")[2]
+            if is_start and rank < reader.parts:
+                history.ranks[world] = rank
+            if reader.parts and world in history.ranks:
+                local = fitted(reader, files.part_name(history.ranks[world]), history.fit_local)
+            else:
+                first = None if is_start else copy.deepcopy(self._first_local)
+                local = history.fit_local(first, device) if first else None
             return Loaded(reader.label[0], order_of(reader.folder)[1], is_finished, shared, local, part)
 
         found = gather(

@@ -13,8 +13,8 @@ import numpy as np
 
 from ..calls.dispatcher import Dispatcher
 from ..pyobjects import serialization
-from ..state.libraries import Spec
-from ..state.outline import Export, bytes_of, empty_arrays
+from ..state.libraries import Spec, bytes_of
+from ..state.outline import Export, empty_arrays
 
 Part = list[np.ndarray]  # one rank's rows of each sharded entry, on the host
 Move = tuple[Any, ...]  # its sender, its receiver, and whatever says what it carries

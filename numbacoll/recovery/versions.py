@@ -69,6 +69,7 @@ class History:
         given = [state[name] for name in sharded]
         self.counted = Version(NEWCOMER, "", 0, 1, 0, False, shared, own, {}, given)
         self.pending: Version | None = None
+        self.ranks: dict[str, int] = {}  # by world: which of its checkpoints' local entries are this rank's
         self.spare: dict[int, Part] = {}  # the parts of an earlier version, whose memory is free
         self.counted.parts[0] = self.copy_rows()
         self.is_copying = False  # so `counted` is half overwritten, and the state is the pending version
@@ -88,14 +89,16 @@ class History:
             shared[name] = rows.text_of(name, shared[name])
         return shared, local
 
+    def describe_rows(self, shared: Snapshot) -> dict[str, str]:
+        """Say by path what the rows of each sharded entry are."""
+        specs = zip(self.sharded, self.row_specs(shared, [0] * len(self.sharded)))
+        return {
+            f"state[{name!r}]": f"rows of {spec._replace(is_on_gpu=False)}".replace("[0", "[*", 1)
+            for name, spec in specs
+        }
+
     def describe(self, shared: Snapshot) -> dict[str, str]:
-        found = outline.description(shared)
-        for name in self.sharded:
-            if isinstance(text := shared.root.children.get(name), str):
-                found[f"state[{name!r}]"] = (
-                    f"rows of {rows.spec_from(text, 0)._replace(is_on_gpu=False)}".replace("[0", "[*", 1)
-                )
-        return found
+        return outline.description(shared) | self.describe_rows(shared)
 
     # A step's version
 
@@ -131,6 +134,7 @@ class History:
                 pending.local.fill()
                 self.spare = {} if is_in_use or pending.parts is self.counted.parts else self.counted.parts
                 self.counted = pending._replace(is_finished=True) if is_finished else pending
+                self.ranks[pending.world] = pending.rank
             self.pending, self.is_copying, self._commits = None, False, self._commits + 1
         if self._commits.bit_count() == 1:
             self._origins.forget_absent(self.counted.shared)

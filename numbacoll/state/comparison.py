@@ -12,8 +12,8 @@ from .. import errors
 from ..calls.dispatcher import Dispatcher, PythonCall
 from ..pyobjects import serialization
 from . import libraries
+from .libraries import bytes_of
 from .origins import digest_of
-from .outline import bytes_of
 from .snapshot import NODES, ArrayNode, Branch, Capture, MutableNode, ObjectNode, walk
 from .values import form_of
 
@@ -22,6 +22,7 @@ from .values import form_of
 _UNITS = {1: 1, 2: 2, 4: 32, 8: 4096, 16: 4096}
 _SAMPLE = 4096
 _REMEDY = "make it the same on all ranks, as with allreduce, or name its key in local= or sharded="
+_ROW_REMEDY = "only the number of a sharded entry's rows may differ"
 _BUFFER_REMEDY = "put a module itself into the state, and not its state_dict(), if its buffers differ"
 
 
@@ -97,11 +98,12 @@ def _problem(path: str, ours: tuple[str, Any] | None, theirs: tuple[str, Any] | 
     return f"{path} is {theirs[1]} on rank 0, and {ours[1]}"
 
 
-def _compare(call: PythonCall, dispatcher: Dispatcher, capture: Capture) -> list[str]:
+def _compare(call: PythonCall, dispatcher: Dispatcher, capture: Capture, rows: dict[str, str]) -> list[str]:
     """Give rank 0's values to the capture, and list each rank's first problem."""
     call.agree("elastic, comparing the ranks' states")
     leaves = {path: (leaf, container, key) for path, leaf, container, key in _leaves(capture)}
     ours = {path: _summary(leaf) for path, (leaf, *_) in leaves.items()}
+    ours |= {path: (text, ours[path][1]) for path, text in rows.items()}
     theirs = dispatcher.on_host("broadcast_object", ours, 0, False)
     problems = (_problem(path, ours.get(path), theirs.get(path)) for path in theirs | ours)
     problem = next(filter(None, problems), "")
@@ -127,12 +129,15 @@ def _compare(call: PythonCall, dispatcher: Dispatcher, capture: Capture) -> list
     return dispatcher.share("problems", problem)
 
 
-def equalize(dispatcher: Dispatcher, capture: Capture) -> None:
-    """Make a filled capture equal to rank 0's, or raise on all ranks. It is collective."""
-    problems = dispatcher.collectively("elastic", lambda call: _compare(call, dispatcher, capture))
+def equalize(dispatcher: Dispatcher, capture: Capture, rows: dict[str, str]) -> None:
+    """Make a filled capture equal to rank 0's, or raise on all ranks. It is collective.
+
+    `rows` says by path what the sharded entries are.
+    """
+    problems = dispatcher.collectively("elastic", lambda call: _compare(call, dispatcher, capture, rows))
     if first := next(filter(None, problems), ""):
         ranks = [rank for rank, problem in enumerate(problems) if problem]
         alike = dispatcher.channel.names([rank for rank in ranks if problems[rank] == first])
-        is_buffer = "running_" in first or "num_batches" in first
-        text = f"{first} on {alike}; {_BUFFER_REMEDY if is_buffer else _REMEDY}"
+        remedy = _BUFFER_REMEDY if "running_" in first or "num_batches" in first else _REMEDY
+        text = f"{first} on {alike}; {_ROW_REMEDY if first.startswith(tuple(rows)) else remedy}"
         raise errors.MismatchError(f"a step has left the ranks with different states: {text}", ranks)

@@ -1,6 +1,7 @@
 """The array libraries whose arrays a state may hold: how each copies, overwrites, exports and makes one."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,6 +32,11 @@ class Spec(NamedTuple):
         return f"{self.dtype}{list(self.shape)}{' on cuda' * self.is_on_gpu}"
 
 
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    """Give an array's bytes in C order, where they lie if that is their order."""
+    return np.ascontiguousarray(array).reshape(math.prod(array.shape)).view(np.uint8)
+
+
 class NumPy:
     def spec(self, x: Any) -> Spec:
         return Spec(type(self).__name__, x.dtype, tuple(x.shape), self.is_on_gpu(x), "")
@@ -46,9 +52,12 @@ class NumPy:
 
     def assign(self, target: Any, source: Any) -> Any:
         """Give the target with the source's values; or, if it cannot take them, an array that has them."""
-        if not target.flags.writeable or (target.shape, target.dtype) != (source.shape, source.dtype):
-            return self.copy(source)
-        target[...] = source
+        is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+        if is_alike and target.flags.writeable:
+            target[...] = source
+        elif not is_alike or not np.array_equal(bytes_of(target), bytes_of(source)):
+            (made := self.copy(source)).flags.writeable = target.flags.writeable
+            return made
         return target
 
     def to_host(self, x: Any) -> np.ndarray:

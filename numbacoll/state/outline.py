@@ -5,7 +5,6 @@ The plain data is the outline. Checkpoints hold it, so `docs/checkpoints.md` has
 
 import collections
 import copy
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -72,6 +71,7 @@ def export(snapshot: Snapshot, origins: Origins) -> Export:
             entry["detail"] = node.library.spec(node.given).detail
         is_fortran = isinstance(node.copy, np.ndarray) and np.isfortran(node.copy)
         entry |= {"shape": list(entry["shape"]), "order": "F" if is_fortran else "C", "view": None}
+        entry["is_read_only"] = isinstance(node.given, np.ndarray) and not node.given.flags.writeable
         entry["is_in_object"] = id(node) not in outside
         entry["origin"] = None if entry["is_in_object"] else origins.path_of(node)
         entry["is_unwritten_slice"] = bool(entry["origin"]) and origins.is_unwritten_slice(node)
@@ -85,7 +85,8 @@ def _note_views(nodes: dict[int, ArrayNode], entries: list[dict[str, Any]]) -> N
     views = {
         index: node.library.to_host(node.given)
         for index, node in nodes.items()
-        if node.plain_type and list(node.given.shape) == entries[index]["shape"]
+        if (node.plain_type or entries[index]["is_read_only"])
+        and list(node.given.shape) == entries[index]["shape"]
     }
     indices, groups = list(views), dict[int, set[int]]()
     for i, j in layout.overlapping_pairs(list(views.values())):
@@ -107,6 +108,7 @@ class Fitting:
         self._own, self._is_for_a_job, self._device = own or {}, own is not None, device
         self._nodes: dict[int, Any] = {}
         self._arrays: dict[int, ArrayNode] = {}
+        self._matched: set[str] = set()  # origins; the job may have several views of one's elements
         self._memory: dict[int, np.ndarray] = {}  # by group
         self._prototypes = {name_of(type(x)): x for x in self._own.values() if isinstance(x, dict | list)}
         for index, entry in enumerate(self._entries):
@@ -123,10 +125,11 @@ class Fitting:
         x, spec = self._own.get(entry["origin"]), spec_in(entry)
         if (library := libraries.library_of(x)) is None or library.spec(x)[:4] != spec[:4]:
             return
-        node = ArrayNode(x, library, self._copy(index))
+        node = ArrayNode(x[...] if entry["origin"] in self._matched else x, library, self._copy(index))
         if entry["is_unwritten_slice"] and digest_of(node, x) != digest_of(node, node.copy):
             return  # nothing shows that this worker's may be written
         self._arrays[index] = node
+        self._matched.add(entry["origin"])
         if entry["view"] and node.plain_type:
             array, (group, size, _, strides) = library.to_host(x), entry["view"]
             if (array.nbytes, list(array.strides)) == (size, strides) and array.flags.forc:
@@ -137,17 +140,18 @@ class Fitting:
             entry, made = self._entries[index], self._copy(index)
             library, spec = libraries.library_of(made), spec_in(entry)
             assert library
+            given = made
             if entry["view"] and self._is_for_a_job:
                 group, size, offset, strides = entry["view"]
-                if group not in self._memory:
-                    self._memory[group] = np.empty(size, np.uint8)
-                given = libraries.from_host(
-                    np.ndarray(spec.shape, spec.dtype, self._memory[group], offset, strides), spec, None
-                )
-            else:
-                given = made
+                memory = self._memory.setdefault(group, np.empty(size, np.uint8))
+                view = np.ndarray(spec.shape, spec.dtype, memory, offset, strides)
+                if memory.flags.owndata:  # the worker's own is written only when the snapshot is restored
+                    view[...] = self._received[index]
+                given = libraries.from_host(view, spec, None)
             is_apart = given is not made or entry["is_in_object"] or not self._is_for_a_job
             self._arrays[index] = ArrayNode(given, library, made if is_apart else library.copy(made))
+            if entry["is_read_only"]:
+                given.flags.writeable, self._arrays[index].plain_type = False, None
         return self._arrays[index]
 
     def _container(self, form: dict[str, Any]) -> Any:
@@ -191,7 +195,8 @@ class Fitting:
             node = self._object(form)
         elif kind == "mutable":
             value, own = value_of(form["value"], self._is_for_a_job), self._own.get(form["origin"])
-            node = MutableNode(own if isinstance(own, type(value)) else type(value)(), value)
+            mutable = set if isinstance(value, set) else bytearray
+            node = MutableNode(own if isinstance(own, mutable) else mutable(), mutable(value))
         elif kind == "dict":
             items = {value_of(key, self._is_for_a_job): self._node(x) for key, x in form["items"]}
             node = Branch(self._container(form), items)
@@ -216,8 +221,3 @@ def description(snapshot: Snapshot) -> dict[str, str]:
 
 def empty_arrays(outline: Mapping[str, Any]) -> list[np.ndarray]:
     return [np.empty(entry["shape"], entry["dtype"]) for entry in outline["arrays"]]
-
-
-def bytes_of(array: np.ndarray) -> np.ndarray:
-    """Give an array's bytes in C order, where they lie if that is their order."""
-    return np.ascontiguousarray(array).reshape(math.prod(array.shape)).view(np.uint8)

@@ -90,7 +90,11 @@ class Snapshot:
 
     def restore(self, is_rollback: bool) -> dict[Any, Any]:
         """Put the values back, and give the state's entries."""
-        return _Restoration(is_rollback).of(self.root, False)
+        restoration = _Restoration(is_rollback)
+        for _, node in walk(self.root, into_objects=False):  # first those that a read-only array may view
+            if type(node) is ArrayNode and node.library.can_write(node.given):
+                restoration.of(node, False)
+        return restoration.of(self.root, False)
 
 
 class _Restoration:

@@ -38,9 +38,22 @@ def test_a_death_past_the_limit_counts_as_a_failure(script, tolerated):
     assert result.stderr.count("was killed by SIGKILL") == 2
 
 
-def test_a_replacement_that_comes_too_late_does_no_harm(script):
+def test_a_replacement_that_comes_too_late_gets_the_final_state(script):
     result = _run(script, "slot or die(); return True")
-    assert result.returncode == 0 and "job 'default' has ended" in result.stderr
+    assert result.returncode == 0, result.stderr
+    assert sorted(result.stdout.splitlines()) == ["[0] result True True", "[1] result True False"]
+
+
+@pytest.mark.parametrize("deaths", [1, 2])
+def test_a_job_below_its_least_size_waits_only_for_a_replacement_that_can_come(script, deaths):
+    body = f"""assert comm.world_size == 2
+    if not slot and state["steps"] == (6 if is_new else 3) and is_new < {deaths}:
+        die()
+    return state["steps"] == 9"""
+    program = (_JOB % body).replace('{"steps": 0})', '{"steps": 0}, min_size=2)')
+    result = command("run", "-n", 2, "--max-replacements", 1, "--max-failures", 1, script(program))
+    assert result.stdout.count("result True") == (2 if deaths == 1 else 0), result.stderr
+    assert ("fewer than min_size=2 ranks are left" in result.stderr) == (deaths == 2)
 
 
 @pytest.mark.parametrize(

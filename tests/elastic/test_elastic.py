@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.world import snapshots
+from numbacoll.recovery import transfers
 from ranks import wait_until
 
 
@@ -96,10 +96,10 @@ def test_a_job_outlives_all_of_its_first_ranks_and_logs_what_happened(workers, t
 @pytest.mark.parametrize("victim", [0, 1, 3])
 def test_a_rank_may_die_while_the_state_is_handed_over(workers, tmp_path, victim):
     def work(number):
-        arrays = snapshots.Fitting.arrays
+        hand_over = transfers.hand_over
         if number == victim:
-            snapshots.Fitting.arrays = lambda self: (
-                _die() if (tmp_path / "sizes-3").exists() else arrays(self)
+            transfers.hand_over = lambda *args: (
+                _die() if (tmp_path / "sizes-3").exists() else hand_over(*args)
             )
         return _count(tmp_path, **({"rank": number, "world_size": 3} if number < 3 else {}))
 
@@ -166,20 +166,14 @@ def test_so_do_too_few_ranks_and_a_step_that_is_only_slow(workers, tmp_path):
     assert {type(error) for error in workers.results(2, 3)} == {nc.CollectiveTimeoutError}
 
 
-def test_a_newcomer_with_another_state_is_refused_with_the_reason_and_the_job_goes_on(workers, tmp_path):
+def test_a_newcomer_on_other_terms_is_refused_with_the_reason_and_the_job_goes_on(workers, tmp_path):
     workers.start_world(1, _count, tmp_path)
     _await_sizes(tmp_path, 1)
     state = {"steps": 0, "total": np.zeros(100_000), "sizes": []}
     args = {"tracker": workers.env["NUMBACOLL_TRACKER"], "token": workers.env["NUMBACOLL_TOKEN"]}
     for join, reason in [
-        (
-            lambda: nc.elastic(print, state | {"total": np.zeros(7, np.float32)}, **args),
-            "state['total'] is float32[7] here, but float64[100000] in the job",
-        ),
-        (
-            lambda: nc.elastic(print, state | {"\x1b": 1}, **args),
-            r"state['\x1b'] is a plain value here, but absent",
-        ),
+        (lambda: nc.elastic(print, state, local=["sizes"], **args), "local is ['sizes'] here, but [] in"),
+        (lambda: nc.elastic(print, state, checkpoint=tmp_path, **args), "checkpoint is given here, but None"),
         (lambda: nc.elastic(print, state, max_size=9, **args), "max_size is 9 here, but None in the job"),
         (lambda: nc.init(elastic=True, **args), "only the job runs in nc.elastic"),
     ]:
@@ -191,7 +185,7 @@ def test_a_newcomer_with_another_state_is_refused_with_the_reason_and_the_job_go
 def test_first_ranks_with_different_states_are_told_where(workers):
     workers.start_world(2, lambda: nc.elastic(print, {"w": np.zeros(3 + _slot())}))
     errors = workers.results(0, 1)
-    assert all("state['w']: float64[4]" in str(error) for error in errors)
+    assert all("state['w'] is float64[3] on rank 0, and float64[4] on rank 1" in str(e) for e in errors)
     assert nc.MismatchError in map(type, errors)
 
 
@@ -200,7 +194,12 @@ def test_bad_arguments_are_refused_before_joining():
     loop["again"] = loop
     for kind, reason, args, options in [
         (TypeError, "state must be a dict, not list", (print, []), {}),
-        (TypeError, r"state\['a'\]\[1\] is of type set", (print, {"a": [1, set()]}), {}),
+        (TypeError, r"state\['a'\]\[1\] is of type object", (print, {"a": [1, object()]}), {}),
+        (ValueError, "no entry 'rng', which is named as local", (print, {}), {"local": ["rng"]}),
+        (ValueError, "both local and sharded", (print, {"a": 1}), {"local": "a", "sharded": "a"}),
+        (TypeError, "must be an array of rows, and it is of type list", (print, {"a": []}), {"sharded": "a"}),
+        (TypeError, "checkpoint must be the path", (print, {}), {"checkpoint": True}),
+        (ValueError, "checkpoint_every must be", (print, {}), {"checkpoint_every": float("nan")}),
         (TypeError, "contains itself", (print, loop), {}),
         (TypeError, "step must be a function", ({}, {}), {}),
         (TypeError, "max_size must be an integer", (print, {}), {"max_size": 2.5}),
@@ -234,22 +233,22 @@ def test_a_pytorch_model_and_its_optimizer_train_as_in_one_process(workers, tmp_
         torch.manual_seed(0)
         model, x = torch.nn.Linear(4, 2).double(), torch.randn(12, 4).double()
         optimizer = torch.optim.Adam(model.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 
         def step(comm, state):
-            optimizer.load_state_dict(state["optimizer"])
             optimizer.zero_grad()
             model(x[comm.rank :: comm.world_size]).square().sum().backward()
             comm.allreduce([p.grad for p in model.parameters()])
             optimizer.step()
-            state["optimizer"], state["steps"] = optimizer.state_dict(), state["steps"] + 1
+            schedule.step()
+            state["steps"] += 1
             if state["steps"] == 4 and comm.world_size == 2 and _slot() == 0:
                 _die()
             if state["steps"] == 6 and not is_alone:
                 wait_until((tmp_path / "waiting").exists)
             return state["steps"] == 12
 
-        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "steps": 0}
-        nc.elastic(step, state)
+        nc.elastic(step, {"model": model, "optimizer": optimizer, "schedule": schedule, "steps": 0})
         return model.weight.detach().numpy()
 
     workers.start_world(2, train, False)

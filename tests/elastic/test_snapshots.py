@@ -1,87 +1,156 @@
-"""A snapshot gives back what it was taken of, and another rank's outline reshapes a state."""
+"""A snapshot gives back what it was taken of, to its own rank and to a newcomer."""
 
 import collections
-import copy
+import enum
 import random
 
 import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.arrays import trees
-from numbacoll.world.snapshots import Snapshot
+from numbacoll.pyobjects import serialization
+from numbacoll.recovery.versions import History
+from numbacoll.state import bulk
+from numbacoll.state.outline import Export
 
 Pair = collections.namedtuple("Pair", "a b")
+Phase = enum.Enum("Phase", "WARM HOT")
+_VALUES = [None, "text", b"bytes", 1.5, 2**70, True, np.float32(3), 1j, Phase.HOT, frozenset({1, "a"})]
 
 
-def _node(rng, depth):
-    kind = rng.randrange(9 if depth else 5)
-    if kind < 3:
-        array = np.full(
-            rng.choice([(), (0,), (3,), (4, 2)]), rng.randrange(99), rng.choice(["f4", "i8", nc.bfloat16])
-        )
-        array.flags.writeable = kind > 0
-        return array.T
-    if kind < 5:
-        return rng.choice([None, "text", b"bytes", 1.5, 2**70, True, np.float32(3)])
-    children = [_node(rng, depth - 1) for _ in range(rng.randrange(4))]
-    return [dict(enumerate(children)), children, tuple(children), Pair(children, 0)][kind - 5]
+def _node(rng, depth, made):
+    """It may be one that was `made` earlier, or a view of one."""
+    kind = rng.randrange(14 if depth else 8)
+    if kind == 0 and made:
+        node = rng.choice(made)
+        if isinstance(node, np.ndarray) and node.ndim and rng.random() < 0.5:
+            (node := node[::-1][:2]).flags.writeable &= rng.random() < 0.7
+        return node
+    if kind < 4:
+        shape, dtype = rng.choice([(), (0,), (3,), (4, 2)]), rng.choice(["f4", "i8", nc.bfloat16, "i2,f8"])
+        node = np.full(shape, rng.randrange(99), dtype).T
+        node.flags.writeable = kind > 1
+    elif kind < 7:
+        return rng.choice(_VALUES)
+    elif kind == 7:
+        seed = rng.randrange(99)
+        node = rng.choice([{seed}, bytearray(seed), np.random.default_rng(seed), random.Random(seed)])
+    else:
+        children = [_node(rng, depth - 1, made) for _ in range(rng.randrange(4))]
+        keyed = dict(zip([0, "b", (1, Phase.WARM)], children))
+        node = [
+            *(keyed, collections.defaultdict(list, keyed), children, tuple(children), Pair(children, 0)),
+            collections.deque(children, 5),
+        ][kind - 8]
+    made.append(node)
+    return node
 
 
 def _state(rng):
-    return {name: _node(rng, 3) for name in rng.sample("abcd", 3)}
+    made = []
+    return {name: _node(rng, 3, made) for name in rng.sample("abcd", 3)}
 
 
-def _contents(state):
-    return repr([(path, leaf, getattr(leaf, "dtype", "")) for path, leaf in trees.flatten(state, "")])
+def _children(node):
+    is_sequence = isinstance(node, list | tuple | collections.deque)
+    return list(node.items() if isinstance(node, dict) else enumerate(node) if is_sequence else ())
 
 
-def _disturb(node, rng):
-    if isinstance(node, np.ndarray) and node.flags.writeable:
-        node[...] = 100
-    for child in list(
-        node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ()
-    ):
-        _disturb(child, rng)
-    if isinstance(node, dict | list) and rng.random() < 0.5:
-        node.clear()
-        node.update(_state(rng)) if isinstance(node, dict) else node.append(_node(rng, 1))
+def _nodes(node):
+    return [node, *(below for _, child in _children(node) for below in _nodes(child))]
+
+
+def _contents(node):
+    if isinstance(node, np.ndarray):
+        return node.dtype, node.shape, node.flags.writeable, node.tobytes()
+    if isinstance(node, np.random.Generator | random.Random):
+        return node.getstate() if isinstance(node, random.Random) else node.bit_generator.state
+    if isinstance(node, dict | list | tuple | collections.deque):
+        return type(node), getattr(node, "maxlen", 0), [(key, _contents(x)) for key, x in _children(node)]
+    return type(node), node.copy() if isinstance(node, set | bytearray) else node
+
+
+def _aliases(state):
+    """Tell for each pair of things that can be changed whether changing one changes the other."""
+    arrays = [x for x in _nodes(state) if isinstance(x, np.ndarray)]
+    others = [x for x in _nodes(state) if isinstance(x, dict | list | set | np.random.Generator)]
+    return [np.shares_memory(a, b) for a in arrays if a.flags.writeable for b in arrays], [
+        a is b for a in others for b in others
+    ]
+
+
+def _disturb(state, rng):
+    for node in _nodes(state):
+        if isinstance(node, np.ndarray) and node.flags.writeable:
+            node[...] = rng.randrange(99)
+        elif isinstance(node, np.random.Generator | random.Random):
+            node.random()
+        elif isinstance(node, set | bytearray):
+            node.clear()
+        elif isinstance(node, dict | list) and rng.random() < 0.3:
+            kept = [child for _, child in _children(node) if rng.random() < 0.7]
+            node.clear()
+            added = [_node(rng, 1, [x for x in kept if isinstance(x, np.ndarray)]), *kept]
+            node.update(zip("abcd", added)) if isinstance(node, dict) else node.extend(added)
+
+
+def _count_a_step(history):
+    shared, local = history.capture(reuses=True)
+    digest = shared.digest()
+    history.pending = history.counted._replace(shared=shared, local=local)
+    history.commit(False, is_in_use=False)
+    return digest
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_restoring_gives_the_same_values_in_the_same_arrays(seed):
+def test_restoring_gives_the_same_values_in_the_same_containers_and_arrays(seed):
     rng = random.Random(seed)
     for _ in range(50):
-        snapshot = Snapshot(state := _state(rng))
-        _disturb(state, rng)
-        snapshot.take()
-        before, leaves = _contents(state), trees.flatten(state, "")
+        history = History(state := _state(rng), [], [])
+        for _ in range(3):
+            _disturb(state, rng)
+            _count_a_step(history)
+        before, nodes, aliases = _contents(state), _nodes(state), _aliases(state)
         for _ in range(2):
             _disturb(state, rng)
-            snapshot.restore()
+            history.restore(history.counted, None)
             assert _contents(state) == before
-        for (_, old), (_, new) in zip(leaves, trees.flatten(state, "")):
-            assert old is new or not old.flags.writeable
+        for old, new in zip(nodes, _nodes(state), strict=True):
+            assert old is new or isinstance(old, tuple) or not old.flags.writeable
+        assert _aliases(state) == aliases
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_any_state_can_be_made_into_any_other(seed):
+@pytest.mark.parametrize("is_same_program", [True, False])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_newcomer_gets_the_values_the_aliases_and_the_hash(seed, is_same_program):
     rng = random.Random(seed)
-    with nc.init() as comm:
-        for _ in range(50):
-            theirs = _state(rng)
-            mine = copy.deepcopy(theirs) if rng.random() < 0.5 else _state(rng)
-            _disturb(mine, rng)
-            expected, outline = (
-                _contents(theirs),
-                comm.broadcast_object((source := Snapshot(theirs)).outline()),
-            )
-            sent, fitting = source.fit(outline, None).arrays(), Snapshot(mine).fit(outline, None)
-            for targets, sources in zip(fitting.arrays(), sent, strict=True):
-                for target, array in zip(targets, sources, strict=True):
-                    target[...] = array
-            fitting.install(fitting.arrays())
-            assert _contents(mine) == expected
+    for _ in range(50):
+        start = rng.random()
+        theirs, mine = _state(random.Random(start)), _state(random.Random(start if is_same_program else 0))
+        job, newcomer = History(theirs, [], []), History(mine, [], [])
+        for _ in range(rng.randrange(1, 4)):
+            _disturb(theirs, rng)
+            digest = _count_a_step(job)
+        sent = job.export(job.counted.shared)
+        received = Export(
+            serialization.unpack(serialization.pack(sent.outline)), [x.copy() for x in sent.arrays]
+        )
+        newcomer.counted = newcomer.counted._replace(shared=newcomer.fit(received, None))
+        newcomer.restore(newcomer.counted, None)
+        assert _contents(mine) == _contents(theirs) and _aliases(mine) == _aliases(theirs)
+        assert _count_a_step(newcomer) == digest
+
+
+def test_the_hash_follows_every_bit_and_no_stride():
+    rng = np.random.default_rng(0)
+    for size in (1, 63, 64, 65, 16384, 40001):
+        x = rng.integers(0, 256, size, np.uint8)
+        seen = {bulk.digest([x], [])}
+        assert {bulk.digest([np.repeat(x, 2)[::2]], [])} == seen
+        for place in (places := {0, size - 1, *rng.integers(0, size, 100).tolist()}):
+            (changed := x.copy())[place] ^= 1 << int(rng.integers(8))
+            seen.add(bulk.digest([changed], []))
+        assert len(seen) == 1 + len(places)
 
 
 @pytest.mark.slow
@@ -98,11 +167,14 @@ def test_jax_arrays_survive_being_donated_and_reach_a_newcomer(workers, tmp_path
             state["new"] = state["x"][0] * 2
             if comm.world_size == 2 and os.environ.get("NUMBACOLL_RANK") == "0":
                 os._exit(0)
+            state["key"] = jax.random.split(state["key"])[0]
             state["steps"] += 1
             return None in (comm.parent_ranks or [])
 
-        state = nc.elastic(step, {"x": (jax.numpy.zeros(3),), "steps": 0})
-        assert isinstance(state["new"], jax.Array)
+        state = nc.elastic(step, {"x": (jax.numpy.zeros(3),), "key": (key := jax.random.key(1)), "steps": 0})
+        for _ in range(state["steps"]):
+            key = jax.random.split(key)[0]
+        assert isinstance(state["new"], jax.Array) and state["key"] == key
         return (np.asarray(state["x"][0]) - state["steps"]).tolist()
 
     workers.start_world(2, work)

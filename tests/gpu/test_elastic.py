@@ -37,3 +37,29 @@ def test_a_survivor_goes_back_and_a_newcomer_gets_the_state(device, workers):
     workers.processes[0].wait(120)
     workers.start(_work)
     assert workers.results(1, 2) == [({2}, {1})] * 2
+
+
+def _shard(folder):
+    import cupy
+
+    os.environ["NCCL_HOSTID"] = f"pid{os.getpid()}"
+    cupy.cuda.Device(0).use()
+    slot = int(os.environ.get("NUMBACOLL_RANK", 0))
+
+    def step(comm, state):
+        nc.scaled_add(state["rows"], gpu_arrays.up(np.ones(state["rows"].shape, np.float32)))
+        if state["steps"] == 3 and comm.world_size == 2 and slot == 0:
+            os._exit(0)
+        state["steps"] += 1
+        return state["steps"] == 6
+
+    rows = gpu_arrays.up(np.full((5, 2), 100 * slot, np.float32))
+    state = nc.elastic(step, {"rows": rows, "steps": 0}, sharded=["rows"], checkpoint=folder, device=0)
+    return type(state["rows"]) is cupy.ndarray and gpu_arrays.down(state["rows"]).tolist()
+
+
+@pytest.mark.slow
+def test_sharded_rows_outlive_their_rank_and_reach_a_checkpoint(device, workers, tmp_path):
+    workers.start_world(2, _shard, tmp_path / "saved")
+    expected = [[6, 6]] * 5 + [[106, 106]] * 5
+    assert workers.result(1) == nc.load_checkpoint(tmp_path / "saved")["rows"].tolist() == expected

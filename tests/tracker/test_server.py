@@ -132,6 +132,20 @@ def test_each_world_has_its_own_store(tracker):
     tracker.wait(30)
 
 
+def test_a_lease_is_its_holders_until_the_connection_ends(tracker):
+    first, second = (Client(tracker.address, "secret", 5) for _ in range(2))
+    assert (
+        first.lease("job", "a", b"1") and first.lease("job", "a", b"2") and not second.lease("job", "a", b"")
+    )
+    assert (second.leases("job"), second.leases("other")) == ({"a": b"2"}, {})
+    first.close()
+    wait_until(lambda: second.lease("job", "a", b"3"))
+    with pytest.raises(Refused, match="a connection may hold"):
+        for key in range(10_000):
+            second.lease("job", str(key), b"")
+    second.close()
+
+
 def _daemon(*options, **env):
     line = [sys.executable, "-m", "numbacoll_tracker", *options]
     return subprocess.run(line, env=os.environ | env, capture_output=True, text=True, timeout=60)

@@ -1,15 +1,17 @@
 """Kill, stop, delay, starve, interrupt and cut off ranks at random, and check what the others make of it.
 
 Ranks make random calls and verify every result. With an even seed they shrink after each failure. With an odd
-one they run nc.elastic, and get replacements and newcomers. A scenario fails on a hang, a wrong result, a
-step that did not count exactly once, an error that blames a rank which was left alone, or a leak. The seed
-fixes the calls, the faults and their delays; the scheduler's own timing cannot be replayed.
+one they run nc.elastic on a random kind of state, get replacements and newcomers, and are killed or
+pre-empted as a whole. A scenario fails on a hang, a wrong result, a step that did not count exactly once, a
+row that is lost or doubled, an error that blames a rank which was left alone, or a leak. The seed fixes the
+calls, the faults and their delays; the scheduler's own timing cannot be replayed.
 """
 
 import argparse
 import collections
 import concurrent.futures
 import contextlib
+import itertools
 import multiprocessing
 import random
 import sys
@@ -43,6 +45,8 @@ def _compile(comm: nc.Communicator) -> None:
     comm.broadcast([np.zeros(calls.LONGEST), comm.broadcast_object(1)])
     comm.allreduce(np.zeros(calls.LONGEST, np.int64), "max")
     comm.allreduce(1, "bor"), comm.allgather(1)
+    state = {"sum": np.zeros(9), "rows": np.zeros(calls.LONGEST)}
+    nc.elastic(lambda *_: True, state, sharded=["rows"], job="compile", world_size=comm.world_size)
 
 
 def main() -> int:
@@ -54,18 +58,21 @@ def main() -> int:
     parser.add_argument(
         "--hosts", type=int, default=1, help="network namespaces; from 3 up, hosts are cut off too"
     )
+    parser.add_argument("--elastic", action="store_true", help="only the scenarios of nc.elastic")
     parser.add_argument("--jobs", type=int, default=1, help="scenarios at once")
     options = parser.parse_args()
     for backend in ("auto", "tcp"):  # so that compiling takes none of a scenario's short timeout
         nc.spawn(_compile, 3, backend=backend)
     counts: collections.Counter[str] = collections.Counter()
-    seed, failures = options.seed, 0
+    seeds = itertools.count(options.seed | options.elastic, 1 + options.elastic)
+    scenarios = failures = 0
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         playing: dict[Any, int] = {}
         while playing or counts.total() < options.faults:
             while len(playing) < options.jobs and counts.total() < options.faults:
+                seed = next(seeds)
                 playing[pool.submit(play, seed, options.hosts)] = seed
-                seed += 1
+                scenarios += 1
             for future in concurrent.futures.wait(playing, return_when="FIRST_COMPLETED").done:
                 (injected, problem), played = future.result(), playing.pop(future)
                 counts.update(injected)
@@ -77,10 +84,7 @@ def main() -> int:
                     )
     for name, count in sorted(counts.items()):
         print(f"{count:5} {name}")
-    print(
-        f"{counts.total()} faults in {seed - options.seed} scenarios from seed {options.seed}: "
-        f"{failures} failures"
-    )
+    print(f"{counts.total()} faults in {scenarios} scenarios from seed {options.seed}: {failures} failures")
     return bool(failures)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import json
+import mmap
 import os
 import signal
 import tempfile
@@ -38,6 +39,7 @@ class Stage:
         self.homes: list[int] = []
         self.victims: set[int] = set()
         self.injected: list[str] = []
+        self.progress = memoryview(mmap.mmap(-1, 8)).cast("q")  # all processes share it
 
     # In a process
 
@@ -86,6 +88,9 @@ class Stage:
                 raise AssertionError(f"process {crash.name[5:]} raised\n{crash.read_text()}")
             assert time.monotonic() < deadline, "hang"
             time.sleep(0.003)
+
+    def has_ended(self, number: int) -> bool:
+        return bool(os.waitid(os.P_PID, self.pids[number], os.WEXITED | os.WNOHANG | os.WNOWAIT))
 
     def pause(self, number: int) -> None:
         os.kill(self.pids[number], signal.SIGSTOP)
