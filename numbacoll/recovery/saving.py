@@ -127,14 +127,13 @@ class Saver:
                 start, end = transfers.share_of(sum(column), size, rank)
                 part.append(transfers.room_for(rows.spec_from(text, end - start)))
                 loading.read_rows(reader, entry, column, start, part[-1])
-            world = reader.label[1].partition("-")[2]
+            world, local = reader.label[1].partition("-")[2], None
             if is_start and rank < reader.parts:
                 history.ranks[world] = rank
             if reader.parts and world in history.ranks:
                 local = fitted(reader, files.part_name(history.ranks[world]), history.fit_local)
-            else:
-                first = None if is_start else copy.deepcopy(self._first_local)
-                local = history.fit_local(first, device) if first else None
+            elif self._first_local and not is_start:
+                local = history.fit_local(copy.deepcopy(self._first_local), device)
             return Loaded(reader.label[0], order_of(reader.folder)[1], is_finished, shared, local, part)
 
         found = gather(

@@ -122,7 +122,7 @@ class Fitting:
 
     def _match(self, index: int, entry: dict[str, Any]) -> None:
         """Use this worker's own array, if the job's is the one that it started with."""
-        x, spec = self._own.get(entry["origin"]), spec_in(entry)
+        x, spec = self._own.get(entry["origin"], ()), spec_in(entry)
         if (library := libraries.library_of(x)) is None or library.spec(x)[:4] != spec[:4]:
             return
         node = ArrayNode(x[...] if entry["origin"] in self._matched else x, library, self._copy(index))

@@ -80,8 +80,12 @@ class Program:
         state = self.state
         assert self._sum is None or state["sum"] is self._sum, "the program's array was not written"
         assert (self._data == np.arange(100)).all(), "the program's data was overwritten"
-        names = comm.allgatherv(state["rows"][:, 0].copy()) if "sharded" in self._features else None
-        check(state, self._features, names)
+        is_sharded = "sharded" in self._features
+        check(
+            state,
+            self._features,
+            np.concatenate(comm.allgatherv(state["rows"][:, 0])) if is_sharded else None,
+        )
         if "local" in self._features:
             owners = comm.allgather(state["own"]["of"]).tolist()
             assert len(set(owners)) == len(owners), f"a local entry is on two ranks: {owners}"
