@@ -1,5 +1,6 @@
 """The examples run, and match one process."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"particles.py"}))
 def test_an_example_matches_its_single_process_result(request, name):
     killed = name == "survive_a_kill.py"
     env = {"PYTHONPATH": str(EXAMPLES.parent / "tests" / "doubles")} if "gpu" in name else None
@@ -24,3 +25,12 @@ def test_an_example_matches_its_single_process_result(request, name):
         result.stdout + result.stderr
     )
     assert result.stderr.count("was killed by SIGKILL") == result.stderr.count("grew from") == 2 * killed
+
+
+@pytest.mark.slow
+def test_the_particles_are_killed_whole_and_resumed_on_fewer_ranks(tmp_path):
+    killed = command("run", "-n", 4, EXAMPLES / "particles.py", tmp_path, "--die-at", 100)
+    assert killed.returncode == 137, killed.stdout + killed.stderr
+    result = command("run", "-n", 3, EXAMPLES / "particles.py", tmp_path)
+    assert result.returncode == 0 and "matches the single-process result" in result.stdout, result.stderr
+    assert 0 < int(re.search(r"3 ranks go on after (\d+) steps", result.stderr)[1]) < 600
