@@ -52,7 +52,7 @@ class Alignment:
         everyone = gather(dispatcher, "the versions", (own.number, own.world, own.step, own.is_finished))
         number, world, step, is_finished = max(everyone)
         if history.pending and (history.pending.number, history.pending.world) == (number, world):
-            history.commit(is_finished, is_in_use=True)
+            history.commit(is_finished)
         history.pending = None
         return number, step, is_finished
 
@@ -135,22 +135,15 @@ class Alignment:
 
         def move_rows(call: PythonCall) -> dict[int, Part]:
             call.agree("elastic, dealing the rows out")
-            part = (
-                loaded.part
-                if loaded
-                else self._deal(dispatcher, holdings, shared)
-                if is_dealt
-                else own.parts[own.rank]
-            )
-            return transfers.replicate(dispatcher, self.rounds, part, {}) | {channel.rank: part}
+            part = loaded.part if loaded else self._deal(dispatcher, holdings, shared, is_dealt)
+            copies = transfers.replicate(dispatcher, self.rounds, part, history.spare[1:])
+            return copies | {channel.rank: part}
 
         parts: dict[int, Part] = {channel.rank: []}
         if history.sharded:
             copies = transfers.replica_ranks(dispatcher.connections.machines.hosts)
             self.rounds = transfers.in_rounds(list(copies.items()), channel.rank)
             parts = dispatcher.collectively("elastic", move_rows)
-            if not is_dealt:  # the counted version has the same arrays, and its memory is reused
-                parts[channel.rank] = [x.copy() for x in parts[channel.rank]]
         given = (
             history.new_rows(shared, parts[channel.rank], dispatcher.router.device)
             if is_dealt
@@ -168,7 +161,7 @@ class Alignment:
             raise Misfit(error) if is_newcomer else error from error
         history.pending = version
         gather(dispatcher, "going on", None)
-        history.commit(is_finished, is_in_use=True)
+        history.commit(is_finished)
         self.is_dirty = False
 
     def _hand_over(
@@ -177,21 +170,21 @@ class Alignment:
         call.agree("elastic, handing the state over")
         return transfers.hand_over(dispatcher, set(owners), lambda: self._history.export(shared))
 
-    def _deal(self, dispatcher: Dispatcher, holdings: list[_Holding], shared: Snapshot) -> Part:
-        history, channel, senders, counts = (
-            self._history,
-            dispatcher.channel,
-            dict[int, int](),
-            dict[int, list[int]](),
-        )
+    def _deal(
+        self, dispatcher: Dispatcher, holdings: list[_Holding], shared: Snapshot, is_dealt: bool
+    ) -> Part:
+        """Give this rank's part in the new world, in memory that the counted version does not have."""
+        history, channel = self._history, dispatcher.channel
+        if not is_dealt:
+            return transfers.copy_of(history.counted.parts[history.counted.rank], history.spare[0])
+        senders, counts = dict[int, int](), dict[int, list[int]]()
         for rank, holding in enumerate(holdings):
             counts |= holding.counts
             senders |= {part: rank for part in holding.counts if part not in senders or part == holding.rank}
         columns = list(zip(*(counts[part] for part in sorted(counts))))
         shares = [transfers.share_of(sum(column), channel.size, channel.rank) for column in columns]
-        part = list(
-            map(transfers.room_for, history.row_specs(shared, [end - start for start, end in shares]))
-        )
+        specs = history.row_specs(shared, [end - start for start, end in shares])
+        part = transfers.room_for(specs, history.spare[0])
         for entry, (column, target) in enumerate(zip(columns, part)):
             held = {rank: own[entry] for rank, own in history.counted.parts.items()}
             transfers.deal(dispatcher, [senders[rank] for rank in sorted(senders)], column, held, target)

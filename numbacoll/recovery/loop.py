@@ -73,15 +73,15 @@ class _Run:
     def _replicate(self, call: PythonCall) -> dict[int, transfers.Part]:
         call.agree("elastic, copying the rows")
         history, part = self._history, self._history.copy_rows()
-        kept = transfers.replicate(self._membership.dispatcher, self._alignment.rounds, part, history.spare)
+        kept = transfers.replicate(
+            self._membership.dispatcher, self._alignment.rounds, part, history.spare[1:]
+        )
         return kept | {self.comm.rank: part}
 
     def _count(self, news: int) -> int:
         """Let a step count once every rank has finished it with the same state, and give their news."""
-        comm, history, saver = self.comm, self._history, self.saver
-        last = history.counted
-        is_in_use = bool(saver and saver.is_using(last))
-        shared, local = history.capture(reuses=not is_in_use)
+        comm, history, last = self.comm, self._history, self._history.counted
+        shared, local = history.capture()
         digest = shared.digest() >> 16 & _HASH_MASK
         version = Version(last.number + 1, *last[1:4], last.step + 1, False, shared, local, last.parts, ())
         history.pending = None if history.sharded else version
@@ -98,7 +98,7 @@ class _Run:
                 )
             history.pending = version
             comm.allreduce(0, "bor")
-        history.commit(not news & _NOT_DONE, is_in_use)
+        history.commit(not news & _NOT_DONE)
         return news
 
     def _steps(self, step: Callable[[Communicator, Any], object]) -> None:
@@ -246,7 +246,7 @@ class _Run:
             self.comm.close() if isinstance(error, Misfit) else self.comm.__exit__(type(error), error, None)
         finally:
             if history.is_copying:
-                history.commit(False, is_in_use=True)
+                history.commit(False)
             try:
                 if self.saver and not isinstance(error, Misfit):
                     self.saver.save_now()

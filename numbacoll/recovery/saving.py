@@ -66,7 +66,7 @@ class Saver:
         self.directory = Directory(path, job.identity)
         self._writer = Writer(self.directory, self._program)
         self._due, self._lent = time.monotonic() + seconds, list[object]()
-        self.is_busy = self._writer.is_busy
+        self.is_busy, history.is_lent = self._writer.is_busy, self._is_lent
         first = history.export_local(history.counted.local) if history.sharded else None
         self._first_local = copy.deepcopy(first)  # for going back to a checkpoint from before this rank came
 
@@ -125,7 +125,7 @@ class Saver:
             reader, part = Reader(self.directory.path / name), []
             for entry, (text, column) in enumerate(zip(texts, zip(*counts))):
                 start, end = transfers.share_of(sum(column), size, rank)
-                part.append(transfers.room_for(rows.spec_from(text, end - start)))
+                part += transfers.room_for([rows.spec_from(text, end - start)], [])
                 loading.read_rows(reader, entry, column, start, part[-1])
             world, local = reader.label[1].partition("-")[2], None
             if is_start and rank < reader.parts:
@@ -157,10 +157,9 @@ class Saver:
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
-    def is_using(self, version: Version) -> bool:
-        """Tell whether the background thread may be reading a version's copies of arrays."""
-        copies = (version.shared, version.local, version.parts)
-        return self.is_busy() and any(lent is own for lent in self._lent for own in copies)
+    def _is_lent(self, copies: object) -> bool:
+        """Tell whether the background thread may be reading a snapshot's arrays, or a version's parts."""
+        return self.is_busy() and any(lent is copies for lent in self._lent)
 
     def _contribution(self, version: Version, has_shared: bool) -> Contribution:
         history = self._history

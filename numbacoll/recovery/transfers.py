@@ -68,32 +68,41 @@ def replica_ranks(hosts: Sequence[Sequence[int]]) -> dict[int, int]:
     return {rank: order[most + i % (size - most) if i < most else i - most] for i, rank in enumerate(order)}
 
 
-def room_for(spec: Spec, spare: np.ndarray | None = None) -> np.ndarray:
-    """Give an array for some rows, in a `spare` one's memory if that fits. New memory has room to grow."""
-    size, memory = math.prod(spec.shape) * spec.dtype.itemsize, getattr(spare, "base", None)
-    if memory is None or not size <= memory.nbytes <= 2 * size + 4096:
-        memory = np.empty(size + size // 8, np.uint8)
-    return np.ndarray(spec.shape, spec.dtype, memory)
+def room_for(specs: Sequence[Spec | np.ndarray], spare: Part) -> Part:
+    """Give arrays for a part, in a `spare` one's memory where that fits.
+
+    New memory has room to grow, as a part does when a rank dies. Pages that are never touched cost nothing.
+    """
+    part = []
+    for spec, old in itertools.zip_longest(specs, spare):
+        size, memory = math.prod(spec.shape) * spec.dtype.itemsize, getattr(old, "base", None)
+        if memory is None or not size <= memory.nbytes <= 3 * size + 4096:
+            memory = np.empty(size + size // 2, np.uint8)
+        part.append(np.ndarray(spec.shape, spec.dtype, memory))
+    return part
+
+
+def copy_of(arrays: Part, spare: Part) -> Part:
+    part = room_for(arrays, spare)
+    for copy, array in zip(part, arrays):
+        np.copyto(copy, array)
+    return part
 
 
 def replicate(
-    dispatcher: Dispatcher,
-    rounds: Sequence[Round],
-    own: Part,
-    spare: Mapping[int, Part],
+    dispatcher: Dispatcher, rounds: Sequence[Round], own: Part, spare: Sequence[Part]
 ) -> dict[int, Part]:
     """Send this rank's part to the rank that keeps its copy, and give those that this one keeps, by rank."""
-    kept, counts = dict[int, Part](), np.array(list(map(len, own)))
+    kept, counts, unused = dict[int, Part](), np.array(list(map(len, own))), iter(spare)
     for send, receive in rounds:
         receiver, sender, theirs = send and send[1], receive and receive[0], np.empty_like(counts)
         dispatcher.swap(counts, receiver, theirs, sender)
+        if sender is not None:
+            specs = [Spec("", x.dtype, (n, *x.shape[1:]), False, "") for x, n in zip(own, theirs.tolist())]
+            kept[sender] = room_for(specs, next(unused, []))
         for entry, rows in enumerate(own):
-            room = None
-            if sender is not None:
-                spec = Spec("", rows.dtype, (int(theirs[entry]), *rows.shape[1:]), False, "")
-                room = room_for(spec, spare[sender][entry] if sender in spare else None)
-                kept.setdefault(sender, []).append(room)
-            dispatcher.swap(bytes_of(rows), receiver, None if room is None else bytes_of(room), sender)
+            room = None if sender is None else bytes_of(kept[sender][entry])
+            dispatcher.swap(bytes_of(rows), receiver, room, sender)
     return kept
 
 

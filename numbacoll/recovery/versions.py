@@ -8,15 +8,13 @@ that are behind still have the next as their pending one.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..state import libraries, outline, rows
 from ..state.libraries import Device, Spec
 from ..state.origins import Origins
 from ..state.outline import Export, Fitting
-from ..state.snapshot import Capture, Snapshot, refill
+from ..state.snapshot import Capture, Snapshot, Spares, refill
 from ..state.values import NotPlain
-from .transfers import Part, room_for
+from .transfers import Part, copy_of
 
 NEWCOMER, START = -1, 0  # the numbers of what a worker starts with
 
@@ -70,7 +68,10 @@ class History:
         self.counted = Version(NEWCOMER, "", 0, 1, 0, False, shared, own, {}, given)
         self.pending: Version | None = None
         self.ranks: dict[str, int] = {}  # by world: which of its checkpoints' local entries are this rank's
-        self.spare: dict[int, Part] = {}  # the parts of an earlier version, whose memory is free
+        self.is_lent: Callable[[object], bool] = lambda copies: False  # to a checkpoint's writer
+        self._shared_spares, self._local_spares = Spares(), Spares()
+        self.spare: list[Part] = [[]]  # an earlier version's parts, whose memory is free; its own comes first
+        self._lent_part: Part = []
         self.counted.parts[0] = self.copy_rows()
         self.is_copying = False  # so `counted` is half overwritten, and the state is the pending version
         self.guard = Guard()
@@ -102,37 +103,43 @@ class History:
 
     # A step's version
 
-    def capture(self, reuses: bool) -> tuple[Capture, Snapshot]:
-        """Check the state that a step has left. If it `reuses` the copies, `commit` overwrites them."""
-        shared, local = self._entries()
+    def capture(self, reuses: bool = True) -> tuple[Capture, Snapshot]:
+        """Check the state that a step has left. If it `reuses` the copies, `commit` may overwrite them."""
+
+        def captured(entries: dict[Any, Any], origins: Origins, last: Snapshot, spares: Spares) -> Capture:
+            free = {} if not reuses else spares.exchange(last) if self.is_lent(last) else None
+            return Capture(entries, origins.known, last, free)
+
+        shared_entries, local_entries = self._entries()
         try:
-            captured = Capture(shared, self._origins.known, self.counted.shared, reuses)
-            if not local:
-                return captured, self.counted.local
-            (own := Capture(local, self._local_origins.known, self.counted.local, reuses)).digest(
-                is_compared=False
-            )
-            return captured, own
+            shared = captured(shared_entries, self._origins, self.counted.shared, self._shared_spares)
+            if not local_entries:
+                return shared, self.counted.local
+            local = captured(local_entries, self._local_origins, self.counted.local, self._local_spares)
+            local.digest(is_compared=False)
+            return shared, local
         except NotPlain as refusal:
             raise TypeError(str(refusal)) from None
 
     def copy_rows(self) -> Part:
-        part, spare = [], self.spare.get(self.counted.rank)
-        for entry, name in enumerate(self.sharded):
-            library = libraries.library_of(x := self.state[name])
-            assert library
-            part.append(room_for(library.spec(x), spare[entry] if spare else None))
-            np.copyto(part[-1], library.to_host(x))
-        return part
+        arrays = [(libraries.library_of(self.state[name]), self.state[name]) for name in self.sharded]
+        return copy_of([library.to_host(x) for library, x in arrays if library], self.spare[0])
 
-    def commit(self, is_finished: bool, is_in_use: bool) -> None:
-        """Let the pending version count. If the last one `is_in_use`, its memory is left alone."""
+    def _free_parts(self, old: Version) -> list[Part]:
+        own = old.parts[old.rank]
+        if self.is_lent(old.parts):  # so the writer has finished with the part before
+            own, self._lent_part = self._lent_part, own
+        return [own, *(part for rank, part in old.parts.items() if rank != old.rank)]
+
+    def commit(self, is_finished: bool) -> None:
+        """Let the pending version count."""
         with self.guard:
             self.is_copying = True
             if pending := self.pending:
                 pending.shared.fill()
                 pending.local.fill()
-                self.spare = {} if is_in_use or pending.parts is self.counted.parts else self.counted.parts
+                if pending.parts is not self.counted.parts:
+                    self.spare = self._free_parts(self.counted)
                 self.counted = pending._replace(is_finished=True) if is_finished else pending
                 self.ranks[pending.world] = pending.rank
             self.pending, self.is_copying, self._commits = None, False, self._commits + 1

@@ -140,17 +140,43 @@ def refill(container: Any, contents: Any) -> Any:
     return container
 
 
+def _kind_of(library: NumPy, x: Any) -> tuple[Any, ...]:
+    """Give what an array on the host and its copy have in common."""
+    return *library.spec(x)[:3], isinstance(x, np.ndarray) and np.isfortran(x)
+
+
+class Spares:
+    """It keeps the copies that a checkpoint was last written from. New pages cost far more than a copy."""
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[tuple[Any, ...], Any]] = []
+
+    def exchange(self, lent: Snapshot) -> dict[tuple[Any, ...], list[Any]]:
+        """Keep the copies that are being written now, and give the earlier ones by their kind."""
+        nodes = {id(node.copy): node for _, node in walk(lent.root) if type(node) is ArrayNode}
+        free = collections.defaultdict(list)
+        for kind, earlier in self._kept:
+            if id(earlier) not in nodes:
+                free[kind].append(earlier)
+        self._kept = [(_kind_of(n.library, n.copy), n.copy) for n in nodes.values() if n.plain_type]
+        return free
+
+
 class Capture(Snapshot):
     """It raises `NotPlain` for whatever could not be handed to another process."""
 
     def __init__(
-        self, entries: dict[Any, Any], known: Known | None, last: Snapshot | None = None, reuses: bool = False
+        self,
+        entries: dict[Any, Any],
+        known: Known | None,
+        last: Snapshot | None = None,
+        free: Mapping[tuple[Any, ...], list[Any]] | None = None,
     ) -> None:
         """Walk a state's entries. Nothing is `known` at the start.
 
-        If it `reuses` the last copies, `fill` does.
+        `fill` overwrites the `last` snapshot's copies; or, if any are given, only those that are `free`.
         """
-        self._known, self._reuses = known, reuses
+        self._known, self._reuses, self._free = known, free is None, free
         self._values: list[Any] = []  # and whatever else the hash covers, apart from arrays
         self._arrays: list[ArrayNode] = []
         self._seen: dict[int, Any] = {}  # nodes, by the `id` of what they stand for
@@ -226,6 +252,8 @@ class Capture(Snapshot):
             if is_plain or (old.library is library and library.spec(old.copy)[1:4] == library.spec(x)[1:4]):
                 node.copy = old.copy
                 self._taken.add(id(old.copy))
+        elif self._free and node.plain_type and (alike := self._free.get(_kind_of(library, x))):
+            node.copy = alike.pop()
         if self._may_differ and hasattr(x, "data_ptr") and x.data_ptr() in self._may_differ:
             self.uncompared.add(node)
         self._arrays.append(node)
@@ -294,4 +322,4 @@ class Capture(Snapshot):
                 node.copy = node.library.assign(node.copy, node.given)
         for index in bulk.copy_alike([node.given for node in plain], [node.copy for node in plain]):
             plain[index].copy = plain[index].library.copy(plain[index].given)
-        self._arrays, self._values = [], []
+        self._arrays, self._values, self._free = [], [], None

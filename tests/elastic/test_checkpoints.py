@@ -139,14 +139,17 @@ def test_steps_go_on_during_a_write_and_do_not_reach_it(tmp_path, monkeypatch):
 
     def step(comm, state):
         _step(comm, state)
-        if state["steps"] == 10:
+        if state["steps"] % 3 == 0:
             may_write.set()
-            wait_until(lambda: directory.checkpoints_in(tmp_path))
+            wait_until(lambda: "numbacoll-checkpoint" not in [t.name for t in threading.enumerate()])
             found.append(nc.load_checkpoint(tmp_path))
-        return found
+            if len(found) < 5:
+                may_write.clear()
+        return len(found) == 5
 
     nc.elastic(step, _start(0), local=["rng"], sharded=["rows"], checkpoint=tmp_path, checkpoint_every=0)
-    _check(found[0], 1, range(3))
+    for state, steps in zip(found, (1, 3, 6, 9, 12), strict=True):
+        _check(state, steps, range(3))
 
 
 def test_a_damaged_or_cut_file_is_refused_or_still_gives_the_same_state(tmp_path):

@@ -98,7 +98,7 @@ def _count_a_step(history):
     shared, local = history.capture(reuses=True)
     digest = shared.digest()
     history.pending = history.counted._replace(shared=shared, local=local)
-    history.commit(False, is_in_use=False)
+    history.commit(False)
     return digest
 
 
