@@ -1,5 +1,7 @@
 """What `nc.elastic` and its checkpoints cost a step, and how much a job loses to deaths."""
 
+import collections
+import itertools
 import os
 import random
 import signal
@@ -120,12 +122,16 @@ def _sharded_overhead(comm: nc.Communicator) -> list[float]:
 
 
 def _hold_up(comm: nc.Communicator, folder: str) -> list[float]:
-    """In ms: one copy of the state; the time between two steps; and what a checkpoint adds to those."""
-    twin, copying, between, ended = np.ones(16 << 20, np.float32), [], [], [0.0]
-    written = set[Path]()
+    """In ms: one copy of the state; the time between two steps; and what a checkpoint adds to those.
+
+    The last is given for the median checkpoint and for the worst.
+    """
+    twin, copying, ended = np.ones(16 << 20, np.float32), [], [0.0]
+    written, between = set[Path](), collections.defaultdict[int, list[float]](list)
 
     def step(comm: nc.Communicator, state: dict[str, Any]) -> bool:
-        between.append(time.perf_counter() - ended[0])
+        if ended[0]:
+            between[len(written)].append(time.perf_counter() - ended[0])
         state["weights"] += 1
         began = time.perf_counter()
         np.copyto(twin, state["weights"])
@@ -133,12 +139,13 @@ def _hold_up(comm: nc.Communicator, folder: str) -> list[float]:
         written.update(Path(folder).glob("step-*"))
         time.sleep(0.05)
         ended[0] = time.perf_counter()
-        return len(written) == 12
+        return len(written) == 15
 
     state = nc.elastic(step, {"weights": twin + 1}, checkpoint=folder, checkpoint_every=1, world_size=1)
     assert np.array_equal(nc.load_checkpoint(folder)["weights"], state["weights"])
-    usual = statistics.median(between := between[1:])
-    return [1e3 * t for t in (statistics.median(copying), usual, (sum(between) - usual * len(between)) / 12)]
+    usual = statistics.median(itertools.chain(*between.values()))
+    added = [sum(times) - usual * len(times) for times in between.values()]
+    return [1e3 * t for t in (statistics.median(copying), usual, statistics.median(added), max(added))]
 
 
 def _peak_of_loading(comm: nc.Communicator, folder: str, rows: int) -> float:
@@ -157,7 +164,7 @@ def _peak_of_loading(comm: nc.Communicator, folder: str, rows: int) -> float:
 
 def _checkpoints() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        heading = ["State", "One copy", "Between two steps", "A checkpoint adds"]
+        heading = ["State", "One copy", "Between two steps", "A checkpoint adds", "At most"]
         table("Writing, in ms", heading, [["64 MiB in one array", *nc.spawn(_hold_up, 1, (folder,))[0]]])
     with tempfile.TemporaryDirectory() as folder:
         nc.spawn(_peak_of_loading, 2, (folder, _SAVED_ROWS // 2))
