@@ -10,7 +10,7 @@ from ..control.channel import Channel
 from ..control.job import Job
 from ..control.stall_diagnosis import Activity, Counts, Needs
 from ..jit import lists
-from ..jit.functions import compiled, preloaded
+from ..jit.functions import compiled, load_with_callees, preloaded
 from ..jit.structs import Array
 from ..system import locks
 from ..transport.connections import Connections
@@ -76,6 +76,7 @@ class Messenger(Connections):
 
     def connect(self) -> None:
         super().connect()
+        load_with_callees(locks.take, clear)  # the close must work even if no file can be read by then
         self.channel.before_goodbye.callback(self.stop)
         _register(self.matcher, True)
         self._is_registered = True

@@ -172,3 +172,18 @@ def test_a_control_thread_whose_loop_runs_out_of_memory_names_its_rank_and_goes_
             return caught.value.ranks, again.allreduce(1)
 
     assert run_ranks(work, 2, threads=True) == [([1], 2)] * 2
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_closing_loads_no_code(run_ranks, backend):
+    def work(comm):
+        from numbacoll.jit import linker
+
+        comm.sendrecv(np.ones(9), 1 - comm.rank, None, 1 - comm.rank)
+        comm.allreduce(np.ones(9))
+        loaded, load = [], linker.load
+        linker.load = lambda *args: loaded.append(args[-1]) or load(*args)
+        comm.close()
+        return loaded
+
+    assert run_ranks(work, 2, backend=backend) == [[], []]
