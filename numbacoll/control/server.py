@@ -4,6 +4,7 @@ import array
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import math
 import os
@@ -228,13 +229,12 @@ class Server:
                     self._on_trouble(error)
                 await asyncio.sleep(0.01)
                 continue
-            if listener.family == socket.AF_UNIX:  # only this user gets any further
-                self.spawn(self._serve(peer))
-            elif self._unauthenticated >= MAX_UNAUTHENTICATED:
+            is_remote = listener.family != socket.AF_UNIX  # otherwise only this user gets any further
+            if is_remote and self._unauthenticated >= MAX_UNAUTHENTICATED:
                 peer.close()
             else:
-                self._unauthenticated += 1
-                self.spawn(self._serve(peer))
+                self._unauthenticated += is_remote
+                self.spawn(self._serve(peer)).add_done_callback(functools.partial(_close_unless_kept, peer))
 
     async def _challenge(self, peer: Wire) -> None:
         try:
@@ -250,21 +250,22 @@ class Server:
         finally:
             self._unauthenticated -= 1
 
-    async def _serve(self, peer: Wire) -> None:
-        keep = None
-        try:
+    async def _serve(self, peer: Wire) -> bool | None:
+        with contextlib.suppress(*PEER_ERRORS):  # whoever needs this peer learns of its loss from the mesh
             is_local = peer.sock.family == socket.AF_UNIX
             await (wire.admit_local(peer, self.key) if is_local else self._challenge(peer))
             request = await peer.receive()
             if handler := self.handlers.get(protocol.field(request, "op", str)):
-                keep = await handler(peer, request)
-            elif communicator := self.served.get(protocol.field(request, "context", int, None) or 0):
-                keep = await communicator.serve(peer, request)
-        except PEER_ERRORS:
-            pass  # whoever needs this peer learns of its loss from a control connection
-        finally:
-            if not keep:
-                peer.close()
+                return await handler(peer, request)
+            if communicator := self.served.get(protocol.field(request, "context", int, None) or 0):
+                return await communicator.serve(peer, request)
+        return None
+
+
+def _close_unless_kept(peer: Wire, serving: asyncio.Task[bool | None]) -> None:
+    """Close a caller's socket, even if its task was cancelled before it began."""
+    if serving.cancelled() or serving.exception() or not serving.result():
+        peer.close()
 
 
 def _local_address(member: Member) -> str:

@@ -187,3 +187,23 @@ def test_closing_loads_no_code(run_ranks, backend):
         return loaded
 
     assert run_ranks(work, 2, backend=backend) == [[], []]
+
+
+def test_memory_that_arrives_as_its_wait_fails_is_closed(run_ranks):
+    def work(comm):
+        from numbacoll.control.channel import Channel
+
+        def fail_late(channel, future, *args):
+            future.result()
+            raise KeyboardInterrupt
+
+        def count():
+            links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+            return sum("memfd:" in link for link in links)
+
+        before, Channel.wait = count(), fail_late
+        with pytest.raises(KeyboardInterrupt):
+            comm.empty(1000, np.float32)
+        return before, count()
+
+    assert run_ranks(work, 2) == [(1, 1)] * 2

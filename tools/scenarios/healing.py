@@ -69,7 +69,7 @@ def _worker(stage: Stage, seed: int, scenario: dict[str, Any], place: dict[str, 
         how = f"finished after {state['steps']} steps"
     except nc.Error as error:
         how = f"{type(error).__name__}: {error}"
-    stage.tell("end", how=how, leaked=holdings() != before)
+    stage.tell("end", how=how, leaked=sorted(holdings() - before))
 
 
 class Run:
@@ -157,9 +157,11 @@ class Run:
         stage.wait(lambda: all(map(stage.has_ended, self._members)))
         saved = self._saved_step()
         assert saved >= least, f"step {least} is lost, and the checkpoint is of {saved}"
+        most = stage.progress[0] + 1  # a draft that lacked only its renaming counts too
         self._start_job(self._rng.randrange(_SIZE, _SIZE + 3))
         stage.wait(self._is_settled)
-        assert {event["step"] for event in stage.events("running")} == {saved}, "it went on from elsewhere"
+        steps = {event["step"] for event in stage.events("running")}
+        assert len(steps) == 1 and saved <= min(steps) <= most, f"it went on from {steps}, and not {saved}"
 
     def _kill_all(self) -> None:
         saved = self._saved_step()

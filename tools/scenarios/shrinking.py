@@ -146,7 +146,7 @@ def _rank(scenario: Scenario, me: int, stage: Stage) -> None:
             comm = nc.init(rank=me, world_size=len(ids), backend=scenario.backend, timeout=scenario.timeout)
     except nc.RendezvousError as error:
         blame(error.__cause__, ids)
-        return stage.tell("end", how="not joined", leaked=holdings() != before)
+        return stage.tell("end", how="not joined", leaked=sorted(holdings() - before))
     how = None
     while how is None:
         try:
@@ -169,7 +169,7 @@ def _rank(scenario: Scenario, me: int, stage: Stage) -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     ailment.cure()
     was_interrupted = ailment.kind == "signal"  # perhaps just as `split` gave it a communicator
-    stage.tell("end", how=how, ids=ids, leaked=holdings() != before and not was_interrupted)
+    stage.tell("end", how=how, ids=ids, leaked=[] if was_interrupted else sorted(holdings() - before))
 
 
 class Run:

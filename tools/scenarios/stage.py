@@ -20,8 +20,13 @@ HANG_SECONDS = 90
 _CLONE_NEWNET = 0x40000000
 
 
-def holdings() -> list[int]:
-    return [len(os.listdir("/proc/self/fd")), threading.active_count()]
+def holdings() -> set[str]:
+    """Name this process's descriptors and threads."""
+    found = {f"{thread.name} {thread.ident}" for thread in threading.enumerate()}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # that of the listing itself
+            found.add(f"{name}: {os.readlink(f'/proc/self/fd/{name}')}")
+    return found
 
 
 class Stage:
@@ -117,4 +122,4 @@ class Stage:
         (self.folder / "finish").touch()
         self.wait(lambda: len(self.events("end")) == len(self.innocent))
         for event in self.events("end"):
-            assert not event["leaked"], f"process {event['rank']} leaked a descriptor or a thread"
+            assert not event["leaked"], f"process {event['rank']} leaked {event['leaked']}"

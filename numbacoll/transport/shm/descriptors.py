@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+from concurrent.futures import Future
 
 from numbacoll_tracker.protocol import Message, field
 
@@ -11,6 +12,11 @@ from ...control.channel import Channel, reason_for
 from ...control.wire import PEER_ERRORS, Wire
 from ...system import resources
 from ...system.linux import create_shared
+
+
+def _close_unclaimed(passing: Future[int]) -> None:
+    if not passing.cancelled() and not passing.exception():
+        os.close(passing.result())
 
 
 class DescriptorPassing:
@@ -23,9 +29,13 @@ class DescriptorPassing:
     def share(self, size: int, local: list[int], call: str) -> int:
         """Give a descriptor of new memory, for the caller to close. All the `local` ranks call this."""
         self._count += 1
+        passing = self._node.post(self._pass(self._count, size, local))
         try:
-            return self._channel.wait(self._node.post(self._pass(self._count, size, local)), call)
-        except (*PEER_ERRORS, MemoryError, resources.Shortage) as error:
+            return self._channel.wait(passing, call)
+        except BaseException as error:
+            passing.add_done_callback(_close_unclaimed)
+            if not isinstance(error, (*PEER_ERRORS, MemoryError, resources.Shortage)):
+                raise
             if isinstance(error, ConnectionError):
                 raise self._channel.cause(local[0]) from None
             raise self.failure(error) from error
