@@ -52,6 +52,12 @@ class Guard:
             action()
 
 
+def _fitted(given: Export, origins: Origins, now: Snapshot, device: Device) -> Snapshot:
+    fitting = Fitting(given, origins.own(now), device)
+    origins.adopt(fitting.stand_ins)
+    return fitting.snapshot
+
+
 class History:
     def __init__(self, state: dict[Any, Any], local: Sequence[Any], sharded: Sequence[Any]) -> None:
         self.state, self.local, self.sharded = state, local, sharded
@@ -163,10 +169,10 @@ class History:
         return outline.export(local, self._local_origins)
 
     def fit(self, given: Export, device: Device) -> Snapshot:
-        return Fitting(given, self._origins.own(self.counted.shared), device).snapshot
+        return _fitted(given, self._origins, self.counted.shared, device)
 
     def fit_local(self, given: Export, device: Device) -> Snapshot:
-        return Fitting(given, self._local_origins.own(self.counted.local), device).snapshot
+        return _fitted(given, self._local_origins, self.counted.local, device)
 
     def row_specs(self, shared: Snapshot, counts: Sequence[int]) -> list[Spec]:
         return [

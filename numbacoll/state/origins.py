@@ -6,7 +6,8 @@ it started with, a newcomer's own is written. Where a step has put something els
 
 import collections
 import enum
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from . import bulk
 from .objects import ADAPTERS
@@ -23,6 +24,14 @@ def _memory_of(node: ArrayNode) -> tuple[Any, ...]:
     x = node.given
     strides = x.stride() if hasattr(x, "stride") else getattr(x, "strides", None)
     return node.library.place(x)[0], strides, node.library.spec(x)[:4]
+
+
+class StandIn(NamedTuple):
+    """What a worker has made for something that the job started with, since its own did not fit."""
+
+    path: str
+    node: Any
+    is_unwritten_slice: bool
 
 
 class Origins:
@@ -43,9 +52,23 @@ class Origins:
                 if is_array:
                     arrays[path] = node
                     self._paths.setdefault(_memory_of(node), path)
-        self.known = Known(frozenset(subclasses(enum.Enum)), objects)
-        self._objects = set(objects.values())
+        self.known, self._objects = Known(frozenset(subclasses(enum.Enum)), objects), objects
         self._slices = {path: digest_of(node, node.copy) for path, node in _slices_among(arrays).items()}
+
+    def adopt(self, stand_ins: Sequence[StandIn]) -> None:
+        """Count these as what this worker started with, so that the next newcomer writes its own."""
+        paths = {stand_in.path for stand_in in stand_ins}
+        for known in (self._paths, self._objects):
+            for key in [key for key, path in known.items() if path in paths]:
+                del known[key]
+        for path, node, is_unwritten_slice in stand_ins:
+            self._own[path] = node.given
+            (self._objects if type(node) is ObjectNode else self._paths)[id(node.given)] = path
+            self._slices.pop(path, None)
+            if type(node) is ArrayNode:
+                self._paths.setdefault(_memory_of(node), path)
+            if is_unwritten_slice:
+                self._slices[path] = digest_of(node, node.copy)
 
     def path_of(self, node: Any) -> str | None:
         if type(node) is ObjectNode:
@@ -69,7 +92,8 @@ class Origins:
 
     def forget_absent(self, now: Snapshot) -> None:
         """Let go of the arrays and containers that the state no longer has."""
-        kept = self._objects | {self.path_of(node) for _, node in walk(now.root, into_objects=False)}
+        kept = {self.path_of(node) for _, node in walk(now.root, into_objects=False)}
+        kept.update(self._objects.values())
         self._own = {path: given for path, given in self._own.items() if path in kept}
         self._paths = {key: path for key, path in self._paths.items() if path in kept}
 

@@ -14,7 +14,7 @@ from ..arrays import layout
 from . import libraries
 from .libraries import Device, Spec
 from .objects import ADAPTERS
-from .origins import Origins, digest_of
+from .origins import Origins, StandIn, digest_of
 from .snapshot import NODES, ArrayNode, Branch, MutableNode, ObjectNode, Snapshot, walk
 from .values import COMMONEST, class_named, form_of, name_of, value_of
 
@@ -110,6 +110,7 @@ class Fitting:
         self._arrays: dict[int, ArrayNode] = {}
         self._matched: set[str] = set()  # origins; the job may have several views of one's elements
         self._memory: dict[int, np.ndarray] = {}  # by group
+        self.stand_ins: list[StandIn] = []
         self._prototypes = {name_of(type(x)): x for x in self._own.values() if isinstance(x, dict | list)}
         for index, entry in enumerate(self._entries):
             self._match(index, entry)
@@ -152,6 +153,11 @@ class Fitting:
             self._arrays[index] = ArrayNode(given, library, made if is_apart else library.copy(made))
             if entry["is_read_only"]:
                 given.flags.writeable, self._arrays[index].plain_type = False, None
+            elif entry["origin"] and entry["origin"] not in self._matched:
+                self._matched.add(entry["origin"])
+                self.stand_ins.append(
+                    StandIn(entry["origin"], self._arrays[index], entry["is_unwritten_slice"])
+                )
         return self._arrays[index]
 
     def _container(self, form: dict[str, Any]) -> Any:
@@ -205,6 +211,9 @@ class Fitting:
         else:
             return value_of(form, self._is_for_a_job)
         self._nodes[form["number"]] = node
+        is_kept = type(node) in NODES and kind != "tuple"  # a tuple is made again when it is restored
+        if is_kept and form["origin"] and node.given is not self._own.get(form["origin"]):
+            self.stand_ins.append(StandIn(form["origin"], node, False))
         return node
 
 

@@ -1,6 +1,7 @@
 """A snapshot gives back what it was taken of, to its own rank and to a newcomer."""
 
 import collections
+import copy
 import enum
 import random
 
@@ -181,3 +182,27 @@ def test_jax_arrays_survive_being_donated_and_reach_a_newcomer(workers, tmp_path
     workers.processes[0].wait(120)
     workers.start(work)
     assert workers.results(1, 2) == [[0, 0, 0]] * 2
+
+
+def test_a_newcomer_that_started_with_other_things_hands_on_what_the_job_started_with():
+    def start(offset):
+        data = np.arange(9.0) + offset
+        return {"x": np.zeros(3), "log": [], "rng": np.random.default_rng(offset), "batch": data[:2]}, data
+
+    def hand_over(source, state):
+        history = History(state, [], [])
+        shared = history.fit(copy.deepcopy(source.export(source.counted.shared)), None)
+        history.counted = history.counted._replace(shared=shared)
+        history.restore(history.counted, None)
+        _count_a_step(history)
+        return history
+
+    first, (last, data) = start(0)[0], start(100)
+    job, held = History(first, [], []), dict(last)
+    first["x"] += 5
+    first["log"].append(1)
+    _count_a_step(job)
+    hand_over(hand_over(job, {"x": np.zeros(7, np.int8)}), last)
+    assert all(last[name] is held[name] for name in ("x", "log", "rng"))
+    assert (held["x"].tolist(), held["log"], held["rng"].random()) == ([5] * 3, [1], first["rng"].random())
+    assert last["batch"].tolist() == [0, 1] and data[0] == 100
