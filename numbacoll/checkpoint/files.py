@@ -88,7 +88,7 @@ def write_part(folder: Path, label: Label, rank: int, local: Export, rows: Seque
     _write_archive(folder / part_name(rank), index | {"block_rows": lengths}, [*_numbered(local), *blocks])
 
 
-class Reader:
+class CheckpointReader:
     """It reads one checkpoint, and raises `CheckpointError` for any part of it that is not as written."""
 
     def __init__(self, folder: Path) -> None:

@@ -16,12 +16,14 @@ from ..state import libraries, rows
 from ..state.outline import Export, Fitting
 from . import files
 from .directory import checkpoints_in
-from .files import Reader
+from .files import CheckpointReader
 
 _MODULES = {"Torch": "torch", "Jax": "jax"}
 
 
-def read_rows(reader: Reader, entry: int, counts: Sequence[int], start: int, target: np.ndarray) -> None:
+def read_rows(
+    reader: CheckpointReader, entry: int, counts: Sequence[int], start: int, target: np.ndarray
+) -> None:
     """Fill the target with a sharded entry's rows from `start` on. `counts` has those of each part."""
     for rank, (first, count) in enumerate(zip(itertools.accumulate(counts, initial=0), counts)):
         low, high = max(start, first), min(start + len(target), first + count)
@@ -39,7 +41,7 @@ def _entries(export: Export) -> dict[Any, Any]:
     return Fitting(export, None, None).snapshot.restore(False)
 
 
-def _load(reader: Reader) -> dict[Any, Any]:
+def _load(reader: CheckpointReader) -> dict[Any, Any]:
     state = _entries(reader.export(files.SHARED))
     if reader.parts:
         state |= _entries(reader.export(files.part_name(0)))
@@ -77,7 +79,7 @@ def load_checkpoint(directory: str | os.PathLike[str]) -> dict[Any, Any]:
         if not found:
             raise CheckpointError(f"there is no checkpoint in {plain(str(path))}")
         try:
-            return _load(Reader(found[-1]))
+            return _load(CheckpointReader(found[-1]))
         except CheckpointError:
             if found[-1].exists():  # otherwise its job has just replaced it
                 raise

@@ -65,10 +65,11 @@ class Writer:
 
     def write(self, own: Contribution) -> None:
         try:
-            if not self.has(own.step, own.is_finished):
+            if (own.parts or own.shared) and not self.has(own.step, own.is_finished):
                 self._write(own)
         except OSError as error:
-            if not (isinstance(error, FileNotFoundError) and self.has(own.step, own.is_finished)):
+            is_renamed = isinstance(error, FileNotFoundError | FileExistsError)  # by a rank that was quicker
+            if not (is_renamed and self.has(own.step, own.is_finished)):
                 raise self.directory.problem(
                     f"did not take the checkpoint of step {own.step}: {error.strerror}; the last one stays"
                 ) from error

@@ -13,7 +13,7 @@ VARIABLE = "NUMBACOLL_SLOT"
 TRACKER_ERRORS = (OSError, ProtocolError, Refused)
 
 
-class Slot(NamedTuple):
+class LaunchSlot(NamedTuple):
     """The place of one of a launcher's processes, which its replacement has too."""
 
     topic: str  # the job's name before any restart
@@ -23,7 +23,7 @@ class Slot(NamedTuple):
     has_own_host: bool  # so a scheduler may start that launcher again
 
     @classmethod
-    def of_this_process(cls) -> "Slot | None":
+    def of_this_process(cls) -> "LaunchSlot | None":
         return cls(*json.loads(text)) if (text := os.environ.get(VARIABLE)) else None
 
     def is_expected(self, tracker: Client, by_a_scheduler: bool) -> bool:
@@ -38,12 +38,8 @@ class Slot(NamedTuple):
 
 class Lease:
     def __init__(self, client: Client, topic: str, key: str, facts: dict[str, Any]) -> None:
-        self.client, self.topic, self.key, self.facts = (
-            client,
-            topic,
-            key,
-            facts | {"job": topic, "ranks": []},
-        )
+        self.client, self.topic, self.key = client, topic, key
+        self.facts: dict[str, Any] = facts | {"job": topic, "ranks": []}
 
     def take(self) -> bool:
         """Tell whether the lease is this launcher's, which it is until its connection ends."""
@@ -57,7 +53,7 @@ class Lease:
                 self.take()
 
     def variables(self, job: str, rank: int) -> dict[str, str]:
-        return {VARIABLE: json.dumps(Slot(self.topic, self.key, job, rank, "nodes" in self.facts))}
+        return {VARIABLE: json.dumps(LaunchSlot(self.topic, self.key, job, rank, "nodes" in self.facts))}
 
 
 def job_states(client: Client) -> dict[str, str]:

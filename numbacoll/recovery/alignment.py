@@ -12,7 +12,7 @@ from ..state.snapshot import Snapshot
 from . import transfers
 from .saving import Saver, gather
 from .transfers import Part
-from .versions import NEWCOMER, START, History, Version
+from .versions import NEWCOMER, START, History, StateVersion
 
 
 class Misfit(Exception):
@@ -151,7 +151,7 @@ class Alignment:
         )
         local = loaded.local if loaded and loaded.local else own.local
         place = channel.identity, channel.rank, channel.size
-        version = Version(max(number, START) + 1, *place, step, is_finished, shared, local, parts, given)
+        version = StateVersion(max(number, START) + 1, *place, step, is_finished, shared, local, parts, given)
         needs_all, self.is_dirty = self.is_dirty or shared is not own.shared, True
         try:
             history.restore(version, dispatcher.router.device) if needs_all else history.state.update(

@@ -15,7 +15,7 @@ from numbacoll_tracker.client import Reminder
 from .. import errors
 from ..calls.dispatcher import PythonCall
 from ..communicator import Communicator
-from ..launch.slots import Slot
+from ..launch.slots import LaunchSlot
 from ..state import comparison
 from ..state.snapshot import Snapshot
 from ..world import joining, launchers
@@ -23,7 +23,7 @@ from ..world.membership import Membership, checked_size
 from . import transfers
 from .alignment import Alignment, Misfit
 from .saving import Saver, gather
-from .versions import History, Version
+from .versions import History, StateVersion
 
 State = TypeVar("State", bound=dict[Any, Any])
 
@@ -55,9 +55,10 @@ class _Run:
         self._alignment = Alignment(history, self.saver)
         if self.comm.parent_ranks is None:
             self._alignment.begin(self._membership.dispatcher)
-        self._slots: set[Slot] = set()  # of the launchers' processes that have been ranks
-        self._vacant: set[Slot] = set()
+        self._slots: set[LaunchSlot] = set()  # of the launchers' processes that have been ranks
+        self._vacant: set[LaunchSlot] = set()
         self._gone, self._gone_names = list[int](), ""  # the ranks that the last failure took
+        self._retried_step: int | None = None  # on new connections
         self._waiting_since: float | None = None
         self._is_leaving = False  # every rank has the final state, and this one knows that
 
@@ -83,7 +84,9 @@ class _Run:
         comm, history, last = self.comm, self._history, self._history.counted
         shared, local = history.capture()
         digest = shared.digest() >> 16 & _HASH_MASK
-        version = Version(last.number + 1, *last[1:4], last.step + 1, False, shared, local, last.parts, ())
+        version = StateVersion(
+            last.number + 1, *last[1:4], last.step + 1, False, shared, local, last.parts, ()
+        )
         history.pending = None if history.sharded else version
         news = comm.allreduce(news | (digest << _HASH_BITS | digest ^ _HASH_MASK) << _FLAG_BITS, "bor")
         differs = news >> _FLAG_BITS + _HASH_BITS & news >> _FLAG_BITS
@@ -136,12 +139,12 @@ class _Run:
     def _introduce(self) -> bool:
         """Learn of the other ranks' launchers, and tell whether all ranks are leaving."""
         terms = ", ".join(f"{name}={text}" for name, text in self._terms.items())
-        own, known = Slot.of_this_process(), sorted(self._slots) * (self.comm.rank == 0)
+        own, known = LaunchSlot.of_this_process(), sorted(self._slots) * (self.comm.rank == 0)
         slots, earlier, leaving = zip(
             *gather(self._membership.dispatcher, terms, (own, known, self._is_leaving))
         )
-        present = {Slot(*slot) for slot in slots if slot}
-        self._slots = present | {Slot(*slot) for slot in earlier[0]}
+        present = {LaunchSlot(*slot) for slot in slots if slot}
+        self._slots = present | {LaunchSlot(*slot) for slot in earlier[0]}
         self._vacant, self._is_leaving = self._slots - present, all(leaving)
         return self._is_leaving
 
@@ -191,8 +194,11 @@ class _Run:
             channel.abort(f"its world has failed: {failure.text}")
         old.dispatcher.background.failure_is_known = True
         self._move_to(old.shrink(None))
-        if cause is errors.CollectiveTimeoutError and self.comm.world_size == old.channel.size:
-            raise error  # the step was only slow, and would be again
+        if self.comm.world_size == old.channel.size:  # so the step was slow, or a link has failed
+            step = self._history.counted.step
+            if cause is errors.CollectiveTimeoutError or step == self._retried_step:
+                raise error  # and it would be so again
+            self._retried_step = step
 
     def _leave(self) -> bool:
         """End a finished job, unless a replacement comes in first. No rank goes while another needs it."""

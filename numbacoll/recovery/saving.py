@@ -16,7 +16,7 @@ from numbacoll_tracker.protocol import plain
 from ..calls.dispatcher import Dispatcher
 from ..checkpoint import files, loading
 from ..checkpoint.directory import Directory, order_of
-from ..checkpoint.files import Reader
+from ..checkpoint.files import CheckpointReader
 from ..checkpoint.writer import Contribution, Writer
 from ..control.job import Job, log
 from ..errors import CheckpointError
@@ -24,7 +24,7 @@ from ..state import rows
 from ..state.snapshot import Snapshot
 from . import transfers
 from .transfers import Part
-from .versions import History, Version
+from .versions import History, StateVersion
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class Saver:
         unanimously(dispatcher, "opening the checkpoints", begin)
         unanimously(dispatcher, "opening the checkpoints", self.directory.check_shared)
 
-    def _check_program(self, reader: Reader) -> None:
+    def _check_program(self, reader: CheckpointReader) -> None:
         theirs = reader.index["program"]
         for kind in ("local", "sharded"):
             if list(theirs[kind]) != list(self._program[kind]):
@@ -106,7 +106,7 @@ class Saver:
         history, rank, size = self._history, dispatcher.channel.rank, dispatcher.channel.size
         device, shared = dispatcher.router.device, None
 
-        def fitted(reader: Reader, name: str, fit: Callable[..., Snapshot]) -> Snapshot:
+        def fitted(reader: CheckpointReader, name: str, fit: Callable[..., Snapshot]) -> Snapshot:
             try:
                 return fit(reader.export(name), device)
             except (ValueError, KeyError, ImportError) as error:
@@ -116,13 +116,13 @@ class Saver:
             nonlocal shared
             if rank or not (folder := self.directory.latest()):
                 return None
-            self._check_program(reader := Reader(folder))
+            self._check_program(reader := CheckpointReader(folder))
             shared = fitted(reader, files.SHARED, history.fit)
             texts = [shared.root.children[name] for name in history.sharded]
             return [folder.name, reader.is_finished, reader.counts(), texts]
 
         def read_own() -> Loaded:
-            reader, part = Reader(self.directory.path / name), []
+            reader, part = CheckpointReader(self.directory.path / name), []
             for entry, (text, column) in enumerate(zip(texts, zip(*counts))):
                 start, end = transfers.share_of(sum(column), size, rank)
                 part += transfers.room_for([rows.spec_from(text, end - start)], [])
@@ -161,7 +161,7 @@ class Saver:
         """Tell whether the background thread may be reading a snapshot's arrays, or a version's parts."""
         return self.is_busy() and any(lent is copies for lent in self._lent)
 
-    def _contribution(self, version: Version, has_shared: bool) -> Contribution:
+    def _contribution(self, version: StateVersion, has_shared: bool) -> Contribution:
         history = self._history
 
         def shared() -> Any:

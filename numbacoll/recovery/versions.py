@@ -19,7 +19,7 @@ from .transfers import Part, copy_of
 NEWCOMER, START = -1, 0  # the numbers of what a worker starts with
 
 
-class Version(NamedTuple):
+class StateVersion(NamedTuple):
     number: int
     world: str  # its identity
     rank: int  # in that world
@@ -71,8 +71,8 @@ class History:
         own.fill()
         self._origins, self._local_origins = Origins(shared), Origins(own)
         given = [state[name] for name in sharded]
-        self.counted = Version(NEWCOMER, "", 0, 1, 0, False, shared, own, {}, given)
-        self.pending: Version | None = None
+        self.counted = StateVersion(NEWCOMER, "", 0, 1, 0, False, shared, own, {}, given)
+        self.pending: StateVersion | None = None
         self.ranks: dict[str, int] = {}  # by world: which of its checkpoints' local entries are this rank's
         self.is_lent: Callable[[object], bool] = lambda copies: False  # to a checkpoint's writer
         self._shared_spares, self._local_spares = Spares(), Spares()
@@ -131,7 +131,7 @@ class History:
         arrays = [(libraries.library_of(self.state[name]), self.state[name]) for name in self.sharded]
         return copy_of([library.to_host(x) for library, x in arrays if library], self.spare[0])
 
-    def _free_parts(self, old: Version) -> list[Part]:
+    def _free_parts(self, old: StateVersion) -> list[Part]:
         own = old.parts[old.rank]
         if self.is_lent(old.parts):  # so the writer has finished with the part before
             own, self._lent_part = self._lent_part, own
@@ -153,7 +153,7 @@ class History:
             self._origins.forget_absent(self.counted.shared)
             self._local_origins.forget_absent(self.counted.local)
 
-    def with_own_copies(self, pending: Version) -> Version:
+    def with_own_copies(self, pending: StateVersion) -> StateVersion:
         """Give the pending version with copies of its local entries, and leave the counted one whole."""
         if pending.step == self.counted.step or not isinstance(pending.local, Capture):
             return pending
@@ -186,7 +186,7 @@ class History:
 
     # Going back
 
-    def restore(self, version: Version, device: Device) -> None:
+    def restore(self, version: StateVersion, device: Device) -> None:
         entries = dict(version.shared.restore(is_rollback=True)) | version.local.restore(is_rollback=True)
         part = version.parts[version.rank]
         for name, given, own, spec in zip(

@@ -187,7 +187,7 @@ def test_the_setting_chooses_an_algorithm_and_the_trace_shows_it(run_ranks, monk
     [
         ("allreduce=ring", "one of one_shot, .*; not 'ring'"),
         ("sum=tree", "names 'sum'"),
-        ("protocol", "one of copy"),
+        ("protocol", "one of evicting, copy"),
     ],
 )
 def test_a_bad_setting_is_refused_with_the_choices(monkeypatch, setting, problem):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.checkpoint import directory, files
+from numbacoll.checkpoint import directory, files, writer
 from ranks import command, wait_until
 
 Phase = enum.Enum("Phase", "WARM HOT", module="checkpoint_sample")
@@ -280,7 +280,7 @@ def test_a_rank_needs_memory_only_for_its_own_rows(tmp_path):
     nc.elastic(lambda comm, state: True, {"rows": rows}, sharded=["rows"], checkpoint=tmp_path)
     target = np.empty(1 << 20, rows.dtype)
     tracemalloc.start()
-    files.Reader(directory.checkpoints_in(tmp_path)[0]).read_rows(0, 0, 12345, target)
+    files.CheckpointReader(directory.checkpoints_in(tmp_path)[0]).read_rows(0, 0, 12345, target)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < rows.nbytes / 6 and (target == rows[12345:][: len(target)]).all()
@@ -350,3 +350,14 @@ def test_a_module_and_its_optimizer_go_on_as_if_never_stopped(tmp_path):
     expected = train(None, None)
     for found in (train(None, tmp_path), nc.load_checkpoint(tmp_path)["model"]):
         torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0)
+
+
+def test_a_draft_that_another_rank_renames_just_as_it_is_made_is_no_error(tmp_path, monkeypatch):
+    def write(self, own):
+        real(self, own)
+        raise FileExistsError(17, "File exists")
+
+    real = writer.Writer._write
+    monkeypatch.setattr(writer.Writer, "_write", write)
+    nc.elastic(lambda *_: True, {"steps": 7}, checkpoint=tmp_path)
+    assert nc.load_checkpoint(tmp_path) == {"steps": 7}

@@ -30,8 +30,17 @@ def _outcome(comm, call, kind, spare, victim):
     """The ranks that are named, and the text. The victim may have its own error, which names nobody."""
     with comm.split(0) as other:  # which loads the code
         CALLS[call](other), other.barrier()
+    if call == "ring":  # a split has opened the world's sockets, and a new world has none
+        with comm.shrink() as fresh:
+            return _attempt(fresh, call, kind, spare, victim)
+    return _attempt(comm, call, kind, spare, victim)
+
+
+def _attempt(comm, call, kind, spare, victim):
     try:
         with short_of(kind, spare) if comm.rank == victim else warnings.catch_warnings():
+            if call == "ring":  # or else the others may dial the victim before it is short
+                comm.barrier()
             CALLS[call](comm)
             comm.barrier()
     except Exception as error:
