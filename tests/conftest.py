@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+import subprocess
 import sys
 import threading
 
@@ -11,13 +13,14 @@ import namespaces
 from numbacoll.control import host
 from numbacoll.jit.functions import compiled
 from numbacoll.launch import processes
+from numbacoll.transport.tcp import records  # noqa: F401
 from ranks import Ranks
 from workers import Workers
 
 
 @pytest.fixture(autouse=True)
 def no_inherited_world(monkeypatch):
-    for name in ("TRACKER", "TOKEN", "RANK", "WORLD_SIZE", "JOB", "NUM_THREADS", "TRACE"):
+    for name in ("TRACKER", "TOKEN", "RANK", "WORLD_SIZE", "JOB", "NUM_THREADS", "TRACE", "SILENCE"):
         monkeypatch.delenv(f"NUMBACOLL_{name}", raising=False)
 
 
@@ -55,6 +58,28 @@ def make_hosts():
         pytest.skip(reason)
     with contextlib.ExitStack() as stack:
         yield lambda count: stack.enter_context(namespaces.Hosts(count))
+
+
+@pytest.fixture
+def sshd(make_hosts, tmp_path):
+    """Give two hosts with a real sshd each, and the command that logs in to them, given `-i tmp_path/key`."""
+    if not (program := shutil.which("sshd", path="/usr/sbin")):
+        pytest.skip("OpenSSH's server is not installed")
+    hosts = make_hosts(2)
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
+    settings = [f"AuthorizedKeysFile={tmp_path}/key.pub", "StrictModes=no", "PidFile=none", "UsePAM=no"]
+    line = [program, "-De", "-f", "/dev/null", "-h", tmp_path / "key", *(f"-o{text}" for text in settings)]
+    private_run = ["sh", "-c", 'mount -t tmpfs none /run && mkdir /run/sshd && exec "$@"', "sh"]
+    with contextlib.ExitStack() as stack:
+        for number in range(2):
+            server = subprocess.Popen([*hosts.prefix(number), *private_run, *line], stderr=subprocess.PIPE)
+            stack.enter_context(server)
+            stack.callback(server.kill)
+            assert b"listening" in server.stderr.readline()
+        login = (
+            f"ssh -F none -oStrictHostKeyChecking=no -oUserKnownHostsFile={tmp_path}/known -oLogLevel=error"
+        )
+        yield hosts, login
 
 
 @pytest.fixture

@@ -95,6 +95,7 @@ def main() -> None:
     threads_take_turns()
     for backend, size in (("shm", 2), ("shm", 3), ("tcp", 3)):
         nc.spawn(collectives, size, backend=backend)
+    nc.spawn(collectives, 2, backend="tcp", encrypt=True)
     assert nc.spawn(_survive, 3) == [2] * 3
 
 

@@ -130,8 +130,8 @@ class GpuDriver(Driver):
             if not has_run:
                 name = self._peers.describe_call().partition(" ")[0]  # the plan serves other shapes too
                 plan.label = WorkLabel(name if plan.peers is None else "a message", plan.peers)
-            # Ranks that share a GPU wait for each other on the host, and never on a stream.
-            if joined.has_shared_gpu and joined.is_staged(plan.peers):
+            # Ranks that go by way of the host wait for each other there, and never on a stream.
+            if joined.has_host_staged and joined.is_staged(plan.peers):
                 return self.enqueue(plan.run, keep, route, plan.label)
             if route.earlier:
                 self._await_earlier(route)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .. import errors
+from ..arrays.device import CUDA
 from ..collectives.check import Disagreement
+from .host_staged import HostStaged, Links
 from .interface import Backend, GpuIsShared, Setup
-from .shared_gpu import Links, SharedGpu
 
 _PAIR_BYTES = 1024
 
@@ -49,7 +50,7 @@ class Libraries:
         """Prepare to make a back end's communicators. `watched(job, text)` runs a job that may block."""
         self._peers, self._name, self._kind, self._device, self._watched = peers, name, kind, device, watched
         self.world: Backend | None = None
-        self.has_shared_gpu = False  # some of them are `SharedGpu`s
+        self.has_host_staged = False  # some of them are `HostStaged`s
         self._pairs: dict[int, Backend] = {}
         self._sets: dict[tuple[int, ...], _Pairs] = {}
 
@@ -58,8 +59,16 @@ class Libraries:
 
     def _make(self, ranks: Sequence[int], allgather: Callable[[bytes], list[bytes]]) -> Backend:
         channel = self._peers.channel
-        address = channel.node.address(channel.rank)[0] if channel.node.endpoint else "127.0.0.1"
+        address = channel.node.remote(channel.rank).hosts[0] if channel.node.endpoint else "127.0.0.1"
         setup = Setup(ranks.index(channel.rank), len(ranks), self._device, address, allgather)
+        hosts = {channel.node.members[rank].machine for rank in ranks}
+        if channel.node.server.settings.encrypt and len(hosts) > 1:
+            if self._kind.device_kind != CUDA:
+                raise errors.UnanimousError(
+                    f"backend {self._name!r} cannot encrypt; with encrypt=True, use backend='auto'"
+                )
+            self.has_host_staged = True
+            return HostStaged(setup, self._peers, ranks)
         try:
             return self._kind(setup)
         except GpuIsShared as found:
@@ -68,14 +77,14 @@ class Libraries:
             "shared GPU",
             f"{both} share the GPU at {bus}, so GPU arrays go by way of the host, and not by NCCL",
         )
-        self.has_shared_gpu = True
-        return SharedGpu(setup, self._peers, ranks)
+        self.has_host_staged = True
+        return HostStaged(setup, self._peers, ranks)
 
     def is_staged(self, peers: Sequence[int] | None) -> bool:
         """Tell whether data for any of these peers, or for the world, is known to go by way of the host."""
         if self.world or peers is None:
-            return isinstance(self.world, SharedGpu)
-        return any(isinstance(self._pairs.get(peer), SharedGpu) for peer in peers)
+            return isinstance(self.world, HostStaged)
+        return any(isinstance(self._pairs.get(peer), HostStaged) for peer in peers)
 
     def join_world(self) -> Backend:
         """Make the back end's communicator of all ranks. It is collective."""

@@ -221,9 +221,9 @@ class Program:
 
     def _capture(self, device: int, driver: GpuDriver | None) -> None:
         """Make the graph, now that the first run has paired the messages and let NCCL connect."""
-        if self._dispatcher:  # the host cannot wait within a graph, as it must for ranks that share a GPU
-            has_shared_gpu = bool(driver and driver.libraries.has_shared_gpu)
-            self._is_graph = not any(self._dispatcher.share("capture", has_shared_gpu))
+        if self._dispatcher:  # the host cannot wait within a graph, as it must for data that it stages
+            has_host_staged = bool(driver and driver.libraries.has_host_staged)
+            self._is_graph = not any(self._dispatcher.share("capture", has_host_staged))
         if self._is_graph:
             launches = list(self._launches())
             self._graph = driver.capture(launches) if driver else Graph(device, launches)

@@ -20,6 +20,7 @@ from ..kernels.cpu import reductions
 from ..numerics import dtypes, ops
 from ..recovery import loop  # noqa: F401
 from ..system import cores
+from ..transport.tcp import records  # noqa: F401
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 _OPS = ("sum", "avg", "min", "max")

@@ -19,7 +19,7 @@ from ..world import joining
 def _of_tracker(address: str) -> list[Entry]:
     token = os.environ.get("NUMBACOLL_TOKEN", "")
     with joining.tracker_errors(address, "ask"), contextlib.closing(Client(address, token, 0)) as client:
-        return [asyncio.run(through_tracker(job, client.tracker_host, token)) for job in client.status()]
+        return [asyncio.run(through_tracker(job, client)) for job in client.status()]
 
 
 def _lines_of_world(world: Entry) -> Iterator[str]:

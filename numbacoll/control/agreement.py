@@ -72,7 +72,6 @@ class Agreement:
 
     async def _on_shrink(self, peer: Wire, request: Message) -> None:
         """Answer an offer, or a probe that has no member, with the decision when there is one."""
-        peer.watch()
         if request.get("member") is not None:
             self._take_offer(self.node.caller(request), Member.parse(request["member"]), request.get("grows"))
         await peer.send((await asyncio.shield(self._decision)).message())

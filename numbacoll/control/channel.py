@@ -12,13 +12,12 @@ from typing import Any, TypeVar
 
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message
-from numbacoll_tracker.sockets import SILENCE_SECONDS
 
 from .. import errors
 from ..jit.structs import Atomic, Inline, Struct
 from ..system.linux import SECOND
 from ..system.resources import Shortage
-from . import stall_diagnosis
+from . import paths, stall_diagnosis
 from .agreement import Agreement, Decision
 from .job import Job
 from .liveness import Failure, Liveness
@@ -34,7 +33,7 @@ TICK_NANOSECONDS = int(TICK * SECOND)
 _TICK_AFTER_A_DEATH = 1_000_000  # time enough for what the living have sent already to arrive
 _LONG_TICK = 0.25  # of a wait in Python, which signals and failures end by themselves
 _AGREEING = _SHRINK, _GROW = "shrink()", "grow()"
-_LOST_HOST_SECONDS = SILENCE_SECONDS + 5  # for an agreement to find one silent, and to try its other ranks
+_LOST_HOST_SECONDS = 5  # beyond its silence, for an agreement to try a lost host's other ranks
 _CAUSE_SECONDS = 0.5  # for the first cause to arrive, once a data connection has broken
 
 
@@ -89,7 +88,7 @@ class Channel:
         """Link up with the other ranks. `complete` says that the node knows every member already."""
         self.node.open()
         if not complete or self.liveness.unlinked():
-            self.wait(self.node.post(self.liveness.assemble(complete)), "joining", self.liveness.unlinked)
+            self.wait(self.node.post(self.liveness.assemble(complete)), "joining", self.liveness.awaited)
 
     # Failures
 
@@ -134,7 +133,14 @@ class Channel:
         self.liveness.watch(suspect)
         if not self.awaited_failure(unless_left=suspect) and suspect in self.liveness.departed:
             return self._left([suspect], "a transfer")
-        return self.liveness.lose(suspect).error()
+        is_alive = not self.liveness.failure and self._answers(suspect) and not self.awaited_failure()
+        return self.liveness.lose(suspect, paths.cut() if is_alive else None).error()
+
+    def _answers(self, rank: int) -> bool:
+        asking = stall_diagnosis.survey({rank: self.node.destination(rank)}, self.node.server.key)
+        with contextlib.suppress(Shortage):
+            return self.node.post(asking).result().get(rank) is not None
+        return False
 
     def awaited_failure(self, unless_left: int | None = None) -> Failure | None:
         """Give the first cause, if it is known or comes soon, and before that rank's goodbye."""
@@ -179,7 +185,7 @@ class Channel:
 
     def _survey(self, on_gpu: bool = False) -> dict[int, Activity | None]:
         others = {
-            rank: (self.node.address(rank), self.node.contexts[rank])
+            rank: (self.node.remote(rank), self.node.contexts[rank])
             for rank in list(self.node.members)
             if rank != self.rank
         }
@@ -236,11 +242,24 @@ class Channel:
                 self.liveness.watch(rank)
         self.waits.note(doing, next(iter(suspects()), self.rank), since)
         if self.is_overdue(since):
-            late = self.late_ranks() or suspects()
+            suspected, answers = suspects(), self._survey() | {self.rank: self.activity()}
+            late = stall_diagnosis.culprits(answers, self.rank) or suspected
+            if any(answer and answer.failure for answer in answers.values()) and self.awaited_failure():
+                self.check()  # another rank has timed out a moment before
             if late_gpus := self._gpus_holding_up(late):
                 raise self._time_out(where(doing, ","), f"the GPU of {self.names(late_gpus)}", late_gpus)
             awaited = self.names(late) or "work that every rank has begun"
+            if (
+                len(late) == 1
+                and self.is_on_another_host(late[0])
+                and (theirs := answers.get(late[0]))
+                and theirs.call
+            ):
+                awaited += f", which waits too; its link to {self.node.name(self.rank)} may have lost bytes"
             raise self._time_out(where(doing, ","), awaited, late)
+
+    def is_on_another_host(self, rank: int) -> bool:
+        return self.node.members.get(rank, self.node.member).machine != self.node.member.machine
 
     def _gpus_holding_up(self, late: list[int]) -> list[int]:
         """Find the GPUs that those ranks' own wait for, since a rank that reads a result waits too."""
@@ -311,8 +330,7 @@ class Channel:
 
         Until its connections break, a silent host looks just like a stopped process.
         """
-        here = self.node.member.machine
-        remote = [rank for rank, member in list(self.node.members.items()) if member.machine != here]
+        remote = list(filter(self.is_on_another_host, list(self.node.members)))
         answers = self._survey() if remote and not self._trouble.done() else {}
         return any(rank in answers and answers[rank] is None for rank in remote)
 
@@ -325,16 +343,11 @@ class Channel:
         self._trouble = Future()
         agreeing = self.node.post(self.agreement.agree(member, joiners))
         try:
-            waited = self.timeout
+            waited, least = self.timeout, self.node.server.settings.silence + _LOST_HOST_SECONDS
             _await_either(agreeing, self._trouble, waited)
-            if (
-                not agreeing.done()
-                and waited
-                and waited < _LOST_HOST_SECONDS
-                and self._may_have_lost_a_host()
-            ):
-                _await_either(agreeing, self._trouble, _LOST_HOST_SECONDS - waited)
-                waited = _LOST_HOST_SECONDS
+            if not agreeing.done() and waited and waited < least and self._may_have_lost_a_host():
+                _await_either(agreeing, self._trouble, least - waited)
+                waited = least
             if agreeing.done():
                 return agreeing.result()
             if self._trouble.done():

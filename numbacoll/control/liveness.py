@@ -9,6 +9,7 @@ from numbacoll_tracker.membership import Member, neighbours
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
 from .. import errors
+from . import paths
 from .node import Node
 
 _SMALL_WORLD = 16
@@ -67,7 +68,7 @@ class Liveness:
         self._aware: set[int] = set()  # they have told this rank of a failure
         self._reported: set[int] = set()  # the children that have passed their members up
         self._goodbye: Message | None = None
-        node.on_news, node.on_loss = self._hear, self._on_loss
+        node.on_news, node.on_loss, node.on_broken_link = self._hear, self._on_loss, self._on_broken_link
 
     # Joining
 
@@ -93,6 +94,12 @@ class Liveness:
         node = self.node
         return sorted(rank for rank in self._neighbours if not node.mesh.is_linked(node.world_ranks[rank]))
 
+    def awaited(self) -> list[int]:
+        """List the ranks that `assemble` is waiting for."""
+        rank = self.node.rank
+        children = [c for c in (2 * rank + 1, 2 * rank + 2) if c < self.node.size and c not in self._reported]
+        return self.unlinked() or children or [(rank - 1) // 2] * bool(rank)
+
     def _link(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
             self.node.mesh.link(self.node.world_ranks[rank])
@@ -115,14 +122,19 @@ class Liveness:
 
     def lose(self, rank: int, error: BaseException | None = None) -> Failure:
         self.lost.add(rank)
-        silent = isinstance(error, OSError) and not isinstance(error, ConnectionError)
-        cause = "cannot be reached" if silent else "died, or exited without close()"
-        return self.fail(Failure.of(errors.RankFailedError, f"{self.node.name(rank)} {cause}", [rank]))
+        text, is_mutual = paths.describe(error, self.node.name(self.node.rank), self.node.name(rank))
+        return self.fail(
+            Failure.of(errors.RankFailedError, text, sorted([rank, *[self.node.rank] * is_mutual]))
+        )
+
+    def _on_broken_link(self, rank: int, error: BaseException) -> None:
+        if rank not in self.departed and not self._goodbye:
+            self.lose(rank, error)
 
     def _on_loss(self, rank: int, error: BaseException) -> None:
         """Take a connection's end for a death, if that rank would have said goodbye over it."""
-        if rank in self._peers and rank not in self.departed and not self._goodbye:
-            self.lose(rank, error)
+        if rank in self._peers:
+            self._on_broken_link(rank, error)
 
     def watch(self, rank: int) -> None:
         """Ask a rank for its news directly, since departures may have cut the graph between us."""

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any
 
-from numbacoll_tracker.protocol import Message
+from numbacoll_tracker.protocol import Damaged, Message
 
-from . import wire
+from . import dialling
+from .call_backs import CallBacks
 from .server import Server
 from .wire import PEER_ERRORS, Wire
 
@@ -26,9 +28,11 @@ class Mesh:
         self._server, self._on_news, self._on_loss = server, on_news, on_loss
         self._wires: dict[int, list[Wire]] = {}  # there are two if both ends have dialled at once
         self._dialling: set[int] = set()
+        self._damaged: set[int] = set()
         self._unsent: dict[int, list[Message]] = {}
         self._sending: set[asyncio.Task[None]] = set()
         self.changed = asyncio.Event()  # a connection has come or gone, or news has
+        self._call_backs = CallBacks(server, self._wires, self.send)
         server.handlers["link"] = self._on_link
 
     def is_linked(self, rank: int) -> bool:
@@ -40,21 +44,25 @@ class Mesh:
             await self.changed.wait()
 
     def link(self, rank: int) -> None:
-        if rank not in self._wires and rank not in self._dialling:
+        if rank not in self._wires and rank not in self._dialling and rank in self._server.members:
             self._dialling.add(rank)
             self._server.spawn(self._dial(rank))
 
     def send(self, rank: int, news: Message) -> None:
         """Send news now, or once there is a connection."""
         if rank in self._wires:
-            self._sending.add(task := self._server.spawn(_send_quietly(self._wires[rank][0], news)))
-            task.add_done_callback(self._sending.discard)
+            self._begin_sending(_send_quietly(self._wires[rank][0], news))
         else:
             self._unsent.setdefault(rank, []).append(news)
 
+    def _begin_sending(self, work: Coroutine[Any, Any, None]) -> None:
+        self._sending.add(task := self._server.spawn(work))
+        task.add_done_callback(self._sending.discard)
+
     async def flush(self) -> None:
-        if self._sending:
-            await asyncio.wait(self._sending, timeout=GOODBYE_SECONDS)
+        deadline = self._server.loop.time() + GOODBYE_SECONDS
+        while self._sending and (left := deadline - self._server.loop.time()) > 0:
+            await asyncio.wait(self._sending, timeout=left)
 
     async def hang_up(self, silent: Collection[int]) -> None:
         """Wait a little for all but the `silent` to hang up too, which shows that they have heard all."""
@@ -69,16 +77,16 @@ class Mesh:
     async def _dial(self, rank: int) -> None:
         server, request = self._server, {"op": "link", "rank": self._server.rank}
         try:
-            peer = await wire.dial(server.nearest_address(server.members[rank]), server.key, request)
+            peer = await dialling.dial(server.address_of(rank), server.key, request)
         except PEER_ERRORS as error:
             return self._lose(rank, error)
         finally:
             self._dialling.discard(rank)
+            self.changed.set()
         with contextlib.closing(peer):
             return await self._listen(peer, rank)
 
     async def _on_link(self, peer: Wire, request: Message) -> None:
-        peer.watch()
         await self._listen(peer, self._server.caller(request))
 
     async def _listen(self, peer: Wire, rank: int) -> None:
@@ -89,7 +97,8 @@ class Mesh:
             try:
                 while True:
                     self.changed.set()
-                    self._on_news(rank, await peer.receive())
+                    news = await peer.receive()
+                    self._call_backs.pass_on(news, rank) if "call_back" in news else self._on_news(rank, news)
             finally:
                 self._wires[rank].remove(peer)
                 if not self._wires[rank]:
@@ -99,6 +108,12 @@ class Mesh:
             self._lose(rank, error)
 
     def _lose(self, rank: int, error: BaseException) -> None:
+        if isinstance(error, Damaged):  # news may be lost, even if another connection is left
+            self._server.on_broken_path(rank, error)
+            if rank not in self._damaged:  # the peer must hear of it, or it takes this rank for dead
+                self._damaged.add(rank)
+                self.link(rank)
+                self._begin_sending(self.until(lambda: rank not in self._dialling))
         if rank not in self._wires:
             self._unsent.pop(rank, None)
             self._on_loss(rank, error)
@@ -106,5 +121,5 @@ class Mesh:
 
 async def _send_quietly(peer: Wire, news: Message) -> None:
     """Send news, and leave it to the connection's reader to report its loss."""
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(*PEER_ERRORS, ValueError):
         await peer.send(news)

@@ -12,9 +12,10 @@ from numbacoll_tracker.handshake import world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
-from . import wire
+from . import dialling
+from .endpoint import Endpoint
 from .mesh import Mesh
-from .server import Endpoint, Handler, Server, cancel_all
+from .server import Handler, Server, cancel_all
 from .wire import PEER_ERRORS, Wire
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Node:
         self.on_trouble: Callable[[BaseException], None] = lambda error: None
         self.on_news: Callable[[int, Message], None] = lambda rank, news: None
         self.on_loss: Callable[[int, BaseException], None] = lambda rank, error: None
+        self.on_broken_link: Callable[[int, BaseException], None] = lambda rank, error: None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._deferred: list[Callable[[], object]] | None = []  # until it opens or closes
         self._lock, self._is_closed = threading.Lock(), False
@@ -64,23 +66,30 @@ class Node:
     def name(self, rank: int) -> str:
         return f"rank {rank} ({self.members[rank]})" if rank in self.members else f"rank {rank}"
 
-    def address(self, rank: int) -> tuple[str, int]:
-        return self.server.address(self.members[rank])
+    def remote(self, rank: int) -> dialling.Remote:
+        return self.server.remote(self.members[rank], self.world_ranks[rank])
 
-    def destination(self, rank: int) -> tuple[wire.Address, int]:
+    def destination(self, rank: int) -> tuple[dialling.Address, int]:
         """Give the nearest address of a rank's server, and the communicator's context there."""
-        return self.server.nearest_address(self.members[rank]), self.contexts[rank]
+        return self.server.address_of(self.world_ranks[rank]), self.contexts[rank]
+
+    def on_broken_path(self, world_rank: int, error: BaseException) -> None:
+        if (
+            not self.defers(functools.partial(self.on_broken_path, world_rank, error))
+            and world_rank in self.rank_of
+        ):
+            self.on_broken_link(self.rank_of[world_rank], error)
 
     async def dial(self, rank: int, op: str, **fields: Any) -> Wire:
         address, context = self.destination(rank)
-        return await wire.dial(
+        return await dialling.dial(
             address, self.server.key, {"op": op, "context": context, "rank": self.rank, **fields}
         )
 
     async def ask(self, rank: int, op: str, *, timeout: float = 0, **fields: Any) -> Message:
         address, context = self.destination(rank)
         request = {"op": op, "context": context, "rank": self.rank, **fields}
-        return await wire.ask(address, self.server.key, request, timeout)
+        return await dialling.ask(address, self.server.key, request, timeout)
 
     def caller(self, request: Message) -> int:
         if not 0 <= (rank := protocol.field(request, "rank", int)) < self.size:

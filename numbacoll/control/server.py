@@ -13,15 +13,18 @@ import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from numbacoll_tracker import protocol, sockets
-from numbacoll_tracker.handshake import Challenger
+from numbacoll_tracker.handshake import WORKER, Challenger
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused
+from numbacoll_tracker.settings import NetworkSettings
 
 from ..system import resources
 from . import host, status_socket, wire
+from .dialling import Address, Remote
+from .endpoint import Endpoint
 from .wire import PEER_ERRORS, Wire
 
 T = TypeVar("T")
@@ -35,19 +38,12 @@ _SHORT_SECONDS = 0.5  # for which a caller may wait for a descriptor to be freed
 Handler = Callable[[Wire, Message], Awaitable[bool | None]]
 
 
-class Endpoint(NamedTuple):
-    """Where a worker listens. The worlds that `shrink` and `grow` make inherit it."""
-
-    bind: str
-    ports: range
-    tracker_host: str
-    token: str
-
-
 class Served(Protocol):
     """A communicator as its server sees it."""
 
     on_trouble: Callable[[BaseException], None]
+
+    def on_broken_path(self, world_rank: int, error: BaseException) -> None: ...
 
     async def serve(self, peer: Wire, request: Message) -> bool | None: ...
 
@@ -83,7 +79,8 @@ class Server:
 
     def __init__(self, endpoint: Endpoint | None) -> None:
         """Start the thread. With no endpoint, for a world of one, nothing listens."""
-        self.endpoint = endpoint
+        self.endpoint, self.settings = endpoint, endpoint.settings if endpoint else NetworkSettings()
+        self.call_back: Callable[[int], Awaitable[Wire]]  # the mesh sets it
         self.handlers: dict[str, Handler] = {}  # for requests that concern no one communicator
         self.members: dict[int, Member] = {}
         self.rank, self.size, self.key = 0, 1, b""
@@ -96,13 +93,14 @@ class Server:
         self._status_socket: socket.socket | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._unauthenticated, self._is_open, self._is_stopped = 0, False, False
-        address, port = "", 0
+        (address, *others), port = endpoint.addresses if endpoint else [""], 0
         with contextlib.ExitStack() as undo:
             if endpoint:
                 self._listeners.append(undo.enter_context(sockets.listen(endpoint.bind, endpoint.ports)))
-                bound, port = self._listeners[0].getsockname()[:2]
-                address = "" if sockets.is_wildcard(bound) else bound
-            self.member = Member(socket.gethostname(), os.getpid(), host.identity(), address, port)
+                port = self._listeners[0].getsockname()[1]
+            self.member = Member(
+                socket.gethostname(), os.getpid(), host.identity(), address, port, tuple(others)
+            )
             if endpoint:
                 local = undo.enter_context(sockets.own(socket.socket(socket.AF_UNIX)))
                 self._listeners.append(local)
@@ -148,12 +146,24 @@ class Server:
 
     # Addresses
 
-    def address(self, member: Member) -> tuple[str, int]:
+    def remote(self, member: Member, rank: int | None = None) -> Remote:
+        """Describe a worker's TCP listener. One that has a `rank` here can also be asked to call back."""
         assert self.endpoint
-        return member.address or self.endpoint.tracker_host, member.port
+        remote = Remote.of(member, self.endpoint.tracker_host, self.member.machine, self.settings)
+        if rank is None or member.machine == self.member.machine:
+            return remote
+        return remote._replace(call_back=functools.partial(self.call_back, rank))
 
-    def nearest_address(self, member: Member) -> wire.Address:
-        return _local_address(member) if member.machine == self.member.machine else self.address(member)
+    def nearest_address(self, member: Member, rank: int | None = None) -> Address:
+        return _local_address(member) if member.machine == self.member.machine else self.remote(member, rank)
+
+    def address_of(self, rank: int) -> Address:
+        return self.nearest_address(self.members[rank], rank)
+
+    def on_broken_path(self, rank: int, error: BaseException) -> None:
+        """Fail the communicators that have this rank, from the control thread."""
+        for communicator in list(self.served.values()):
+            communicator.on_broken_path(rank, error)
 
     def caller(self, request: Message) -> int:
         if not 0 <= (rank := protocol.field(request, "rank", int)) < self.size:
@@ -218,7 +228,7 @@ class Server:
             await wire.readable(listener)  # with no descriptor free, `accept` fails even if nobody calls
             try:
                 with resources.told_apart():
-                    peer, short_since = Wire(listener.accept()[0]), math.inf
+                    peer, short_since = Wire(listener.accept()[0], self.settings.silence), math.inf
             except OSError:  # reset already
                 await asyncio.sleep(0.001)
                 continue
@@ -234,26 +244,36 @@ class Server:
                 peer.close()
             else:
                 self._unauthenticated += is_remote
-                self.spawn(self._serve(peer)).add_done_callback(functools.partial(_close_unless_kept, peer))
+                self.serve(peer, is_admitted=False)
 
     async def _challenge(self, peer: Wire) -> None:
         try:
             challenger = Challenger()
             async with asyncio.timeout(GREETING_SECONDS):
-                await peer.send(challenger.challenge())
+                await peer.send(challenger.challenge)
                 try:
-                    proof = challenger.verify(self.key, "worker", await peer.receive(protocol.MAX_GREETING))
+                    response = await peer.receive(protocol.MAX_GREETING)
+                    proof = challenger.verify(self.key, WORKER, response, self.member.identity)
                 except (ProtocolError, Refused) as error:
                     await peer.send({"error": str(error)})
                     raise
             await peer.send(proof)
+            peer.session = challenger.session
+            peer.watch()
         finally:
             self._unauthenticated -= 1
 
-    async def _serve(self, peer: Wire) -> bool | None:
+    def serve(self, peer: Wire, is_admitted: bool = True) -> None:
+        """Serve a connection's one request, from the control thread."""
+        self.spawn(self._serve(peer, is_admitted)).add_done_callback(
+            functools.partial(_close_unless_kept, peer)
+        )
+
+    async def _serve(self, peer: Wire, is_admitted: bool) -> bool | None:
         with contextlib.suppress(*PEER_ERRORS):  # whoever needs this peer learns of its loss from the mesh
-            is_local = peer.sock.family == socket.AF_UNIX
-            await (wire.admit_local(peer, self.key) if is_local else self._challenge(peer))
+            if not is_admitted:
+                is_local = peer.sock.family == socket.AF_UNIX
+                await (wire.admit_local(peer, self.key) if is_local else self._challenge(peer))
             request = await peer.receive()
             if handler := self.handlers.get(protocol.field(request, "op", str)):
                 return await handler(peer, request)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
-from . import wire
+from . import dialling
 from .wire import PEER_ERRORS
 
 ANSWER_SECONDS = 1.0
@@ -54,7 +54,7 @@ class Activity(NamedTuple):
 
 
 async def survey(
-    destinations: Mapping[int, tuple[wire.Address, int]], key: bytes, **fields: bool
+    destinations: Mapping[int, tuple[dialling.Address, int]], key: bytes, **fields: bool
 ) -> dict[int, Activity | None]:
     """Ask for each rank's activity. It is None for one that is silent, as when stopped or holding the GIL.
 
@@ -70,7 +70,7 @@ async def survey(
                 try:
                     async with asyncio.timeout(ANSWER_SECONDS):
                         answers[rank] = Activity.parse(
-                            await wire.ask(address, key, {"op": "status", "context": context, **fields})
+                            await dialling.ask(address, key, {"op": "status", "context": context, **fields})
                         )
                 except TimeoutError:
                     answers[rank] = None

@@ -6,11 +6,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from numbacoll_tracker.client import Client
 from numbacoll_tracker.handshake import world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import Message
 
-from . import stall_diagnosis, status_socket, wire
+from . import dialling, host, stall_diagnosis, status_socket
 from .stall_diagnosis import Activity
 from .status_socket import StatusQuery
 from .wire import PEER_ERRORS
@@ -103,7 +104,7 @@ async def _surveyed(replies: list[tuple[StatusQuery, Message]]) -> list[Entry]:
     return sorted(filter(None, found), key=lambda entry: entry["name"])
 
 
-async def through_tracker(job: Message, tracker_host: str, token: str) -> Entry:
+async def through_tracker(job: Message, tracker: Client) -> Entry:
     """Describe a job that the tracker lists. While it shrinks, its workers may be in two worlds."""
     workers, size = job["workers"], job["world_size"]
     if job["state"] == "forming":
@@ -112,9 +113,13 @@ async def through_tracker(job: Message, tracker_host: str, token: str) -> Entry:
     for world in {worker["world"] for worker in workers}:
         members, key = (
             {w["rank"]: Member.parse(w["member"]) for w in workers if w["world"] == world},
-            world_key(token, world),
+            world_key(tracker.token, world),
         )
-        addresses = {rank: (m.address or tracker_host, m.port) for rank, m in members.items() if m.port}
+        addresses = {
+            rank: dialling.Remote.of(m, tracker.tracker_host, host.identity(), tracker.settings)
+            for rank, m in members.items()
+            if m.port
+        }
         heard = await stall_diagnosis.survey({r: (address, 0) for r, address in addresses.items()}, key)
         awaited |= _awaited(heard)
         for rank, member in members.items():
@@ -128,8 +133,8 @@ async def through_tracker(job: Message, tracker_host: str, token: str) -> Entry:
     return _job(job["job"], job["state"], whole, others, job.get("newcomers", []))
 
 
-async def _query_remotely(address: wire.Address, key: bytes, request: Message) -> Message:
-    return await wire.ask(address, key, {"op": "query", **request})
+async def _query_remotely(address: dialling.Address, key: bytes, request: Message) -> Message:
+    return await dialling.ask(address, key, {"op": "query", **request})
 
 
 async def _running_here(replies: list[tuple[StatusQuery, Message]]) -> Entry:

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from numbacoll_tracker.protocol import Message, field, name_ranks, plain
 
 from .. import errors
-from . import deadlock, wire
+from . import deadlock, dialling
 from .deadlock import Account, Cycle
 from .job import Job
 from .liveness import Failure, Liveness
@@ -102,7 +102,7 @@ class Waits:
         server = self.node.server
         with contextlib.suppress(*PEER_ERRORS):
             async with asyncio.timeout(ANSWER_SECONDS):
-                return await wire.ask(server.nearest_address(server.members[rank]), server.key, request)
+                return await dialling.ask(server.address_of(rank), server.key, request)
         return {}
 
     async def _ask_for_accounts(self, ranks: dict[int, str]) -> deadlock.Accounts:

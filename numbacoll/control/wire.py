@@ -1,29 +1,33 @@
-"""Frames and handshakes between workers, on raw non-blocking sockets under asyncio."""
+"""Frames between workers, on raw non-blocking sockets under asyncio."""
 
 import asyncio
+import contextlib
 import errno
 import hmac
 import os
 import socket
+from typing import TYPE_CHECKING
 
 from numbacoll_tracker import protocol, sockets
-from numbacoll_tracker.handshake import Responder
-from numbacoll_tracker.protocol import Message, ProtocolError, Refused
+from numbacoll_tracker.protocol import Damaged, Message, ProtocolError, Refused
+from numbacoll_tracker.settings import SILENCE_SECONDS
 
 from ..system import resources
 from ..system.linux import user_of_peer
 
-PEER_ERRORS = (OSError, ProtocolError, Refused)
-_HANDSHAKE_TRIES = 5
+if TYPE_CHECKING:
+    from numbacoll_tracker.tls import Session
 
-Address = tuple[str, int] | str  # a host and port, or an abstract Unix socket
+PEER_ERRORS = (OSError, ProtocolError, Refused)
+_RECORD_BYTES = 16 << 10
 
 
 class Wire:
     """Reads are exact, so after the last frame the socket can be handed over for raw data."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.sock = sockets.own(sock)
+    def __init__(self, sock: socket.socket, silence: float = SILENCE_SECONDS) -> None:
+        self.sock, self._silence = sockets.own(sock), silence
+        self.session: Session | None = None  # once the handshake has made one; it keeps what was read ahead
         self._turn = asyncio.Lock()
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
@@ -32,16 +36,31 @@ class Wire:
     async def send(self, *messages: Message) -> None:
         data = b"".join(map(protocol.encode, messages))
         async with self._turn:
+            data = self.session.seal(data) if self.session else data
             with resources.told_apart():
                 await asyncio.get_running_loop().sock_sendall(self.sock, data)
 
+    async def _from_socket(self, most: int) -> bytes:
+        if not (data := await asyncio.get_running_loop().sock_recv(self.sock, most)):
+            raise ConnectionResetError("the connection closed")
+        return data
+
+    async def _from_session(self, session: "Session", most: int) -> bytes:
+        try:
+            while not (data := session.read(most)):
+                session.feed(await self._from_socket(_RECORD_BYTES))
+            return data
+        except Damaged:
+            with contextlib.suppress(OSError):  # or else the peer would take the close for a death
+                self.sock.send(session.output())
+            raise
+
     async def _read(self, size: int) -> bytes:
         data = bytearray()
-        while len(data) < size:
-            part = await asyncio.get_running_loop().sock_recv(self.sock, min(size - len(data), 1 << 18))
-            if not part:
-                raise ConnectionResetError("the connection closed")
-            data += part
+        while left := min(size - len(data), 1 << 18):
+            data += await (
+                self._from_session(self.session, left) if self.session else self._from_socket(left)
+            )
         return bytes(data)
 
     async def receive(self, limit: int = protocol.MAX_FRAME) -> Message:
@@ -61,7 +80,7 @@ class Wire:
     def watch(self) -> None:
         """Break if the peer's host falls silent."""
         if self.sock.family != socket.AF_UNIX:
-            sockets.watch_liveness(self.sock)
+            sockets.watch_liveness(self.sock, self._silence)
 
     def close(self) -> None:
         self.sock.close()
@@ -81,15 +100,15 @@ def check_same_user(sock: socket.socket) -> None:
         raise Refused("the local socket's peer is another user")
 
 
-def _pass_for(address: str, key: bytes) -> bytes:
+def pass_for(address: str, key: bytes) -> bytes:
     return hmac.digest(key, b"local" + address.encode(), "sha256")
 
 
 async def admit_local(peer: Wire, key: bytes) -> None:
-    """Admit a caller on this host, as the listener's side of `_dial_local`."""
+    """Admit a caller on this host, which shows a pass in place of a handshake."""
     check_same_user(peer.sock)
     shown = protocol.field(await peer.receive(protocol.MAX_GREETING), "pass", bytes)
-    if not hmac.compare_digest(shown, _pass_for(peer.sock.getsockname().decode(), key)):
+    if not hmac.compare_digest(shown, pass_for(peer.sock.getsockname().decode(), key)):
         raise Refused("it belongs to another world")
 
 
@@ -109,56 +128,3 @@ async def connect_locally(address: str, *messages: Message) -> Wire:
     except BaseException:
         wire.close()
         raise
-
-
-async def _dial_local(address: str, key: bytes, request: Message) -> Wire:
-    """Nobody can listen in on a Unix socket, and the kernel names its user, so no challenge is needed.
-
-    Without those round trips, a world of 128 ranks on two cores forms in three quarters of the time.
-    """
-    return await connect_locally(address, {"pass": _pass_for(address, key)}, request)
-
-
-async def dial(
-    address: Address, key: bytes, request: Message, *, watched: bool = True, timeout: float = 0
-) -> Wire:
-    """Connect, prove the key both ways, and send the request. One of `PEER_ERRORS` means gone.
-
-    The kernel answers for a live peer, so connecting has a deadline. The handshake needs the
-    peer's thread, which may be stopped, so it has none.
-    """
-    if isinstance(address, str):
-        return await _dial_local(address, key, request)
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    for attempt in range(1, _HANDSHAKE_TRIES + 1):
-        with resources.told_apart():
-            wire, connected = Wire(socket.socket(family)), False
-        try:
-            if watched:
-                wire.watch()
-            async with asyncio.timeout(timeout or sockets.SILENCE_SECONDS):
-                with resources.told_apart():
-                    await asyncio.get_running_loop().sock_connect(wire.sock, address)
-            if wire.sock.getsockname() == wire.sock.getpeername():
-                raise ConnectionRefusedError("nothing listens there")  # TCP met its own SYN
-            connected = True
-            challenge = await wire.receive(protocol.MAX_GREETING)
-            responder = Responder(key, "worker", challenge)
-            await wire.send(responder.response, request)  # together, which saves the listener a wake-up
-            responder.verify(await wire.receive(protocol.MAX_GREETING))
-            return wire
-        except BaseException as error:
-            wire.close()
-            # A listener drops a handshake that takes too long, as when this process was stopped.
-            if not (connected and isinstance(error, ConnectionError)) or attempt == _HANDSHAKE_TRIES:
-                raise
-            await asyncio.sleep(0.002 * attempt**3)
-    raise AssertionError("unreachable")
-
-
-async def ask(address: Address, key: bytes, request: Message, timeout: float = 0) -> Message:
-    wire = await dial(address, key, request, timeout=timeout)
-    try:
-        return protocol.accepted(await wire.receive())
-    finally:
-        wire.close()

@@ -1,6 +1,7 @@
 """How a process group's ranks meet through its store, with no tracker."""
 
 import contextlib
+import functools
 import hmac
 import os
 import socket
@@ -17,18 +18,20 @@ from numbacoll_tracker.handshake import world_key
 from numbacoll_tracker.membership import Member
 from numbacoll_tracker.protocol import name_ranks, plain
 from numbacoll_tracker.release import RELEASE
+from numbacoll_tracker.settings import NetworkSettings
 
 from ..backends.routing import Options
 from ..communicator import Communicator
-from ..control import host
+from ..control import endpoint, host
 from ..control.channel import Channel
+from ..control.endpoint import Endpoint
 from ..control.job import Job
 from ..control.node import Node
-from ..control.server import Endpoint
 from ..errors import RendezvousError
 from ..jit.functions import preload
 from ..system import linux
-from ..world import joining
+from ..world import handoff, joining
+from . import secret
 from .failures import Identity
 
 _CALL = "numbacoll/world"
@@ -43,6 +46,7 @@ class _Hello(NamedTuple):
     size: int
     machine: str
     address: str  # at which other hosts can reach it, if it knows one
+    encrypt: bool | None
 
 
 class _Rounds:
@@ -76,6 +80,14 @@ class _Rounds:
         if not absent or 0 in absent:
             absent = [0]
         return f"{name_ranks(self._ranks[rank] for rank in absent)} had not joined the process group"
+
+    def fetch_secret(self) -> bytes:
+        """Take the secret that rank 0 offers to this host's processes of the same user."""
+        while not (found := handoff.fetch(self.world.hex(), self._timeout)):
+            if time.monotonic() - self._began > self._timeout:
+                raise RendezvousError(f"rank {self._ranks[0]} has left while the process group was forming")
+            time.sleep(_LONGEST_SLEEP)
+        return found
 
     def share(self, name: str, value: Any, size: int) -> list[Any]:
         """Gather every rank's value. Each must be new, for its rank to know the answer by."""
@@ -129,33 +141,58 @@ def _address_for(rank: int, hellos: list[_Hello]) -> str:
     return _route_to(beacon)
 
 
-def join(
-    store: dist.Store, rank: int, identity: Identity, timeout: float, job: Job, label: str
-) -> Communicator:
-    linux.check()
-    size, token = len(identity.ranks), os.environ.get("NUMBACOLL_TOKEN", "")
-    interface = (
-        os.environ.get("NUMBACOLL_INTERFACE") or os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    )
-    chosen, ports = joining.where_to_listen(interface or None, None)
-    preload(backwards=rank % 2 == 1)
-    rounds = _Rounds(store, rank, identity, timeout)
-
-    hello = _Hello(RELEASE, os.urandom(16), size, host.identity(), chosen or _route_to_store(store))
-    heard = rounds.share("hello", hello, size)
+def _meet(rounds: _Rounds, hello: _Hello, identity: Identity) -> list[_Hello]:
+    heard = rounds.share("hello", hello, len(identity.ranks))
     _require_same(
         "release", [entry[0] for entry in heard], identity, "; install the same numbacoll everywhere"
     )
     _require_same("world size", [entry[2] for entry in heard], identity)
     hellos = [_Hello(*entry) for entry in heard]
-    if not chosen and len({entry.machine for entry in hellos}) == 1:
-        chosen = "127.0.0.1"
+    _require_same("NUMBACOLL_ENCRYPT", [entry.encrypt for entry in hellos], identity)
+    return hellos
 
-    with contextlib.ExitStack() as until_placed:
+
+def _secret_of(
+    rounds: _Rounds, rank: int, hellos: list[_Hello], identity: Identity, token: str, own: bytes
+) -> bytes:
+    """Give rank 0's `own` secret; or none, between hosts on a network that the user trusts."""
+    if len({hello.machine for hello in hellos}) == 1:
+        return rounds.fetch_secret() if rank else own
+    if hellos[0].encrypt is False:
+        return b""
+    share, nonces = functools.partial(rounds.share, size=len(hellos)), [hello.nonce for hello in hellos]
+    return secret.through_tls(share, rank, identity.ranks, rounds.world, nonces, token, own)
+
+
+def join(
+    store: dist.Store, rank: int, identity: Identity, timeout: float, job: Job, label: str
+) -> Communicator:
+    linux.check()
+    size, token, settings = len(identity.ranks), os.environ.get("NUMBACOLL_TOKEN", ""), NetworkSettings.of()
+    interface = (
+        os.environ.get("NUMBACOLL_INTERFACE") or os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    )
+    chosen, ports = joining.where_to_listen(interface or None, None)
+    preload(backwards=rank % 2 == 1)
+    rounds, own = _Rounds(store, rank, identity, timeout), os.urandom(32)
+
+    with contextlib.ExitStack() as offer, contextlib.ExitStack() as until_placed:
+        if rank == 0 and size > 1:
+            offer.enter_context(handoff.offering(rounds.world.hex(), own))
+        address = chosen or _route_to_store(store)
+        hellos = _meet(
+            rounds,
+            _Hello(RELEASE, os.urandom(16), size, host.identity(), address, settings.encrypt),
+            identity,
+        )
+        token += _secret_of(rounds, rank, hellos, identity, token, own).hex()
+        if not chosen and len({entry.machine for entry in hellos}) == 1:
+            chosen = "127.0.0.1"
         node, trouble = None, "it has no address that other hosts can reach; set NUMBACOLL_INTERFACE"
         try:
             if address := chosen or _address_for(rank, hellos):
-                node = Node(Endpoint(address, ports, address, token))
+                where = endpoint.only(address) if chosen else endpoint.beginning_with(address)
+                node = Node(Endpoint(*where, ports, address, token, settings))
                 until_placed.callback(node.close)
         except OSError as error:
             trouble = str(error)
@@ -166,7 +203,7 @@ def join(
         for other, member in zip(identity.ranks, members):
             if isinstance(member, str):
                 raise RendezvousError(f"rank {other} cannot listen: {plain(member)}")
-        _require_same("token", list(proofs), identity, "; NUMBACOLL_TOKEN must be the same on all, or unset")
+        _require_same("token", list(proofs), identity, secret.TOKEN_REMEDY)
         assert node
         node.place(rank, size, rounds.world, dict(enumerate(map(Member.parse, members))))
         until_placed.pop_all()

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import ipaddress
 import mmap
 import os
 import platform
@@ -27,6 +28,7 @@ _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _CLOCK, _COARSE_CLOCK = time.CLOCK_MONOTONIC, 6
 _AGAIN, _INTERRUPTED = errno.EAGAIN, errno.EINTR
 _PAGE, _REMOVE = mmap.PAGESIZE, 9
+_LINK_SCOPE = 0x20
 _INTERFACE_ADDRESS = 0x8915
 SECOND = 1_000_000_000
 NO_SIGPIPE = 0x4000
@@ -107,6 +109,10 @@ def yield_core() -> Int32: ...
 
 @external("sendmsg")
 def sendmsg(descriptor: Int32, message: SocketMessage, flags: Int32) -> int: ...
+
+
+@external("send")
+def send(descriptor: Int32, source: int, length: int, flags: Int32) -> int: ...
 
 
 @external("recv")
@@ -272,14 +278,34 @@ def user_of_peer(sock: socket.socket) -> int:
     return struct.unpack("3I", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
 
 
+def unread_bytes(sock: socket.socket) -> int:
+    return int.from_bytes(fcntl.ioctl(sock, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
 def unsent_bytes(sock: socket.socket) -> int:
     return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
-def address_of_interface(name: str) -> str:
-    with socket.socket() as probe:
+def addresses_of_interface(name: str) -> list[str]:
+    """List an interface's first IPv4 address, and then those of IPv6 that need no zone."""
+    found = []
+    with socket.socket() as probe, contextlib.suppress(OSError):
         reply = fcntl.ioctl(probe, _INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
-    return socket.inet_ntoa(reply[20:24])
+        found.append(socket.inet_ntoa(reply[20:24]))
+    with contextlib.suppress(FileNotFoundError):  # the kernel has no IPv6
+        for line in Path("/proc/thread-self/net/if_inet6").read_text(errors="replace").splitlines():
+            digits, _, _, scope, _, owner = line.split()
+            if owner == name and int(scope, 16) != _LINK_SCOPE:
+                found.append(socket.inet_ntop(socket.AF_INET6, bytes.fromhex(digits)))
+    return found
+
+
+def addresses_of_this_host() -> list[str]:
+    """List those at which another host may reach it."""
+    found = (
+        ipaddress.ip_address(own) for _, name in socket.if_nameindex() for own in addresses_of_interface(name)
+    )
+    return list(dict.fromkeys(str(own) for own in found if not (own.is_loopback or own.is_link_local)))
 
 
 def unix_sockets() -> str:

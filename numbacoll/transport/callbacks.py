@@ -1,7 +1,9 @@
 """What compiled code asks of Python while it waits. Python also runs its signal handlers then."""
 
+import errno
 from typing import NoReturn
 
+from ..control import paths
 from ..jit.functions import callback, compiled, inline, preloaded
 from ..jit.intrinsics import atomic_load, fails, unwind
 from ..system import gil, resources
@@ -74,7 +76,12 @@ def check_shortage(transport: Transport, error: int) -> None:
 def broken(transport: Transport, peer: int, error: int) -> NoReturn:
     """Raise the cause of a link's end."""
     check_shortage(transport, error)
-    raise transport.owner.value.channel.cause(peer)
+    channel = transport.owner.value.channel
+    raise (
+        channel.liveness.lose(peer, paths.damaged()).error()
+        if error == errno.EBADMSG
+        else channel.cause(peer)
+    )
 
 
 @callback

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -35,6 +36,7 @@ class _Stall:
     progress: int
     since: float
     activity: Activity | None = None
+    audits: int = 0
 
 
 class Connections:
@@ -152,7 +154,17 @@ class Connections:
             return
         stall.activity = self.activity_of(waiter, stall.activity, stall.since)
         if stall.activity:
+            self._audit_if_due(stall, peer)
             self.channel.stalled(stall.activity, stall.since, [peer].copy)
+
+    def _audit_if_due(self, stall: _Stall, peer: int) -> None:
+        """Have the links to the awaited rank audited twice in each `silence`, or in half the timeout."""
+        node = self.channel.node
+        seconds = min(node.server.settings.silence, (self.channel.timeout or math.inf) / 2) / 2
+        if (due := int((time.monotonic() - stall.since) / seconds)) > stall.audits:
+            stall.audits = due
+            if self.channel.is_on_another_host(peer):
+                self.fabric.audit(node.world_ranks[peer])
 
     def end_stall(self, waiter: Waiter) -> None:
         waiter.has_stalled = False

@@ -43,6 +43,9 @@ class Network(Protocol):
     def detach(self, transport: Transport, channel: Channel, segment: Mapping) -> None:
         """Let go of a communicator that has closed."""
 
+    def audit(self, world_rank: int) -> None:
+        """Look for bytes that were lost on the links to a rank of another host."""
+
 
 @compiled
 def _is_last_to_close(transport: Transport) -> bool:
@@ -88,6 +91,7 @@ class Fabric:
         segment = self._segment_for(channel, topology.local)
         if not self._world:
             self._world, self._index_of, self._local_size = segment, topology.index_of, len(topology.local)
+            self.connector.prepare(not self.shares_memory)
         headers = Array[Inline[RankHeader]](self._world.address + Segment.BYTES)
         for index, rank in enumerate(topology.local):
             transport.world_headers[index] = headers[self._index_of[channel.node.world_ranks[rank]]]
@@ -113,6 +117,9 @@ class Fabric:
         self.connector.drop_held(transport)
         if segment.offset and _is_last_to_close(transport):
             linux.discard(segment.address, segment.size)
+
+    def audit(self, world_rank: int) -> None:
+        self.connector.audit(world_rank)
 
     def _close(self) -> None:
         self.connector.close()

@@ -82,6 +82,9 @@ class SimulatedNetwork:
         transport.remote_state = self._ranks[channel.rank].arrived.address
         return segment
 
+    def audit(self, world_rank: int) -> None:
+        """A simulated link loses nothing."""
+
     def drain(self, transport: Transport, topology: Topology) -> None:
         """Do nothing, since a packet that has been sent always arrives."""
 

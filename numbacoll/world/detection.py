@@ -26,6 +26,8 @@ class LaunchInfo(NamedTuple):
     size: int | None  # None if the launcher does not tell
     one_host: bool
     job: str
+    is_unique: bool  # its job differs from that of any other launch
+    first_host: str  # rank 0's, if the launcher or the user tells it
 
     def __str__(self) -> str:
         names = filter(os.environ.__contains__, (self.launcher.rank, self.launcher.size))
@@ -85,6 +87,12 @@ def _origin(launcher: Launcher) -> tuple[int, int]:
     return depth, pid
 
 
+def _first_host(launcher: Launcher) -> str:
+    if launcher is _SRUN:  # as in "gpu[03-07,09]-ib,cpu1"
+        return re.sub(r"\[(\d+)[^]]*\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
+    return os.environ.get("MASTER_ADDR", "").strip("[]")
+
+
 def _launches() -> Iterator[tuple[int, LaunchInfo]]:
     """Yield those that the variables tell of, each with how far up it began."""
     env = {OURS.rank: "0", **os.environ} if os.environ.get(OURS.size) == "1" else os.environ
@@ -99,7 +107,12 @@ def _launches() -> Iterator[tuple[int, LaunchInfo]]:
         if one_host and not any(identity):
             identity = [str(pid)]
         job = f"{launcher.name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
-        yield depth, LaunchInfo(launcher, int(env[launcher.rank]), size, one_host, job)
+        yield (
+            depth,
+            LaunchInfo(
+                launcher, int(env[launcher.rank]), size, one_host, job, any(identity), _first_host(launcher)
+            ),
+        )
 
 
 def detect() -> LaunchInfo | None:

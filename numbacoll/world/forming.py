@@ -50,8 +50,9 @@ def renumbered(
     names = {
         channel.node.name(rank): parent.node.name(ranks[rank])
         if ranks[rank] < parent.size
-        else f"a newcomer ({channel.node.members[rank]})"
-        for rank in error.ranks
+        else f"a newcomer ({member})"
+        for rank, member in channel.node.members.items()
+        if str(member) in str(error)
     }
     text = re.sub("|".join(map(re.escape, names)), lambda match: names.get(match[0], ""), str(error))
     return type(error)(text, [ranks[rank] for rank in error.ranks if ranks[rank] < parent.size])

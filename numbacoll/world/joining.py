@@ -1,11 +1,9 @@
 """`init`: from arguments and the environment to a place in a world."""
 
 import contextlib
-import ipaddress
 import math
 import operator
 import os
-import socket
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,13 +12,16 @@ from numbacoll_tracker import sockets
 from numbacoll_tracker.client import Client, Place
 from numbacoll_tracker.membership import DEFAULT_JOB
 from numbacoll_tracker.protocol import MAX_WORLD, ProtocolError, Refused
+from numbacoll_tracker.settings import NetworkSettings
 
 from ..backends import routing
 from ..communicator import Communicator
+from ..control import endpoint
 from ..control.channel import Channel
+from ..control.endpoint import Endpoint
 from ..control.job import Job, log
 from ..control.node import Node
-from ..control.server import Endpoint, answering
+from ..control.server import answering
 from ..errors import Error, RankError, RendezvousError
 from ..jit.functions import preload
 from ..system import cores, linux
@@ -49,42 +50,21 @@ def _integer(given: Any, name: str) -> int | None:
         ) from None
 
 
-def _ports(given: Any) -> range:
-    value = _setting(given, "PORTS")
-    if value is None:
-        return range(1)
-    with contextlib.suppress(TypeError, ValueError):
-        first, last = map(
-            int, value.split("-") if isinstance(value, str) else value if isinstance(value, tuple) else ()
-        )
-        if 0 < first <= last < 65536:
-            return range(first, last + 1)
-    raise ValueError(
-        f"ports must be the first and last of a range, as '7000-7100' or (7000, 7100), not {value!r}"
-    )
-
-
-def _interface_address(interface: str) -> str:
-    with contextlib.suppress(ValueError):
-        return str(ipaddress.ip_address(interface))
-    try:
-        return linux.address_of_interface(interface)
-    except OSError as error:
-        names = ", ".join(name for _, name in socket.if_nameindex())
-        raise ValueError(
-            f"interface {interface!r} has no IPv4 address; give an address, or one of {names}"
-        ) from error
-
-
 def where_to_listen(interface: str | None, ports: Any) -> tuple[str | None, range]:
     """Give the address to listen on, if the user has chosen one, and the ports."""
     interface = _setting(interface, "INTERFACE")
-    return interface and _interface_address(interface), _ports(ports)
+    return interface and endpoint.of_interface(interface), sockets.ports_in(ports)
 
 
 @contextlib.contextmanager
 def located(
-    tracker: str | None, world_size: Any, rank: Any, job: str | None, token: str | None, timeout: float | None
+    tracker: str | None,
+    world_size: Any,
+    rank: Any,
+    job: str | None,
+    token: str | None,
+    timeout: float | None,
+    ports: Any = None,
 ) -> Iterator[launchers.Meeting]:
     """Fill in what was left out: from our own variables, and then from a launcher's.
 
@@ -100,7 +80,9 @@ def located(
             raise TypeError(f"{name} must be text, not {type(value).__name__}")
     size = _integer(world_size, "world_size") if has_own else None
     rank = _integer(rank, "rank") if has_own or rank is not None else None
-    with launchers.completed(launchers.Meeting(tracker, token or "", job, size, rank), timeout) as meeting:
+    with launchers.completed(
+        launchers.Meeting(tracker, token or "", job, size, rank), timeout, ports
+    ) as meeting:
         _check(meeting)
         yield meeting._replace(job=meeting.job or DEFAULT_JOB)
 
@@ -128,10 +110,12 @@ def tracker_errors(address: str | None, verb: str = "join through") -> Iterator[
         raise RendezvousError(f"cannot reach the tracker at {address}: {error}") from error
 
 
-def connect(meeting: launchers.Meeting, timeout: float | None) -> Client:
+def connect(
+    meeting: launchers.Meeting, timeout: float | None, settings: NetworkSettings | None = None
+) -> Client:
     assert meeting.tracker
     with tracker_errors(meeting.tracker):
-        return Client(meeting.tracker, meeting.token, timeout and min(timeout, _TRACKER_TIMEOUT))
+        return Client(meeting.tracker, meeting.token, timeout and min(timeout, _TRACKER_TIMEOUT), settings)
 
 
 def _tell_of_joining(channel: Channel, how: str = "") -> None:
@@ -196,6 +180,8 @@ class JoinRequest(NamedTuple):
     interface: str | None
     ports: str | tuple[int, int] | None
     elastic: bool
+    encrypt: bool | None
+    silence: float | None
 
 
 def _endpoint(client: Client, bind: str | None, ports: range, token: str) -> Endpoint:
@@ -204,7 +190,8 @@ def _endpoint(client: Client, bind: str | None, ports: range, token: str) -> End
     On the tracker's own host, loopback says nothing of where the others can reach us.
     """
     beside = client.wildcard if sockets.is_loopback(client.local_host) else None
-    return Endpoint(bind or beside or client.local_host, ports, client.tracker_host, token)
+    where = endpoint.only(bind) if bind else endpoint.beginning_with(beside or client.local_host)
+    return Endpoint(*where, ports, client.tracker_host, token, client.settings)
 
 
 def _take_place(
@@ -224,12 +211,11 @@ def _take_place(
     asked = {"job": job, "world_size": meeting.world_size, "rank": meeting.rank}
     answer = {"tracker": meeting.tracker, "member": node.member, **asked}
     node.server.query = answering({"state": "forming", **answer})
-    asked |= {"exact": bool(request.exact), "elastic": request.elastic, "replaces": replaces}
-    # The tracker compares `exact` as a bool, so what tells False from None goes with the back end's name.
-    backend = request.backend + " with exact=False" * (request.exact is not None and not request.exact)
+    exact = None if request.exact is None else bool(request.exact)
+    asked |= {"exact": exact, "elastic": request.elastic, "replaces": replaces}
     with contextlib.ExitStack() as until_placed, tracker_errors(meeting.tracker):
         until_placed.callback(node.close)
-        place = client.join_or_wait(node.member, time_left(), backend, **asked)
+        place = client.join_or_wait(node.member, time_left(), request.backend, **asked)
         if isinstance(place, Place):
             node.place(*place)
             until_placed.pop_all()
@@ -263,13 +249,14 @@ def join(request: JoinRequest, terms: Terms) -> Membership:
     exact = None if request.exact is None else bool(request.exact)
     options = routing.Options(request.backend, None if device is None else operator.index(device), exact)
     bind, ports = where_to_listen(request.interface, request.ports)
+    settings = NetworkSettings.of(request.encrypt, request.silence)
     where = request.tracker, request.world_size, request.rank, request.job, request.token
     with contextlib.ExitStack() as cleanup:
-        with located(*where, timeout) as meeting:
+        with located(*where, timeout, request.ports) as meeting:
             job = _prepare(meeting, request, options)
             deadline = timeout and time.monotonic() + timeout
             client = (
-                cleanup.enter_context(contextlib.closing(connect(meeting, timeout)))
+                cleanup.enter_context(contextlib.closing(connect(meeting, timeout, settings)))
                 if meeting.tracker
                 else None
             )
@@ -308,6 +295,8 @@ def init(
     interface: str | None = None,
     ports: str | tuple[int, int] | None = None,
     elastic: bool = False,
+    encrypt: bool | None = None,
+    silence: float | None = None,
 ) -> Communicator:
     """Join a world. What is left out comes from `NUMBACOLL_*` variables, or from a launcher's.
 
@@ -324,6 +313,9 @@ def init(
         timeout: The seconds to wait for the join, and later for a live but late rank. None waits for ever.
         interface, ports: Where this worker listens.
         elastic: Whether the job keeps its name, so that a later worker waits here for the job's `grow`.
+        encrypt: With None, connections between hosts are encrypted. True adds TCP within a host, and GPU
+            arrays between hosts. False is for a trusted network.
+        silence: The seconds after which a silent host or path has failed; 10 by default.
 
     Returns:
         The communicator of the whole world.
@@ -337,6 +329,7 @@ def init(
             print(comm.allreduce(comm.rank))
     """
     where = tracker, world_size, rank, job, token
-    return Communicator(
-        join(JoinRequest(*where, backend, device, exact, timeout, interface, ports, bool(elastic)), {})
+    request = JoinRequest(
+        *where, backend, device, exact, timeout, interface, ports, bool(elastic), encrypt, silence
     )
+    return Communicator(join(request, {}))

@@ -3,20 +3,19 @@
 import contextlib
 import functools
 import hashlib
-import json
 import os
 import socket
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from numbacoll_tracker import Tracker, sockets
 from numbacoll_tracker.client import Reminder
-from numbacoll_tracker.protocol import Refused
+from numbacoll_tracker.protocol import plain
 
-from ..control.wire import check_same_user
 from ..errors import RendezvousError
+from . import handoff
+from .beacon import Beacon
 from .detection import OURS, LaunchInfo, detect
 
 
@@ -35,7 +34,7 @@ def inherits_ours() -> bool:
 
 
 @contextlib.contextmanager
-def completed(meeting: Meeting, timeout: float | None) -> Iterator[Meeting]:
+def completed(meeting: Meeting, timeout: float | None, ports: object) -> Iterator[Meeting]:
     """Fill in the launcher's rank and size, unless the caller is describing a world of its own.
 
     The block must end before the world has formed. Until then, rank 0 tells the others of its tracker.
@@ -49,18 +48,32 @@ def completed(meeting: Meeting, timeout: float | None) -> Iterator[Meeting]:
     if meeting.tracker or launch.size == 1:
         yield meeting
         return
-    if not launch.one_host:
-        raise RendezvousError(
-            f"{launch.launcher.name} started {launch.size} ranks that may be on several hosts, "
-            "so they need a tracker: start numbacoll-tracker, and set "
-            "NUMBACOLL_TRACKER and NUMBACOLL_TOKEN for every rank"
-        )
     identity = hashlib.sha256(repr((launch.job, meeting.job)).encode()).hexdigest()[:24]
-    name = f"\0numbacoll-{os.geteuid()}-{identity}"
-    with (
-        _hosting(name) if launch.rank == 0 else contextlib.nullcontext(_find_tracker(name, timeout)) as found
-    ):
-        yield meeting._replace(tracker=found[0], token=found[1])
+    if launch.one_host:
+        with _on_one_host(launch, identity, timeout) as (tracker, token):
+            yield meeting._replace(tracker=tracker, token=token)
+        return
+    if not launch.is_unique and meeting.job == launch.job:
+        raise RendezvousError(
+            f"{launch} has started ranks that may be on several hosts, and does not tell this launch from "
+            "others; set NUMBACOLL_JOB to a name of its own for every rank"
+        )
+    beacon = Beacon.of(identity, sockets.ports_in(ports), meeting.token)
+    with contextlib.ExitStack() as until_placed:
+        if launch.rank == 0:
+            address = until_placed.enter_context(beacon.shown())
+        else:
+            address = _await(lambda: beacon.look_for(launch.first_host), timeout, _where_else(launch))
+        yield meeting._replace(tracker=address, token=beacon.token)
+
+
+def _where_else(launch: LaunchInfo) -> str:
+    if launch.first_host:
+        return f", or cannot be reached at {plain(launch.first_host)}; see NUMBACOLL_PORTS for a firewall"
+    return (
+        f", or host {plain(socket.gethostname())} does not share its home directory; if so, set "
+        "MASTER_ADDR to rank 0's host, and NUMBACOLL_TOKEN to a random text, for every rank"
+    )
 
 
 def _launch_of(meeting: Meeting) -> LaunchInfo | None:
@@ -107,46 +120,31 @@ def _own_tracker(pid: int) -> tuple[str, str]:
 
 
 @contextlib.contextmanager
-def _hosting(name: str) -> Iterator[tuple[str, str]]:
-    """Tell processes of the same user where this one's tracker is.
+def _on_one_host(launch: LaunchInfo, identity: str, timeout: float | None) -> Iterator[Sequence[str]]:
+    """Give the address and token of rank 0's tracker, which it hands to processes of the same user.
 
     Once that has ended, a rank's next program waits for rank 0's, and does not take this one for it.
     """
-
-    def serve() -> None:
-        with contextlib.suppress(OSError):  # the listener has been shut down
-            while True:
-                with listener.accept()[0] as peer, contextlib.suppress(OSError, Refused):
-                    check_same_user(peer)
-                    peer.sendall(json.dumps(found).encode())
-
-    with sockets.own(socket.socket(socket.AF_UNIX)) as listener:
-        try:
-            listener.bind(name)
-        except OSError as error:
-            raise RendezvousError(
-                "another launch on this host has the same identity; give this one a tracker"
-            ) from error
-        listener.listen(4096)
-        found = _own_tracker(os.getpid())
-        (thread := threading.Thread(target=serve, name="numbacoll-launch", daemon=True)).start()
-        try:
-            yield found
-        finally:
-            listener.shutdown(socket.SHUT_RDWR)
-            thread.join()
+    with contextlib.ExitStack() as until_placed:
+        if launch.rank:
+            found = _await(lambda: handoff.fetch(identity, timeout).decode(), timeout).split()
+        else:
+            found = list(_own_tracker(os.getpid()))
+            try:
+                until_placed.enter_context(handoff.offering(identity, " ".join(found).encode()))
+            except OSError as error:
+                raise RendezvousError(
+                    "another launch on this host has the same identity; give this one a tracker"
+                ) from error
+        yield found
 
 
-def _find_tracker(name: str, timeout: float | None) -> tuple[str, str]:
-    deadline, reminder = time.monotonic() + (timeout or float("inf")), Reminder()
-    while time.monotonic() < deadline:
+def _await(look: Callable[[], str | None], timeout: float | None, otherwise: str = "") -> str:
+    began, reminder = time.monotonic(), Reminder()
+    while not (found := look()):
+        if timeout and time.monotonic() - began > timeout:
+            raise RendezvousError(f"rank 0 did not call init within {timeout:g} s{otherwise}")
         if reminder.is_due():
-            reminder.say("rank 0 has not called init")
-        with socket.socket(socket.AF_UNIX) as peer, contextlib.suppress(OSError, Refused, ValueError):
-            peer.settimeout(timeout)
-            peer.connect(name)
-            check_same_user(peer)
-            address, token = json.loads(peer.recv(1024))
-            return address, token
-        time.sleep(0.02)
-    raise RendezvousError(f"rank 0 did not call init within {timeout:g} s")
+            reminder.say(f"rank 0 has not called init{otherwise}")
+        time.sleep(min(0.02 + (time.monotonic() - began) / 20, 0.5))
+    return found

@@ -17,7 +17,7 @@ from numbacoll_tracker.handshake import world_key
 from numbacoll_tracker.membership import Member, Newcomer
 from numbacoll_tracker.protocol import Message, ProtocolError, Refused, field, plain
 
-from ..control import wire
+from ..control import dialling
 from ..control.agreement import Decision
 from ..control.channel import TICK, Channel, reason_for
 from ..control.node import Node
@@ -69,7 +69,6 @@ class WaitingRoom:
         return plain(_difference(self._terms, field(invitation, "terms", dict)))
 
     async def _on_invite(self, peer: Wire, invitation: Message) -> None:
-        peer.watch()
         if objection := self._objection(invitation):
             await peer.send({"error": objection})
             return self._refuse(Refused(objection))
@@ -151,7 +150,9 @@ class Reception:
         try:
             with contextlib.ExitStack() as undo:
                 async with asyncio.timeout(seconds):
-                    peer = undo.enter_context(contextlib.closing(await wire.dial(address, key, invitation)))
+                    peer = undo.enter_context(
+                        contextlib.closing(await dialling.dial(address, key, invitation))
+                    )
                     reply = protocol.accepted(await peer.receive())
                 joiners.append(JoiningWorker(Member.parse(reply.get("member")), peer))
                 undo.pop_all()

@@ -125,6 +125,9 @@ class Reconfiguration:
             decision, (old, old_keys) = self._decide(joiners), self._stages[-1]
             keys = [old_keys[rank] if rank < old.size else rank for rank in decision.members]
             self._check_enough(keys, min_size)
+            if [stage.keys for stage in self._stages[1:][-2:]] == [keys, keys] and old.liveness.failure:
+                # Nobody has died, so a path is broken, and would fail the same ranks for ever.
+                raise renumbered(old.liveness.failure.error(), old, self._first, old_keys)
             assert self._node
             channel = channel_for(self._node, old.rank, decision, old, old.label)
             old.is_superseded, self._node = True, None

@@ -88,7 +88,7 @@ def test_workers_listen_on_the_chosen_interface_and_ports(make_hosts, start_rank
 
 
 def test_bad_interfaces_and_ports_are_named():
-    with pytest.raises(ValueError, match=r"interface 'nosuch0' has no IPv4 address.* lo"):
+    with pytest.raises(ValueError, match=r"interface 'nosuch0' has no address.* lo"):
         nc.init(interface="nosuch0")
     with pytest.raises(ValueError, match="first and last of a range"):
         nc.init(ports="9-3")

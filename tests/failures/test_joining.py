@@ -9,7 +9,7 @@ import time
 import pytest
 
 import numbacoll as nc
-from numbacoll.control import liveness, wire
+from numbacoll.control import dialling, liveness
 from numbacoll.control.node import Node
 from numbacoll_tracker import Tracker, client, protocol, sockets
 from numbacoll_tracker.client import Client
@@ -69,7 +69,7 @@ def test_a_wrong_token_or_taken_rank_is_refused_and_the_job_goes_on(tracker, joi
         ({"world_size": 3}, "world_size"),
         ({"backend": "tcp"}, "backend"),
         ({"exact": True}, "exact"),
-        ({"exact": False}, "exact=False"),
+        ({"exact": False}, "differ in exact: (None .* False|False .* None)"),
         ({"rank": 1}, "mix"),
     ],
 )
@@ -129,7 +129,7 @@ def test_bad_settings_are_named(options, kind, text):
 
 def test_strangers_at_a_workers_port_are_dropped(run_ranks):
     def work(comm):
-        address = comm._channel.node.address(1 - comm.rank)
+        address = "127.0.0.1", comm._channel.node.members[1 - comm.rank].port
         with socket.create_connection(address), socket.create_connection(address) as rude:
             rude.sendall(b"GET / HTTP/1.1\r\n\r\n")
             with contextlib.suppress(ConnectionResetError):
@@ -148,9 +148,9 @@ def test_a_local_caller_is_served_only_with_the_worlds_key(run_ranks):
         address, context = node.destination(1 - comm.rank)
         request = {"op": "status", "context": context}
         assert isinstance(address, str)
-        assert "entered" in asyncio.run(wire.ask(address, node.server.key, request))
+        assert "entered" in asyncio.run(dialling.ask(address, node.server.key, request))
         with pytest.raises(ConnectionError):
-            asyncio.run(wire.ask(address, b"another world's", request))
+            asyncio.run(dialling.ask(address, b"another world's", request))
         return comm.allreduce(1)
 
     assert run_ranks(work, 2, threads=True) == [2, 2]

@@ -98,3 +98,19 @@ def test_only_some_may_share(double, run_ranks):
             return down(apart.allreduce(up(np.ones(2))))[0], nccl.calls[:]
 
     assert run_ranks(work, 4) == [(2, ["init", "allReduce"])] * 4
+
+
+@pytest.mark.slow
+def test_with_encrypt_data_between_hosts_takes_our_own_links_too(double, make_hosts, start_ranks):
+    def work(comm):
+        import cupy
+
+        cupy.cuda.Device(comm._dispatcher.router.device()).use()
+        _calls(comm)
+        return type(comm._dispatcher.router.gpu.libraries.world).__name__
+
+    hosts = make_hosts(2)
+    ranks = start_ranks(
+        work, 3, env=hosts.tracker()[1], prefixes=list(map(hosts.prefix, (0, 0, 1))), encrypt=True
+    )
+    assert ranks.results() == ["HostStaged"] * 3

@@ -59,14 +59,10 @@ def test_sruns_variables_give_rank_and_size(script, daemon, nodes):
     assert [task.communicate(timeout=100)[0] for task in tasks] == [b"[0, 1]\n"] * 2
 
 
-def test_several_hosts_without_a_tracker_say_what_to_set(monkeypatch):
+def test_a_batch_script_of_several_hosts_is_one_process(monkeypatch):
     for name, value in _slurm(0, 2).items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(
-        nc.RendezvousError, match=r"srun started 2 ranks.*NUMBACOLL_TRACKER and NUMBACOLL_TOKEN"
-    ):
-        nc.init()
-    monkeypatch.delenv("SLURM_STEP_NUM_TASKS")  # a batch script itself is one process
+    monkeypatch.delenv("SLURM_STEP_NUM_TASKS")
     with nc.init() as comm:
         assert comm.world_size == 1
 

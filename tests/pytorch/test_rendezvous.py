@@ -67,6 +67,36 @@ def test_the_token_is_not_in_the_store_and_must_be_the_same(monkeypatch):
     assert all("ranks 0 and 1 differ in token" in str(error) for error in _meet(store, [0, 1]))
 
 
+@pytest.mark.parametrize("hosts", ["aaa", "aab"])
+def test_no_key_can_be_read_from_the_store(monkeypatch, hosts):
+    tokens, real = [], rendezvous.world_key
+    monkeypatch.setenv("NUMBACOLL_INTERFACE", "lo")
+    monkeypatch.setattr(rendezvous.host, "identity", lambda: hosts[int(threading.current_thread().name)])
+    monkeypatch.setattr(
+        rendezvous, "world_key", lambda token, world: tokens.append(token) or real(token, world)
+    )
+    store = dist.HashStore()
+    assert _meet(store, [0, 1, 2], 3) == [3, 3, 3]
+    (token,), stored = set(tokens), b"".join(map(store.get, store.list_keys()))
+    assert len(token) == 64 and bytes.fromhex(token) not in stored and token.encode() not in stored
+
+
+def test_hosts_that_differ_in_token_are_named(monkeypatch):
+    real = rendezvous.secret.through_tls
+    monkeypatch.setenv("NUMBACOLL_INTERFACE", "lo")
+    monkeypatch.setattr(rendezvous.host, "identity", lambda: threading.current_thread().name)
+    monkeypatch.setattr(rendezvous.secret, "through_tls", lambda *a: real(*a[:5], f"of {a[1] // 2}", a[6]))
+    assert all("ranks 0 and 2 differ in token" in str(e) for e in _meet(dist.HashStore(), [0, 1, 2], 3))
+
+
+def test_another_user_is_not_handed_the_secret(monkeypatch):
+    with rendezvous.handoff.offering(name := os.urandom(8).hex(), b"secret"):
+        assert rendezvous.handoff.fetch(name, 5) == b"secret"
+        is_caller = lambda: threading.current_thread() is threading.main_thread()  # noqa: E731
+        monkeypatch.setattr("numbacoll.control.wire.user_of_peer", lambda _: os.geteuid() + (not is_caller()))
+        assert rendezvous.handoff.fetch(name, 5) == b""
+
+
 def test_ranks_of_two_releases_are_refused_with_both_named(monkeypatch):
     def hello(release, *rest):
         return [release if threading.current_thread().name == "0" else "9.9", *rest, "a later field"]

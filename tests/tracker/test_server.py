@@ -48,9 +48,9 @@ def test_strangers_are_dropped_and_the_job_goes_on(tracker, monkeypatch):
     monkeypatch.setattr(server, "GREETING_SECONDS", 1)
     with contextlib.closing(_joined(tracker.address)) as client:
         assert b"does not speak" in _answer(tracker, b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
-        assert b"malformed" in _answer(tracker, HEADER.pack(MAGIC, 1, 2) + b"\xc1\xc1")
-        assert b"past the limit of 1024" in _answer(tracker, HEADER.pack(MAGIC, 1, 2**32 - 1))
-        assert b"version 99 cannot talk to protocol version 1" in _answer(tracker, HEADER.pack(MAGIC, 99, 0))
+        assert b"malformed" in _answer(tracker, HEADER.pack(MAGIC, 2, 2) + b"\xc1\xc1")
+        assert b"past the limit of 4096" in _answer(tracker, HEADER.pack(MAGIC, 2, 2**32 - 1))
+        assert b"version 99 cannot talk to protocol version 2" in _answer(tracker, HEADER.pack(MAGIC, 99, 0))
         assert b"nonce" in _answer(tracker, b"")
         assert client.store("add", "n", amount=2) == 2
 
@@ -76,7 +76,7 @@ def _impostor(*frames):
 def test_a_worker_is_told_both_protocol_versions():
     with (
         _impostor(HEADER.pack(MAGIC, 7, 0)) as (address, _),
-        pytest.raises(nc.RendezvousError, match=r"version 7 .* version 1"),
+        pytest.raises(nc.RendezvousError, match=r"version 7 .* version 2"),
     ):
         nc.init(address, world_size=1)
 

@@ -211,11 +211,12 @@ async def _join_all(env: dict[str, str], count: int, pid: int) -> list[float]:
         wires.append(wire := Wire(sockets.socket.socket()))
         await asyncio.get_running_loop().sock_connect(wire.sock, address)
         heard = [await wire.receive()]
-        responder = Responder(token, "tracker", heard[0])
-        await wire.send(responder.response)
+        responder = Responder(token, "tracker", heard[0], encrypts=True)
+        await wire.send(responder.response | {"silence": 10.0})
         heard.append(await wire.receive())
         responder.verify(heard[1])
-        member = [f"node{number // 8}", number, f"machine{number // 8}", "127.0.0.1", 1]
+        wire.session = responder.session
+        member = [f"node{number // 8}", number, f"machine{number // 8}", "127.0.0.1", 1, []]
         await wire.send(
             {
                 "op": "join",

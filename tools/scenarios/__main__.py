@@ -5,12 +5,15 @@ one they run nc.elastic on a random kind of state, get replacements and newcomer
 pre-empted as a whole. A scenario fails on a hang, a wrong result, a step that did not count exactly once, a
 row that is lost or doubled, an error that blames a rank which was left alone, or a leak. The seed fixes the
 calls, the faults and their delays; the scheduler's own timing cannot be replayed.
+
+With --tamper, a relay changes, drops or repeats bytes between two ranks and their tracker instead.
 """
 
 import argparse
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import random
@@ -21,7 +24,7 @@ import numpy as np
 
 import numbacoll as nc
 
-from . import calls, healing, shrinking
+from . import calls, healing, shrinking, tampering
 from .stage import Stage
 
 
@@ -59,6 +62,7 @@ def main() -> int:
         "--hosts", type=int, default=1, help="network namespaces; from 3 up, hosts are cut off too"
     )
     parser.add_argument("--elastic", action="store_true", help="only the scenarios of nc.elastic")
+    parser.add_argument("--tamper", action="store_true", help="only the scenarios of a relay")
     parser.add_argument("--jobs", type=int, default=1, help="scenarios at once")
     options = parser.parse_args()
     for backend in ("auto", "tcp"):  # so that compiling takes none of a scenario's short timeout
@@ -66,22 +70,21 @@ def main() -> int:
     counts: collections.Counter[str] = collections.Counter()
     seeds = itertools.count(options.seed | options.elastic, 1 + options.elastic)
     scenarios = failures = 0
+    scenario = tampering.play if options.tamper else functools.partial(play, hosts=options.hosts)
+    kind = "--tamper" if options.tamper else f"--hosts {options.hosts}"
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         playing: dict[Any, int] = {}
         while playing or counts.total() < options.faults:
             while len(playing) < options.jobs and counts.total() < options.faults:
                 seed = next(seeds)
-                playing[pool.submit(play, seed, options.hosts)] = seed
+                playing[pool.submit(scenario, seed)] = seed
                 scenarios += 1
             for future in concurrent.futures.wait(playing, return_when="FIRST_COMPLETED").done:
                 (injected, problem), played = future.result(), playing.pop(future)
                 counts.update(injected)
                 if problem:
                     failures += 1
-                    print(
-                        f"FAILED: {problem}\n"
-                        f"replay: tools/chaos --faults 1 --hosts {options.hosts} --seed {played}\n"
-                    )
+                    print(f"FAILED: {problem}\nreplay: tools/chaos --faults 1 {kind} --seed {played}\n")
     for name, count in sorted(counts.items()):
         print(f"{count:5} {name}")
     print(f"{counts.total()} faults in {scenarios} scenarios from seed {options.seed}: {failures} failures")

@@ -29,7 +29,8 @@ class _Blame(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if re.search(r"': \w+Error: ", text := record.getMessage()):
-            self._stage.tell("error", pids=list(map(int, re.findall(r"pid (\d+)", text))), text=text)
+            blamed = text.partition(" cannot be reached from ")[0]
+            self._stage.tell("error", pids=list(map(int, re.findall(r"pid (\d+)", blamed))), text=text)
 
 
 def _worker(stage: Stage, seed: int, scenario: dict[str, Any], place: dict[str, int], oddity: str) -> None:

@@ -6,14 +6,18 @@ import socket
 import sys
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import protocol, sockets
 from .handshake import Responder
 from .membership import Member, Newcomer
 from .protocol import Message, ProtocolError, Refused, accepted, field
 from .release import RELEASE
+from .settings import NetworkSettings
 from .store import check_entry
+
+if TYPE_CHECKING:
+    from . import tls
 
 REPLY_SECONDS = 30.0  # for an answer that depends on the tracker alone
 _LIST_SECONDS = 1.0  # for the list of newcomers, which a tracker sends to a new rank 0 at once
@@ -48,8 +52,11 @@ class Reminder:
 class Client:
     """Raises `OSError`, `ProtocolError` or `Refused`."""
 
-    def __init__(self, address: str, token: str, timeout: float | None) -> None:
+    def __init__(
+        self, address: str, token: str, timeout: float | None, settings: NetworkSettings | None = None
+    ) -> None:
         """Keep dialling for `timeout` seconds, since a tracker may start after its workers."""
+        self.settings = settings or NetworkSettings.of()
         self.address, self.token, target = address, token, sockets.parse_address(address)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         self._lock = threading.Lock()
@@ -74,29 +81,33 @@ class Client:
         try:
             if self._sock.getsockname() == self._sock.getpeername():
                 raise ConnectionRefusedError("nothing listens there")  # TCP met its own SYN
-            sockets.watch_liveness(self._sock)
+            sockets.watch_liveness(self._sock, self.settings.silence)
             self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.local_host = sockets.unmapped(self._sock.getsockname()[0])
+            self.tracker_host = sockets.unmapped(self._sock.getpeername()[0])
             self._reader = protocol.FrameReader(protocol.MAX_GREETING)
+            self._tls: tls.Session | None = None
             challenge = self._receive(timeout)
             if challenge.get("busy"):
                 raise ConnectionRefusedError(protocol.plain(str(challenge.get("error"))))
-            responder = Responder(token.encode(), "tracker", challenge)
-            self.send(responder.response)
+            is_near = self.tracker_host == self.local_host or sockets.is_loopback(self.tracker_host)
+            responder = Responder(token.encode(), "tracker", challenge, self.settings.encrypts(not is_near))
+            self.send(responder.response | {"silence": float(self.settings.silence)})
             welcome = self._receive(timeout)
             responder.verify(welcome)
-            self._reader.limit = protocol.MAX_FRAME
+            if responder.session and not self._reader.is_empty():
+                raise ProtocolError("plain text follows the handshake")
+            self._reader.limit, self._tls = protocol.MAX_FRAME, responder.session
             self.wildcard: str | None = field(welcome, "wildcard", str, None)
-            self.release = protocol.plain(str(welcome.get("release")))
             self._news = select.poll()
             self._news.register(self._sock, select.POLLIN)
-            self.local_host = sockets.unmapped(self._sock.getsockname()[0])
-            self.tracker_host = sockets.unmapped(self._sock.getpeername()[0])
         except BaseException:
             self._sock.close()
             raise
 
     def send(self, message: Message) -> None:
-        self._sock.sendall(protocol.encode(message))
+        frame = protocol.encode(message)
+        self._sock.sendall(self._tls.seal(frame) if self._tls else frame)
 
     def _receive(self, timeout: float | None) -> Message:
         self._sock.settimeout(timeout)
@@ -104,7 +115,7 @@ class Client:
             data = self._sock.recv(1 << 16)
             if not data:
                 raise ConnectionResetError("the tracker closed the connection")
-            self._reader.feed(data)
+            self._reader.feed(self._tls.open(data) if self._tls else data)
         return message
 
     def _ask(self, request: Message, timeout: float = REPLY_SECONDS) -> Message:
@@ -144,7 +155,8 @@ class Client:
         self, member: Member, timeout: float | None, backend: str, **terms: Any
     ) -> Place | bytes:
         """Join a job; or if it is elastic and running already, give a newcomer's ticket."""
-        self.send({"op": "join", "member": member, "release": RELEASE, "backend": backend, **terms})
+        terms |= {"release": RELEASE, "backend": backend, "encrypt": self.settings.encrypt}
+        self.send({"op": "join", "member": member, **terms})
         reply = self._await_place(timeout)
         if "ticket" in accepted(reply):
             return field(reply, "ticket", bytes)
@@ -162,7 +174,7 @@ class Client:
         Only `status` and growing need this news, so a tracker that is gone does not matter.
         """
         self._is_list_due = rank == 0
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ProtocolError):
             self.send(
                 {"op": "moved", "rank": rank, "world_size": world_size, "world": world, "member": member}
             )
@@ -194,20 +206,12 @@ class Client:
     def status(self) -> list[Message]:
         return field(self._ask({"op": "status"}), "jobs", list)
 
-    def _about_leases(self, request: Message) -> Any:
-        try:
-            return self._ask(request)["result"]
-        except Refused as error:
-            if "unexpected request" in str(error):
-                raise Refused(f"its release {self.release} has no leases; upgrade it") from None
-            raise
-
     def lease(self, topic: str, key: str, value: bytes) -> bool:
         """Set a value until this connection ends, and tell whether its key was free or this one's."""
-        return self._about_leases({"op": "lease", "topic": topic, "key": key, "value": value})
+        return self._ask({"op": "lease", "topic": topic, "key": key, "value": value})["result"]
 
     def leases(self, topic: str) -> dict[str, bytes]:
-        return self._about_leases({"op": "leases", "topic": topic})
+        return self._ask({"op": "leases", "topic": topic})["result"]
 
     def store(self, action: str, key: str, **arguments: Any) -> Any:
         check_entry(key, max(arguments.get("value", b""), arguments.get("expected", b""), key=len))
@@ -221,6 +225,9 @@ class Client:
         if value is None:
             raise Refused(f"no worker set key {key!r} within {timeout:g} s")
         return value
+
+    def fileno(self) -> int:
+        return self._sock.fileno()
 
     def close(self) -> None:
         self._sock.close()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .protocol import MAX_NAME, MAX_WORLD, ProtocolError, Refused, name_ranks, plain
 
 DEFAULT_JOB = "default"
+MAX_OTHER_ADDRESSES = 15
 
 
 class Member(NamedTuple):
@@ -17,15 +18,23 @@ class Member(NamedTuple):
     machine: str  # equal for workers that can share memory
     address: str  # empty for "wherever you reach the tracker"
     port: int
+    other_addresses: tuple[str, ...] = ()  # for hosts that cannot reach the first
 
     @classmethod
     def parse(cls, fields: Any) -> "Member":
-        if not isinstance(fields, list) or tuple(map(type, fields)) != (str, int, str, str, int):
+        if not isinstance(fields, list) or tuple(map(type, fields)) != (str, int, str, str, int, list):
             raise ProtocolError("malformed member")
-        hostname, _, machine, address, port = fields
-        if max(len(hostname), len(machine), len(address)) > MAX_NAME or not 0 <= port < 65536:
+        hostname, pid, machine, address, port, others = fields
+        if len(others) > MAX_OTHER_ADDRESSES or not set(map(type, others)) <= {str}:
+            raise ProtocolError("malformed member")
+        if max(map(len, (hostname, machine, address, *others))) > MAX_NAME or not 0 <= port < 65536:
             raise ProtocolError("a member's name or port is out of range")
-        return cls._make(fields)
+        return cls(hostname, pid, machine, address, port, tuple(others))
+
+    @property
+    def identity(self) -> bytes:
+        """What tells its listener from any other."""
+        return f"{self.machine} {self.pid} {self.port}".encode()
 
     def __str__(self) -> str:
         return f"{plain(self.hostname)}, pid {self.pid}"
@@ -50,9 +59,16 @@ class Terms(NamedTuple):
     release: str
     world_size: int
     backend: str
-    exact: bool
+    exact: bool | None
     ranks_given: bool
     elastic: bool = False
+    encrypt: bool | None = None
+
+
+_REMEDIES = {
+    "release": "; install the same numbacoll everywhere",
+    "encrypt": "; give all the same encrypt= or NUMBACOLL_ENCRYPT",
+}
 
 
 class Conflict(Refused):
@@ -62,7 +78,7 @@ class Conflict(Refused):
 def _difference(job: str, name: str, ours: Any, first: object, theirs: Any, member: Member) -> str:
     if name == "ranks_given":
         return f"workers of job {job!r} mix given and omitted ranks ({first}; {member})"
-    remedy = "; install the same numbacoll everywhere" * (name == "release")
+    remedy = _REMEDIES.get(name, "")
     return f"workers of job {job!r} differ in {name}: {ours!r} ({first}) and {theirs!r} ({member}){remedy}"
 
 
@@ -73,7 +89,7 @@ def check_newcomer(job: str, terms: Terms, member: Member, theirs: Terms) -> Non
     """
     if not theirs.elastic:
         raise Refused(f"the name {job!r} is taken by an elastic job; pass elastic=True, or another job=")
-    for name in ("release", "backend", "exact"):
+    for name in ("release", "backend", "exact", "encrypt"):
         if (ours := getattr(terms, name)) != (other := getattr(theirs, name)):
             raise Refused(_difference(job, name, ours, "the running ranks", other, member))
 

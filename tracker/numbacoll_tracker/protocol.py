@@ -7,10 +7,10 @@ from typing import Any
 import msgpack
 
 MAGIC = b"NCOL"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("!4sHI")
 
-MAX_GREETING = 1 << 10  # a frame from a peer that has not proved itself yet
+MAX_GREETING = 4 << 10  # a frame from a peer that has not proved itself yet
 MAX_REQUEST = 2 << 20  # a frame to the tracker
 MAX_FRAME = 32 << 20  # any other frame: the largest lists every rank of a world
 MAX_WORLD = 65_536
@@ -21,6 +21,10 @@ Message = dict[str, Any]
 
 class ProtocolError(Exception):
     """The peer sent something that the protocol does not allow."""
+
+
+class Damaged(ProtocolError):
+    """What came over an encrypted connection is not what the peer sent."""
 
 
 class Refused(Exception):
@@ -71,6 +75,9 @@ class FrameReader:
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
+
+    def is_empty(self) -> bool:
+        return not self._buffer
 
     def next(self) -> Message | None:
         if len(self._buffer) < HEADER.size:

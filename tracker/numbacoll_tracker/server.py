@@ -8,15 +8,18 @@ import resource
 import socket
 import threading
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import protocol, sockets
-from .handshake import Challenger
+from .handshake import NONCE_SIZE, Challenger
 from .membership import DEFAULT_JOB, Conflict, Gathering, Member, Newcomer, Terms, check_newcomer, neighbours
 from .protocol import Message, ProtocolError, Refused
 from .protocol import field as get
-from .release import __version__
+from .settings import LEAST_SILENCE, MOST_SILENCE, SILENCE_SECONDS
 from .store import Store, check_entry
+
+if TYPE_CHECKING:
+    from . import tls
 
 log = logging.getLogger("numbacoll_tracker")
 
@@ -51,7 +54,7 @@ class World:
 class Registry:
     def __init__(self, listener: socket.socket, token: str, world_size: int | None) -> None:
         host = listener.getsockname()[0]
-        self.key = token.encode()
+        self.key, self.salt = token.encode(), os.urandom(NONCE_SIZE)
         self.world_size = world_size
         self.wildcard = host if sockets.is_wildcard(host) else None
         self.forming: dict[str, Gathering] = {}
@@ -129,6 +132,7 @@ class Session(asyncio.Protocol):
         self.awaits: World | None = None  # as a newcomer
         self._reader = protocol.FrameReader(protocol.MAX_GREETING)
         self._challenger: Challenger | None = None  # set while the peer is unauthenticated
+        self._tls: tls.Session | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._awaited: str | None = None
         self._leases: set[tuple[str, str]] = set()
@@ -143,11 +147,11 @@ class Session(asyncio.Protocol):
             transport.close()
             return
         self.registry.unauthenticated += 1
-        self._challenger = Challenger()
+        self._challenger = Challenger(self.registry.salt)
         self._timer = asyncio.get_running_loop().call_later(GREETING_SECONDS, transport.abort)
-        sockets.watch_liveness(transport.get_extra_info("socket"))
+        sockets.watch_liveness(transport.get_extra_info("socket"), SILENCE_SECONDS)
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.send(self._challenger.challenge())
+        self.send(self._challenger.challenge)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.registry.sessions.discard(self)
@@ -181,25 +185,33 @@ class Session(asyncio.Protocol):
             self.send({"newcomers": list(self._joined().newcomers.values())})
 
     def data_received(self, data: bytes) -> None:
-        self._reader.feed(data)
         try:
+            self._reader.feed(self._tls.open(data) if self._tls else data)
             while not self._paused and (message := self._reader.next()) is not None:
-                if self._challenger:
-                    proof = self._challenger.verify(self.registry.key, "tracker", message)
-                    self._end_greeting()
-                    self._reader.limit = protocol.MAX_REQUEST
-                    about = {"wildcard": self.registry.wildcard, "release": __version__}
-                    self.send(proof | about)
-                else:
-                    self._serve(message)
+                self._welcome(self._challenger, message) if self._challenger else self._serve(message)
         except (ProtocolError, Refused) as error:
             log.warning("dropped %s: %s", self.transport.get_extra_info("peername"), error)
             self.send({"error": str(error)})
             self.transport.close()
 
+    def _welcome(self, challenger: Challenger, response: Message) -> None:
+        proof = challenger.verify(self.registry.key, "tracker", response)
+        if challenger.session and not self._reader.is_empty():
+            raise ProtocolError("plain text follows the handshake")
+        if not LEAST_SILENCE <= (silence := get(response, "silence", float)) <= MOST_SILENCE:
+            raise ProtocolError("the silence is out of range")
+        sockets.watch_liveness(self.transport.get_extra_info("socket"), silence)
+        self._end_greeting()
+        self.send(proof | {"wildcard": self.registry.wildcard})
+        self._reader.limit, self._tls = protocol.MAX_REQUEST, challenger.session
+
     def send(self, message: Message) -> None:
         if not self.transport.is_closing():
-            self.transport.write(protocol.encode(message))
+            try:
+                frame = protocol.encode(message)
+                self.transport.write(self._tls.seal(frame) if self._tls else frame)
+            except protocol.Damaged:
+                self.transport.abort()
 
     def _serve(self, request: Message) -> None:
         handler = getattr(self, "_on_" + get(request, "op", str), None)
@@ -234,8 +246,9 @@ class Session(asyncio.Protocol):
         job, rank = get(request, "job", str), get(request, "rank", int, None)
         size, member = get(request, "world_size", int, None), Member.parse(request.get("member"))
         release, backend = get(request, "release", str), get(request, "backend", str)
-        exact, elastic = get(request, "exact", bool), bool(get(request, "elastic", bool, None))
-        terms = Terms(release, size or 0, backend, exact, rank is not None, elastic)
+        exact, elastic = get(request, "exact", bool, None), bool(get(request, "elastic", bool, None))
+        encrypt = get(request, "encrypt", bool, None)
+        terms = Terms(release, size or 0, backend, exact, rank is not None, elastic, encrypt)
         if world := self.registry.elastic.get(job):
             self._line_up(world, member, terms)
         elif request.get("replaces") and job in self.registry.ended and job not in self.registry.forming:

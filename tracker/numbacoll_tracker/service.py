@@ -1,9 +1,11 @@
 """`Tracker`: the server on a background thread."""
 
 import asyncio
+import errno
 import secrets
 import socket
 import threading
+from collections.abc import Sequence
 from typing import Any, Self
 
 from . import sockets
@@ -49,6 +51,17 @@ class Tracker:
             daemon=True,
         )
         self._thread.start()
+
+    @classmethod
+    def on_all_addresses(cls, ports: Sequence[int], token: str | None) -> Self:
+        """Start one on the first of those ports that is free."""
+        for port in ports[:-1]:
+            try:
+                return cls(sockets.wildcard(), port, token=token)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+        return cls(sockets.wildcard(), ports[-1], token=token)
 
     def worker_args(self) -> dict[str, Any]:
         """Keyword arguments for `numbacoll.init`."""

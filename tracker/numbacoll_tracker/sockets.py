@@ -1,14 +1,16 @@
 """Sockets as every part of numbacoll wants them: addresses, liveness, and closing in a forked child."""
 
+import contextlib
 import errno
 import ipaddress
+import math
 import os
 import socket
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
-# A silent host is given up after this long. Probes start after 2 s and repeat each second.
-SILENCE_SECONDS = 10
+_MOST_PROBES = 127
 
 _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -52,6 +54,26 @@ def is_wildcard(host: str) -> bool:
     return ipaddress.ip_address(host).is_unspecified
 
 
+def ports_in(given: Any) -> range:
+    """Give the ports to listen on, from an argument or else the environment. 0 stands for any."""
+    value = os.environ.get("NUMBACOLL_PORTS") or None if given is None else given
+    if value is None:
+        return range(1)
+    with contextlib.suppress(TypeError, ValueError):
+        first, last = map(
+            int, value.split("-") if isinstance(value, str) else value if isinstance(value, tuple) else ()
+        )
+        if 0 < first <= last < 65536:
+            return range(first, last + 1)
+    raise ValueError(
+        f"ports must be the first and last of a range, as '7000-7100' or (7000, 7100), not {value!r}"
+    )
+
+
+def wildcard() -> str:
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
 def listen(host: str, ports: Sequence[int]) -> socket.socket:
     """Listen, without blocking, on the first free port of `ports`."""
     family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
@@ -73,17 +95,26 @@ def listen(host: str, ports: Sequence[int]) -> socket.socket:
     raise OSError(errno.EADDRINUSE, f"{which} on {host} is already in use")
 
 
-def watch_liveness(sock: socket.socket) -> None:
-    """Have the kernel break this connection when the peer's host falls silent.
+def keep_alive(sock: socket.socket, silence: float, user_timeout: float = 0) -> None:
+    """Probe an idle connection, which also keeps firewalls from forgetting it.
 
-    Never for a data socket: the user timeout also fires on a live peer that is not reading yet.
+    With no `user_timeout`, the kernel gives up only well after `silence` seconds.
     """
+    interval = math.ceil(silence / 60)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (
-        ("TCP_KEEPIDLE", 2),
-        ("TCP_KEEPINTVL", 1),
-        ("TCP_KEEPCNT", SILENCE_SECONDS - 2),
-        ("TCP_USER_TIMEOUT", SILENCE_SECONDS * 1000),
+        ("TCP_KEEPIDLE", min(2, int(silence) // 2)),
+        ("TCP_KEEPINTVL", interval),
+        ("TCP_KEEPCNT", _MOST_PROBES),
+        ("TCP_USER_TIMEOUT", int(user_timeout * 1000)),
     ):
         if hasattr(socket, name):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def watch_liveness(sock: socket.socket, silence: float) -> None:
+    """Have the kernel break this connection when the peer's host has been silent for so many seconds.
+
+    Never for a data socket: the user timeout also fires on a live peer that is not reading yet.
+    """
+    keep_alive(sock, silence, silence)

@@ -7,15 +7,19 @@ from collections.abc import Iterable
 
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
+from ...control.dialling import ask, dial
+from ...control.paths import Unreachable
 from ...control.server import Server
-from ...control.wire import PEER_ERRORS, Wire, ask, dial
+from ...control.wire import PEER_ERRORS, Wire
 from ...jit.structs import Atomic
 from ...system import locks
-from ...system.linux import unsent_bytes
+from ...system.linux import unread_bytes, unsent_bytes
 from ..link import LINK_BYTES, MESSAGES, PURPOSES
 from ..shm.memory import Mapping
 from ..state import Transport
-from .link import BUFFER_BYTES, CONNECTING, LOST, UNOPENED, Socket, Sockets, Stream, drop_held
+from .audit import NO_COUNTS, Audit, Counts
+from .link import BUFFER_BYTES, CONNECTING, LOST, UNOPENED, Layer, Socket, Sockets, Stream, drop_held
+from .stalls import StallWatch
 
 DRAIN_SECONDS = 5.0
 
@@ -26,11 +30,22 @@ class Connector:
     def __init__(self, server: Server) -> None:
         self._server, self._table = server, Mapping(len(PURPOSES) * server.size * Socket.BYTES)
         self.sockets, self.callers = Sockets(self._table.address), Atomic.new()
-        self._open: dict[int, tuple[socket.socket, Mapping]] = {}  # by the address of its `Socket`
+        self._open: dict[int, tuple[Wire, Mapping, Layer]] = {}  # by the address of its `Socket`
+        self._stalls = StallWatch(server, server.settings.silence)
+        self._audit = Audit(server, self._counts)
         server.handlers["data"], server.handlers["connect"] = self._on_data, self._on_request
 
     def _socket(self, peer: int, purpose: int) -> Socket:
         return self.sockets[len(PURPOSES) * peer + purpose]
+
+    def prepare(self, uses_tcp_within_a_host: bool) -> None:
+        """Load what encrypted sockets need, if there will be any. It comes once all members are known."""
+        server = self._server
+        has_hosts = any(member.machine != server.member.machine for member in server.members.values())
+        if (has_hosts or uses_tcp_within_a_host) and server.settings.encrypts(has_hosts):
+            from . import records
+
+            records.load()
 
     def open(self, peer: int, purpose: int) -> None:
         """Begin to connect, from any thread but the control thread."""
@@ -45,17 +60,18 @@ class Connector:
             elif purpose == MESSAGES:  # the peer may have no reason of its own to dial
                 self._server.spawn(self._request(peer, state))
 
+    def _lose(self, peer: int, state: Atomic, error: BaseException) -> None:
+        if state.value == CONNECTING:
+            if isinstance(error, Unreachable):
+                self._server.on_broken_path(peer, error)
+            state.value = LOST
+
     async def _request(self, peer: int, state: Atomic) -> None:
         server = self._server
-        with contextlib.suppress(*PEER_ERRORS):
-            await ask(
-                server.nearest_address(server.members[peer]),
-                server.key,
-                {"op": "connect", "rank": server.rank},
-            )
-            return
-        if state.value == CONNECTING:
-            state.value = LOST
+        try:
+            await ask(server.address_of(peer), server.key, {"op": "connect", "rank": server.rank})
+        except PEER_ERRORS as error:
+            self._lose(peer, state, error)
 
     async def _on_request(self, peer: Wire, request: Message) -> None:
         await self._begin(self._server.caller(request), MESSAGES)
@@ -64,13 +80,10 @@ class Connector:
     async def _dial(self, peer: int, purpose: int, state: Atomic) -> None:
         server, request = self._server, {"op": "data", "rank": self._server.rank, "channel": purpose}
         try:
-            self._adopt(
-                peer,
-                purpose,
-                await dial(server.address(server.members[peer]), server.key, request, watched=False),
-            )
-        except PEER_ERRORS:
-            state.value = LOST
+            wire = await dial(server.remote(server.members[peer], peer), server.key, request)
+            self._adopt(peer, purpose, wire)
+        except PEER_ERRORS as error:
+            self._lose(peer, state, error)
 
     async def _on_data(self, peer: Wire, request: Message) -> bool:
         if (purpose := field(request, "channel", int)) not in PURPOSES:
@@ -82,10 +95,36 @@ class Connector:
         if self._server.members[rank].machine == self._server.member.machine:
             # Loopback has no congestion, and BBR's pacing would double the time of a burst.
             peer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            peer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+            peer.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+        else:
+            self._stalls.add(peer.sock, rank)
         entry, buffer = self._socket(rank, purpose), Mapping(BUFFER_BYTES)
-        self._open[entry.address], entry.buffer = (peer.sock, buffer), buffer.address
+        layer = Layer(0)
+        if peer.session:
+            from . import records
+
+            layer = records.layer_for(peer.session)
+        self._open[entry.address], entry.buffer, entry.layer = (peer, buffer, layer), buffer.address, layer
         entry.state.value = peer.sock.fileno() + 1
         self.callers.value += purpose == MESSAGES  # only now, for whoever counts them
+
+    def audit(self, peer: int) -> None:
+        """Look for bytes that were lost on the way to or from a peer of another host, from any thread."""
+        if self._server.settings.encrypts(is_between_hosts=True):
+            self._server.loop.call_soon_threadsafe(self._audit.begin, peer)
+
+    def _counts(self, peer: int) -> list[Counts]:
+        def of(entry: Socket) -> Counts:
+            if entry.address not in self._open:
+                return NO_COUNTS
+            (wire, _, layer), sent = self._open[entry.address], entry.sent + 1
+            is_starved = bool(layer and layer.needs_input) and not unread_bytes(wire.sock)
+            return Counts(
+                0 if unsent_bytes(wire.sock) else sent, layer.received + 1 if layer else 0, is_starved
+            )
+
+        return [of(self._socket(peer, purpose)) for purpose in PURPOSES]
 
     def drain(self, transport: Transport, peers: Iterable[int]) -> None:
         """Wait until those peers' kernels have what a communicator has sent, so that its goodbye is later."""
@@ -94,7 +133,7 @@ class Connector:
         for stream in (Stream(transport.links + place) for place in places):
             if not stream.chunk_end:
                 continue
-            sock, entry = self._open[stream.socket.address][0], stream.socket
+            sock, entry = self._open[stream.socket.address][0].sock, stream.socket
             with contextlib.suppress(OSError):
                 end = min(stream.chunk_end, entry.sent)
                 while entry.sent - unsent_bytes(sock) < end and time.monotonic() < deadline:
@@ -111,6 +150,6 @@ class Connector:
                     entry.receive_lock.value = 0
 
     def close(self) -> None:
-        for sock, _ in self._open.values():
-            sock.close()
+        for wire, *_ in self._open.values():
+            wire.close()
         self._open.clear()

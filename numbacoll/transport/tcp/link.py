@@ -10,8 +10,8 @@ import select
 
 from ...buffers.copies import address_in, read, write
 from ...jit import lists
-from ...jit.functions import callback, compiled, inline
-from ...jit.intrinsics import address_of, atomic_load, copy_bytes, fails, on_stack, unwind
+from ...jit.functions import Function, callback, code_of, compiled, inline
+from ...jit.intrinsics import address_of, atomic_load, call_at, copy_bytes, fails, on_stack, unwind
 from ...jit.lists import LinkedList, ListItem
 from ...jit.structs import Array, Atomic, Inline, Int32, Struct
 from ...system import locks
@@ -35,6 +35,7 @@ UNOPENED, CONNECTING, LOST = 0, -1, -2
 _CHUNK_BYTES = 1 << 20  # of payload, so that one direction does not starve the other
 _PREAMBLE_BYTES = 64 << 10  # in one chunk
 _AHEAD_BYTES = 16 << 10  # read along with a header, so that a small transfer takes one system call
+_JOINED_BYTES = 15 << 10  # of payload, which is copied to share an encrypted record with its header
 BUFFER_BYTES = _AHEAD_BYTES + _PREAMBLE_BYTES + _CHUNK_BYTES + 64
 _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
 _CLOSED = -(1 << 16)  # as a result, beside the negative of an `errno`
@@ -54,10 +55,18 @@ class _Held(ListItem):
     left: int
 
 
+class Layer(Struct):
+    """What stands between a socket and the kernel's calls, and gives their results. `records.py` has one."""
+
+    send: Function[["Layer", int, IoVectors], int]  # from two vectors
+    receive: Function[["Layer", int, int, int], int]
+    received: int  # plain bytes in all
+    needs_input: bool  # it has given all that it has
+
+
 class Socket(Struct):
-    state: Inline[
-        Atomic
-    ]  # one of those above, or else its descriptor plus 1; only the control thread sets it
+    state: Inline[Atomic]  # one of those above, or else its descriptor plus 1
+    layer: Layer  # null for plain text
     buffer: int  # BUFFER_BYTES: for reading ahead, and then for the chunk that is being written
 
     send_lock: Inline[Atomic]
@@ -122,9 +131,25 @@ def _watch(waiter: Waiter, transfer: Transfer) -> None:
 
 
 @inline
-def _result_of(count: int) -> int:
+def result_of(count: int) -> int:
     """Give a socket's result for what a system call has returned."""
     return count if count > 0 else _CLOSED if count == 0 else 0 if should_retry() else -last_error()
+
+
+@inline
+def _give(socket: Socket) -> int:
+    descriptor, message = socket.state.value - 1, on_stack(SocketMessage)
+    if socket.layer:
+        return call_at(code_of(socket.layer.send), socket.layer, descriptor, socket.head.address)
+    message.vectors, message.vector_count = IoVectors(socket.head.address), 2
+    return result_of(sendmsg(descriptor, message, NO_SIGPIPE))
+
+
+@inline
+def _take(socket: Socket, target: int, most: int) -> int:
+    if socket.layer:
+        return call_at(code_of(socket.layer.receive), socket.layer, socket.state.value - 1, target, most)
+    return result_of(recv(socket.state.value - 1, target, most, 0))
 
 
 # Sending
@@ -134,6 +159,8 @@ def _result_of(count: int) -> int:
 def _queue_chunk(stream: Stream, transfer: Transfer) -> None:
     socket, leading = stream.socket, min(transfer.preamble_left, _PREAMBLE_BYTES)
     header, payload = _ChunkHeader(socket.buffer + _AHEAD_BYTES), address_in(transfer.buffer, transfer.offset)
+    if socket.layer and transfer.left <= _JOINED_BYTES:
+        payload = 0
     length = (
         min(transfer.left, _CHUNK_BYTES if payload else STAGING_BYTES)
         if leading == transfer.preamble_left
@@ -157,13 +184,12 @@ def _skip(vector: IoVector, count: int) -> None:
 
 @compiled
 def _write_some(transport: Transport, transfer: Transfer) -> None:
-    stream, message = Stream(transfer.link.address), on_stack(SocketMessage)
+    stream = Stream(transfer.link.address)
     socket, result = stream.socket, 0
     if not stream.uncounted and socket.sent == socket.queued:
         _queue_chunk(stream, transfer)
     if socket.sent < socket.queued:
-        message.vectors, message.vector_count = IoVectors(socket.head.address), 2
-        result = _result_of(sendmsg(socket.state.value - 1, message, NO_SIGPIPE))
+        result = _give(socket)
     if result > 0:
         socket.sent += result
         _skip(socket.body, max(result - socket.head.length, 0))
@@ -226,7 +252,7 @@ def _read_header(socket: Socket) -> int:
         known = socket.ahead.length
         copy_bytes(socket.buffer, socket.ahead.start, known)
         socket.ahead.start = socket.buffer
-        result = _result_of(recv(socket.state.value - 1, socket.buffer + known, _AHEAD_BYTES - known, 0))
+        result = _take(socket, socket.buffer + known, _AHEAD_BYTES - known)
         if result <= 0:
             return result
         socket.ahead.length += result
@@ -247,7 +273,7 @@ def _read_chunk(socket: Socket, target: int, most: int) -> int:
         copy_bytes(target, socket.ahead.start, count)
         _skip(socket.ahead, count)
     else:
-        count = _result_of(recv(socket.state.value - 1, target, count, 0))
+        count = _take(socket, target, count)
     socket.chunk_left -= max(count, 0)
     return count
 
@@ -328,7 +354,7 @@ def _connect(transport: Transport, peer: int, purpose: int) -> None:
 
 @inline
 def _end(transport: Transport, transfer: Transfer, error: int) -> None:
-    if transfer.link.purpose != MESSAGES:
+    if transfer.link.purpose != MESSAGES or error == errno.EBADMSG:
         callbacks.broken(transport, transfer.link.peer, error)
     callbacks.check_shortage(transport, error)
     transfer.has_ended = True

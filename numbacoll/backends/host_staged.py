@@ -1,4 +1,7 @@
-"""`SharedGpu`: takes NCCL's place where two ranks are on one GPU, and moves their data by way of the host."""
+"""`HostStaged`: takes NCCL's place where two ranks are on one GPU, or where data must be encrypted.
+
+It moves the data by way of the host, over our own links.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -22,7 +25,7 @@ class Links(Protocol):
     def on_host(self, name: str, *args: Any) -> Any: ...
 
 
-class SharedGpu(Backend):
+class HostStaged(Backend):
     """Its calls wait for the GPU and for the other ranks, and need the thread that has the engine."""
 
     device_kind = CUDA
