@@ -19,14 +19,21 @@ _TIMEOUT = 600.0
 
 
 class Place(NamedTuple):
-    node: int
+    ranks: range
+    world_size: int
     first_host: str  # these two are for PyTorch's store
     first_port: int
     job: str  # the name under which its ranks are to join
     lease: Lease
 
 
-def _take_vacancy(client: Client, job: str, shape: dict[str, Any]) -> Place | bool:
+def _place(lease: Lease, node: int, job: str) -> Place:
+    counts, first_host = lease.facts["counts"], lease.facts["host"] or lease.client.tracker_host
+    ranks = range(sum(counts[:node]), sum(counts[: node + 1]))
+    return Place(ranks, sum(counts), first_host, lease.facts["port"], job, lease)
+
+
+def _take_vacancy(client: Client, job: str, nodes: int, count: int) -> Place | bool:
     """Take the place of a launcher that is gone. Failing that, tell whether one may yet be on offer."""
     launches: dict[str, dict[int, Any]] = {}
     for key, value in client.leases(job).items():
@@ -36,25 +43,29 @@ def _take_vacancy(client: Client, job: str, shape: dict[str, Any]) -> Place | bo
     for launch, held in launches.items():
         facts = next((own for own in held.values() if own["job"] in states), next(iter(held.values())))
         vacant, state = sorted(set(range(facts["nodes"])) - held.keys()), states.get(facts["job"])
-        if (facts["nodes"], facts["each"]) != (shape["nodes"], shape["each"]):
+        if facts["nodes"] != nodes or count not in facts["counts"]:
             if state == "elastic":
-                raise Refused(f"job {job!r} is running with --nodes {facts['nodes']} -n {facts['each']}")
+                counts = " or ".join(map(str, dict.fromkeys(facts["counts"])))
+                raise Refused(f"job {job!r} is running with --nodes {facts['nodes']} -n {counts}")
             continue
         for node in vacant if state else ():
-            if (lease := Lease(client, job, f"{launch}/{node}", facts)).take():
-                return Place(node, facts["host"] or client.tracker_host, facts["port"], facts["job"], lease)
+            if (
+                facts["counts"][node] == count
+                and (lease := Lease(client, job, f"{launch}/{node}", facts)).take()
+            ):
+                return _place(lease, node, facts["job"])
         # A host that fell silent keeps its lease for some seconds; and a job that failed may be restarted.
         is_worth_waiting |= state == "elastic" or bool(vacant and facts["restarts"])
     return is_worth_waiting
 
 
-def meet_launchers(client: Client, job: str, shape: dict[str, Any], port: int) -> Place:
+def meet_launchers(client: Client, job: str, nodes: int, count: int, restarts: bool, port: int) -> Place:
     """Give this host's place: one that is vacant in a running launch, or else by natural order in a new one.
 
-    `shape` has the `nodes`, the ranks of `each`, and whether the launcher `restarts`.
+    This host has `count` ranks, and may have another number than the others.
     """
     deadline, reminder = time.monotonic() + _TIMEOUT, Reminder()
-    while (place := _take_vacancy(client, job, shape)) is True:
+    while (place := _take_vacancy(client, job, nodes, count)) is True:
         if time.monotonic() > deadline:
             raise Refused(
                 f"after {_TIMEOUT:g} s, job {job!r} is still running, and has no place for this host"
@@ -66,14 +77,15 @@ def meet_launchers(client: Client, job: str, shape: dict[str, Any], port: int) -
         return place
     with contextlib.closing(Client(client.address, client.token, _TIMEOUT)) as meeting:
         member = Member(socket.gethostname(), os.getpid(), host.identity(), client.local_host, 0)
-        terms = {"job": f"{job}-launchers", "world_size": shape["nodes"], "rank": None, "exact": False}
-        node, _, world, _ = meeting.join(member, _TIMEOUT, backend=f"run -n {shape['each']}", **terms)
+        terms = {"job": f"{job}-launchers", "world_size": nodes, "rank": None, "exact": None}
+        node, _, world, _ = meeting.join(member, _TIMEOUT, backend="run --nodes", **terms)
+        meeting.store("set", f"count/{node}", value=str(count).encode())
         if node == 0:
-            own = (
-                "" if sockets.is_loopback(client.local_host) else client.local_host
-            )  # empty beside the tracker
-            meeting.store("set", "first", value=f"{own} {port}".encode())
-        first_host, first_port = meeting.get("first", _TIMEOUT).decode().split(" ")
-    lease = Lease(client, job, f"{world.hex()}/{node}", shape | {"host": first_host, "port": int(first_port)})
-    lease.take()
-    return Place(node, first_host or client.tracker_host, int(first_port), job, lease)
+            counts = [int(meeting.get(f"count/{other}", _TIMEOUT)) for other in range(nodes)]
+            own = "" if sockets.is_loopback(client.local_host) else client.local_host  # as beside the tracker
+            meeting.store(
+                "set", "facts", value=json.dumps({"counts": counts, "host": own, "port": port}).encode()
+            )
+        facts = json.loads(meeting.get("facts", _TIMEOUT)) | {"nodes": nodes, "restarts": restarts}
+    (lease := Lease(client, job, f"{world.hex()}/{node}", facts)).take()
+    return _place(lease, node, job)
