@@ -206,16 +206,18 @@ async def _join_all(env: dict[str, str], count: int, pid: int) -> list[float]:
     """Simulated workers: each makes the real handshake and join, and checks its place."""
     address, token = sockets.parse_address(env["NUMBACOLL_TRACKER"]), env["NUMBACOLL_TOKEN"].encode()
     wires: list[Wire] = []
+    greeting = asyncio.Semaphore(500)  # or this one process would be too slow to answer the tracker in time
 
     async def join(number: int) -> tuple[int, int]:
-        wires.append(wire := Wire(sockets.socket.socket()))
-        await asyncio.get_running_loop().sock_connect(wire.sock, address)
-        heard = [await wire.receive()]
-        responder = Responder(token, "tracker", heard[0], encrypts=True)
-        await wire.send(responder.response | {"silence": 10.0})
-        heard.append(await wire.receive())
-        responder.verify(heard[1])
-        wire.session = responder.session
+        async with greeting:
+            wires.append(wire := Wire(sockets.socket.socket()))
+            await asyncio.get_running_loop().sock_connect(wire.sock, address)
+            heard = [await wire.receive()]
+            responder = Responder(token, "tracker", heard[0], encrypts=True)
+            await wire.send(responder.response | {"silence": 10.0})
+            heard.append(await wire.receive())
+            responder.verify(heard[1])
+            wire.session = responder.session
         member = [f"node{number // 8}", number, f"machine{number // 8}", "127.0.0.1", 1, []]
         await wire.send(
             {
