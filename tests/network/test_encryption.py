@@ -214,9 +214,11 @@ def test_bad_settings_are_named(monkeypatch, options, variables, kind, text):
 def test_the_last_bytes_that_a_proxy_swallows_are_missed_long_before_the_timeout(on_hosts, call):
     def work(comm):
         x, other = np.ones(1234), 1 - comm.rank
+        joined.wait(60)  # or the relay may take the end of the joining along with the array
         with pytest.raises(nc.RankFailedError, match=r"link between .* dropped") as caught:
             comm.allreduce(x) if call == "allreduce" else comm.sendrecv(x, other, None, other)
         return list(caught.value.ranks)
 
+    joined = threading.Barrier(2)
     with Relay(lambda data: data * (len(data) < 5000)).installed():
         assert on_hosts("ab", work, silence=2, timeout=600) == [[0, 1]] * 2
