@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import numbacoll as nc
+from ranks import wait_until
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
@@ -24,14 +25,16 @@ def test_a_thousand_communicators_take_no_thread_and_no_descriptor(run_ranks, ba
         process = psutil.Process(use(comm) and os.getpid())
         before = process.num_fds(), threading.active_count()
         parts = [use(comm.split(0)) for _ in range(1000)]
-        after = process.num_fds(), threading.active_count()
+        threads = threading.active_count()
+        wait_until(
+            lambda: process.num_fds() <= before[0], 10
+        )  # a slow wait asks its peer over a brief socket
         comm.barrier()
         for part in parts:
             part.close()
-        return [new - old for new, old in zip(after, before)]
+        return threads == before[1]
 
-    for descriptors, threads in run_ranks(work, 2, backend=backend):
-        assert descriptors < 5 and threads == 0  # a wait that is slow asks its peer over a socket of its own
+    assert run_ranks(work, 2, backend=backend) == [True, True]
 
 
 def test_the_shared_memory_of_closed_communicators_is_given_back(run_ranks):
