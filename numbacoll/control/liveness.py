@@ -63,6 +63,7 @@ class Liveness:
         self._on_failure, self._tell_of = on_failure, tell_of
         self._first = threading.Lock()
         self._neighbours = _linked(node.rank, node.size)
+        self._children = [child for child in (2 * node.rank + 1, 2 * node.rank + 2) if child < node.size]
         self._peers = set(self._neighbours)  # and those that it watches, or that watch it
         self._watched: set[int] = set()
         self._aware: set[int] = set()  # they have told this rank of a failure
@@ -83,12 +84,11 @@ class Liveness:
             checking.cancel()
         if complete:
             return
-        children = [child for child in (2 * rank + 1, 2 * rank + 2) if child < node.size]
-        await node.mesh.until(lambda: self._reported.issuperset(children))
+        await node.mesh.until(lambda: self._reported.issuperset(self._children))
         if rank:
             self._tell({"members": list(node.members.items()), "up": True}, [(rank - 1) // 2])
             await node.mesh.until(lambda: len(node.members) == node.size)
-        self._tell({"members": list(node.members.items()), "up": False}, children)
+        self._tell({"members": list(node.members.items()), "up": False}, self._children)
 
     def unlinked(self) -> list[int]:
         node = self.node
@@ -97,7 +97,7 @@ class Liveness:
     def awaited(self) -> list[int]:
         """List the ranks that `assemble` is waiting for."""
         rank = self.node.rank
-        children = [c for c in (2 * rank + 1, 2 * rank + 2) if c < self.node.size and c not in self._reported]
+        children = [child for child in self._children if child not in self._reported]
         return self.unlinked() or children or [(rank - 1) // 2] * bool(rank)
 
     def _link(self, ranks: Iterable[int]) -> None:

@@ -110,13 +110,14 @@ async def through_tracker(job: Message, tracker: Client) -> Entry:
     if job["state"] == "forming":
         return _job(job["job"], "forming", _forming(size, workers), [], [])
     ranks, awaited, queries = [], set[int](), list[StatusQuery]()
+    machine = host.identity()
     for world in {worker["world"] for worker in workers}:
         members, key = (
             {w["rank"]: Member.parse(w["member"]) for w in workers if w["world"] == world},
             world_key(tracker.token, world),
         )
         addresses = {
-            rank: dialling.Remote.of(m, tracker.tracker_host, host.identity(), tracker.settings)
+            rank: dialling.Remote.of(m, tracker.tracker_host, machine, tracker.settings)
             for rank, m in members.items()
             if m.port
         }

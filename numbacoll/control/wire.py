@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from numbacoll_tracker.tls import Session
 
 PEER_ERRORS = (OSError, ProtocolError, Refused)
-_RECORD_BYTES = 16 << 10
 
 
 class Wire:
@@ -48,7 +47,7 @@ class Wire:
     async def _from_session(self, session: "Session", most: int) -> bytes:
         try:
             while not (data := session.read(most)):
-                session.feed(await self._from_socket(_RECORD_BYTES))
+                session.feed(await self._from_socket(protocol.RECORD_BYTES))
             return data
         except Damaged:
             with contextlib.suppress(OSError):  # or else the peer would take the close for a death
@@ -78,9 +77,8 @@ class Wire:
         return descriptors[0]
 
     def watch(self) -> None:
-        """Break if the peer's host falls silent."""
-        if self.sock.family != socket.AF_UNIX:
-            sockets.watch_liveness(self.sock, self._silence)
+        """Make a TCP connection break if the peer's host falls silent."""
+        sockets.watch_liveness(self.sock, self._silence)
 
     def close(self) -> None:
         self.sock.close()

@@ -25,7 +25,8 @@ def _entry(text: str) -> tuple[str, int | None]:
             raise ValueError(f"{f'{key}={value}'!r:.80} is not understood; write slots=RANKS")
     count = next((values[key] for key in _COUNTS if key in values), match["count"])
     count = count or next(iter(values.values()), None)  # Open MPI takes a limit alone for the count
-    return (match["user"] or "") + (match["name"] or match["ipv6"] or match["bare"]), count and int(count)  # type: ignore[return-value]
+    name = (match["user"] or "") + (match["name"] or match["ipv6"] or match["bare"])
+    return name, None if count is None else int(count)
 
 
 def _hosts(entries: Iterable[tuple[str, str]], default: int | None) -> Hosts:

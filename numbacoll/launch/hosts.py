@@ -33,7 +33,6 @@ class _Attempt:
         self._logins: list[Login] = []
         self._stores: dict[Login, Any] = {}  # of those that are ready: a place for PyTorch's store
         self._failures: dict[Login, list[FailedRank]] = {}  # of those whose ranks have ended
-        self._ended: set[Login] = set()
         self._problems: dict[Login, str] = {}
         self._has_failed = self._is_stopping = False
 
@@ -44,6 +43,9 @@ class _Attempt:
             assert pipe
             self._selector.register(pipe, selectors.EVENT_READ, login)
         login.send(plan)
+
+    def _are_all_ready(self) -> bool:
+        return len(self._stores) == len(self._logins)
 
     def _on_news(self, login: Login, news: Message) -> None:
         if "output" in news:
@@ -56,7 +58,6 @@ class _Attempt:
             self._problems[login] = f"host {login.host} cannot run the job: {plain(news['problem'])}"
 
     def _on_end(self, login: Login) -> None:
-        self._ended.add(login)
         self._has_failed |= login.process.wait() != 0 or login not in self._failures
         if login not in self._failures and not self._is_stopping:
             self._problems.setdefault(login, login.why_it_ended())
@@ -85,13 +86,16 @@ class _Attempt:
     def _stop(self, number: int | None, seconds: float) -> None:
         """Stop the ranks by that signal, or else as after a failure."""
         self._is_stopping = True
-        for login in self._logins:
-            login.send({"signal": int(number)}) if number else login.hang_up()
+        if number:
+            self._signal(number)
+        else:
+            for login in self._logins:
+                login.hang_up()
         self._relay_until(lambda: False, seconds + _SLACK_SECONDS)
 
     def _run(self) -> None:
-        self._relay_until(lambda: self._has_failed or len(self._stores) == len(self._logins), _START_SECONDS)
-        if not self._has_failed and len(self._stores) == len(self._logins):
+        self._relay_until(lambda: self._has_failed or self._are_all_ready(), _START_SECONDS)
+        if not self._has_failed and self._are_all_ready():
             for login in self._logins:
                 login.send({"store": self._stores[self._logins[0]]})
             self._relay_until(lambda: self._has_failed)
@@ -99,7 +103,7 @@ class _Attempt:
             for login in set(self._logins) - self._stores.keys():
                 text = f"host {login.host} has not started within {_START_SECONDS:g} s"
                 self._problems[login] = f"{text}; `ssh {login.host} true` must work with no question"
-        self._stop(None, KILL_SECONDS if len(self._stores) == len(self._logins) else 0)
+        self._stop(None, KILL_SECONDS if self._are_all_ready() else 0)
 
     def finish(self) -> tuple[int, bool]:
         """Run the job to its end. Give the status, and tell whether its ranks were started."""
@@ -117,7 +121,7 @@ class _Attempt:
         self._console.tell_of([one for one in failures if not (one.is_echo and self._problems)], most)
         for problem in self._problems.values():
             self._console.say(problem)
-        has_started = len(self._stores) == len(self._logins)
+        has_started = self._are_all_ready()
         if self._problems or (self._has_failed and not failures):
             return 1, has_started
         return attempts.status_of(failures, most) if self._has_failed else 0, has_started

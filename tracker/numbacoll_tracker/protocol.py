@@ -13,6 +13,7 @@ HEADER = struct.Struct("!4sHI")
 MAX_GREETING = 4 << 10  # a frame from a peer that has not proved itself yet
 MAX_REQUEST = 2 << 20  # a frame to the tracker
 MAX_FRAME = 32 << 20  # any other frame: the largest lists every rank of a world
+RECORD_BYTES = 16 << 10  # of plain text in a TLS record, at most
 MAX_WORLD = 65_536
 MAX_NAME = 256  # job and host names, in characters
 

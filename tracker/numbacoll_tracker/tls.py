@@ -10,10 +10,9 @@ import weakref
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_uint, c_ulong, c_void_p
 from typing import Any
 
-from .protocol import Damaged, Refused, plain
+from .protocol import RECORD_BYTES, Damaged, Refused, plain
 
 LIBRARY = "libssl.so.3"
-RECORD_BYTES = 16 << 10  # of plain text, at most
 RECORDS_FOR_A_KEY = 1 << 22  # AES-GCM allows 2**24.5, and OpenSSL never renews a key by itself
 SMALL_RING = RECORD_BYTES + 1024
 

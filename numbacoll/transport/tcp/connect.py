@@ -31,7 +31,7 @@ class Connector:
         self._server, self._table = server, Mapping(len(PURPOSES) * server.size * Socket.BYTES)
         self.sockets, self.callers = Sockets(self._table.address), Atomic.new()
         self._open: dict[int, tuple[Wire, Mapping, Layer]] = {}  # by the address of its `Socket`
-        self._stalls = StallWatch(server, server.settings.silence)
+        self._stalls = StallWatch(server)
         self._audit = Audit(server, self._counts)
         server.handlers["data"], server.handlers["connect"] = self._on_data, self._on_request
 

@@ -8,7 +8,8 @@ import errno
 
 from numbacoll_tracker import tls
 from numbacoll_tracker.handshake import WORKER_RING_BYTES
-from numbacoll_tracker.tls import ONE_WAY, RECORD_BYTES, WANTS_INPUT
+from numbacoll_tracker.protocol import RECORD_BYTES
+from numbacoll_tracker.tls import ONE_WAY, WANTS_INPUT
 
 from ...jit.functions import compiled, inline
 from ...jit.intrinsics import call_c, on_stack

@@ -21,12 +21,11 @@ _TCP_INFO = struct.Struct("=BxBB56xI56xQ100xI")  # state, retransmits, probes, M
 class StallWatch:
     """Only the control thread may use it."""
 
-    def __init__(self, server: Server, silence: float) -> None:
-        self._server, self._silence = server, silence
+    def __init__(self, server: Server) -> None:
+        self._server, self._silence = server, server.settings.silence
         self._ranks: dict[socket.socket, int] = {}
-        self._unanswered: dict[
-            socket.socket, tuple[int, float]
-        ] = {}  # the bytes acknowledged, and since when
+        # For each socket that awaits an answer: the bytes acknowledged, and since when.
+        self._unanswered: dict[socket.socket, tuple[int, float]] = {}
 
     def add(self, sock: socket.socket, rank: int) -> None:
         sockets.keep_alive(sock, self._silence)
