@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .calls.background import Handle
     from .calls.bind.addressing import ANY
     from .calls.programs import Program, record
+    from .calls.quantizer import Quantizer
     from .calls.requests import wait_all, wait_any
     from .checkpoint.loading import load_checkpoint
     from .communicator import Communicator
@@ -44,6 +45,7 @@ _MODULES = {
     "p2p.descriptions": ["Envelope"],
     "calls.background": ["Handle"],
     "calls.programs": ["Program", "record"],
+    "calls.quantizer": ["Quantizer"],
     "communicator": ["Communicator"],
     "fused.builtin": ["decay_add", "floor_divide", "scaled_add", "scaled_subtract"],
     "fused.custom": ["elementwise"],
@@ -69,6 +71,7 @@ __all__ = [
     "Handle",
     "MismatchError",
     "Program",
+    "Quantizer",
     "RankFailedError",
     "RendezvousError",
     "bfloat16",

@@ -118,7 +118,8 @@ class Router:
         if not isinstance(driver, GpuDriver):
             if buffer.device:
                 kind = driver.kind.device_kind
-                raise TypeError(f"this call cannot copy arrays on {kind} to the host; use its blocking form")
+                remedy = "use its blocking form, with no compress"
+                raise TypeError(f"this call cannot copy arrays on {kind} to the host; {remedy}")
             return None
         route = driver.route([buffer.stream] if buffer.stream else None)
         return Staged(driver.channel, buffer, route.for_any_thread() if receives else route, receives)

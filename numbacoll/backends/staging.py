@@ -65,7 +65,10 @@ class Staged:
         ctypes.memmove(self.buffer.address, buffer.address, Buffer.BYTES)
         self.buffer.data, self.buffer.contiguous = self._host.ctypes.data, True
         if not receives:
-            self._move(inward=False)
+            self.download()
+
+    def download(self) -> None:
+        self._move(inward=False)
 
     def upload(self) -> None:
         """Take what has been received to the array."""

@@ -60,6 +60,7 @@ class Operation(Struct):
     tag: int
     pickle: int
     wait: int
+    compress: int
 
 
 class CallQueue(Struct):
@@ -144,6 +145,7 @@ class Call(StepList):
     pytree: PyTree
     has_scalars: bool  # or anything else whose result is a new object
     pickles: bool
+    codec: PyObject  # its `compress`, if any
     is_for_pytorch: bool  # as with PyTorch's own back ends, it leaves the graph as it is
     ranking: Ranking  # of the pytree's leaves
     signed_buffers: Buffers  # one for each of those, if the check has how they share memory

@@ -294,6 +294,8 @@ class Dispatcher:
     def _bring_in_step(self, call: Call, error: BaseException) -> tuple[BaseException, bool]:
         """Give the error for the caller, and whether the other ranks can go on."""
         if isinstance(error, Disagreement):
+            if call.codec:
+                call.codec.value._forget_if_unused()
             return self._explain(call) or error, True
         if isinstance(error, MessageDisagreement):
             error = mismatch.of_message(error.args[0], self.channel.node.name)

@@ -96,11 +96,14 @@ def text_of(call: Call) -> str:
 def without_sharing(call: Call) -> str:
     if call.text:
         return call.text.value
-    name = "i" * (call.takes_own_links and call.mode == STARTED) + call.operation.name.value
+    name = (
+        "i" * (call.takes_own_links and call.mode == STARTED and not call.codec) + call.operation.name.value
+    )
     settings = [str(call.op.given.value)] if call.op else []
     settings += [] if call.root == EVERY_RANK else [f"root={call.root}"]
     settings += ["exclusive=True"] * (call.scans and call.ranks == call.engine.rank)
     settings += ["pickle=True"] * call.pickles
+    settings += [f"compress={call.codec.value!r}"] if call.codec else []
     if call.pytree:
         operand = _pytree_text(call.pytree)
     elif call.first_buffer and call.first_buffer.part_count:

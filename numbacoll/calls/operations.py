@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..jit.functions import compiled
 from ..transport import steps
-from .bind import fixed, messages, objects, posted, scaled_add, vector
+from .bind import compressed, fixed, messages, objects, posted, scaled_add, vector
 from .call import COLLECTIVE, MESSAGE, OUTSIDE, REQUEST, Call, operation
 
 _DISCOVERS = ", since it discovers its sizes when it runs"
@@ -59,6 +59,14 @@ ALLGATHER = _row("allgather", "x, out=None", fixed.bind, steps.GATHER)
 GATHER = _row("gather", "x, root=0, out=None", fixed.bind, steps.GATHER)
 ALLTOALL = _row("alltoall", "x, out=None", fixed.bind, steps.ALLTOALL)
 ALLREDUCE_SCALED_ADD = _row("allreduce_scaled_add", "x, y, a=1, b=1, op='sum'", scaled_add.bind, steps.REDUCE)
+
+# With a `compress`, two of those have a row of their own, so that the usual call spends nothing on it.
+COMPRESSED_ALLREDUCE = operation(
+    "allreduce", compressed.bind_allreduce, parameters=["x", "op", "out", "compress"], kind=steps.REDUCE
+)
+COMPRESSED_SCALED_ADD = operation(
+    "allreduce_scaled_add", compressed.bind_scaled_add, parameters=["x", "y", "a", "b", "op", "compress"]
+)
 
 SCATTER = _row("scatter", "x, root=0", vector.bind_scatter, steps.VECTOR, not_recordable=_DISCOVERS)
 SCATTERV = _row("scatterv", "parts, root=0", vector.bind_scatterv, steps.VECTOR, not_recordable=_DISCOVERS)

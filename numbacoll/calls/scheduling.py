@@ -54,7 +54,8 @@ def _joining_key(step: Step, op: Hashable) -> Hashable:
     if step.kind == steps.BROADCAST and (buffer.part_count or buffer.size <= SMALL_BYTES):
         return step.kind, step.root
     if step.kind == steps.REDUCE and (buffer.part_count or buffer.size <= SMALL_BYTES):
-        return step.address if ReduceStep(step.address).update else (step.root, op, buffer.element.index)
+        is_plain = not (ReduceStep(step.address).update or ReduceStep(step.address).wire_format)
+        return (step.root, op, buffer.element.index) if is_plain else step.address
     return step.address
 
 

@@ -17,6 +17,7 @@ from ..jit import cache
 from ..jit.declarations import Declaration
 from ..jit.functions import compiled
 from ..kernels.cpu import reductions
+from ..kernels.cpu.wire_formats import BITS, wire_format
 from ..numerics import dtypes, ops
 from ..recovery import loop  # noqa: F401
 from ..system import cores
@@ -39,6 +40,9 @@ def _tasks(names: Sequence[str], chosen: Sequence[ops.Name]) -> list[Callable[[]
         dtype = dtypes.named(name)
         taken = [op for op in chosen if dtypes.kind(dtype) in ops.TABLE[op].kernels]
         tasks += [partial(reductions.load_kernels, op, dtype) for op in taken]
+        tasks += [
+            partial(wire_format, bits, dtypes.widened(dtype)) for bits in BITS if dtypes.kind(dtype) == "f"
+        ]
         tasks += [partial(_scaled_forms, name)] * (dtypes.kind(dtype) in "iuf")
     return tasks
 
@@ -59,7 +63,8 @@ def _do_share(names: Sequence[str], chosen: Sequence[ops.Name], index: int, coun
 def compile(names: tuple[str, ...], chosen: tuple[ops.Name, ...]) -> None:
     """Fill the cache for this CPU, as for an image or a read-only home. Options may be repeated.
 
-    It compiles the whole engine, and for these dtypes the reductions by these ops and the scaled forms.
+    It compiles the whole engine, and for these dtypes the reductions by these ops, compression and the
+    scaled forms.
     """
     if problem := cache.why_unwritable():
         raise click.ClickException(problem)

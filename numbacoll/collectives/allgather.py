@@ -7,7 +7,7 @@ from ..jit.intrinsics import on_stack
 from ..transport import transfers
 from ..transport.link import Batch
 from ..transport.progress import wait
-from ..transport.shm.slots import inbox, local_rank, outbox
+from ..transport.shm.slots import inbox, outbox
 from ..transport.steps import ALLTOALL, EVERY_RANK, Step, long_copy
 from .check import check, host_barrier, posted, publish
 from .engine import SLOT_CHUNK, Engine
@@ -83,67 +83,16 @@ def direct(engine: Engine, step: Step) -> None:
     wait(engine, batch)
 
 
-@inline
-def _relay(engine: Engine, rank: int, host: int) -> int:
-    """Give the rank of that host which posts `rank`'s block for the others there."""
-    first = engine.host_starts[host]
-    if engine.host_of[rank] == host:
-        return rank
-    return engine.members[first + rank % (engine.host_starts[host + 1] - first)]
-
-
 @compiled
-def relayed(engine: Engine, step: Step) -> None:
-    """Send a block to one rank of each other host, which posts it in its slot for the rest."""
-    length, batch = step.source.size, on_stack(Batch)
-    if engine.host_count > 1 or engine.size == 1:
-        check(engine)
-    for host in range(engine.host_count):
-        if host != engine.host:
-            transfers.send(engine, batch, _relay(engine, engine.rank, host), step.source, 0, length)
-    for rank in range(engine.size):
-        if rank != engine.rank and _relay(engine, rank, engine.host) == engine.rank:
-            transfers.receive(engine, batch, rank, step.target, rank * length, length)
-    if engine.local_size == 1:
-        long_copy(
-            engine, step.target, engine.rank * length, step.source, 0, length, wants_non_temporal(step.target)
-        )
-        wait(engine, batch)
-        return
-    _post_blocks(engine, step, EVERY_RANK)
-    wait(engine, batch)
-    for first in range(0, engine.size if engine.host_count > 1 else 0, engine.local_size):
-        _post_blocks(engine, step, first)
-
-
-@inline
-def _posted_by(engine: Engine, index: int, first: int) -> int:
-    """Give whose block that rank of this host posts: its own, or one of another host's from `first` on."""
-    if first == EVERY_RANK:
-        return local_rank(engine, index)
-    rank = first + index
-    return rank if rank < engine.size and engine.host_of[rank] != engine.host else -1
-
-
-@compiled
-def _post_blocks(engine: Engine, step: Step, first: int) -> None:
-    length, mine, count = step.source.size, _posted_by(engine, engine.index, first), 0
-    for index in range(engine.local_size):
-        count += _posted_by(engine, index, first) >= 0
-    chunk, non_temporal = (
-        max(4096, min(SLOT_CHUNK, _ALL_SLOTS // engine.local_size)),
-        wants_non_temporal(step.target),
-    )
-    for start in range(0, length if count else 0, chunk):
+def slots(engine: Engine, step: Step) -> None:
+    """Post chunk after chunk of every block in its rank's slot."""
+    length, non_temporal = step.source.size, wants_non_temporal(step.target)
+    chunk = max(4096, min(SLOT_CHUNK, _ALL_SLOTS // engine.size))
+    for start in range(0, length, chunk):
         size = min(length - start, chunk)
-        if mine == engine.rank:
-            read(step.source, start, outbox(engine), size)
-        elif mine >= 0:
-            read(step.target, mine * length + start, outbox(engine), size)
+        read(step.source, start, outbox(engine), size)
         host_barrier(engine)
-        if mine == engine.rank:
-            copy(step.target, mine * length + start, step.source, start, size, non_temporal)
-        for index in range(engine.local_size):
-            rank = _posted_by(engine, index, first)
-            if rank >= 0 and index != engine.index:
-                write(step.target, rank * length + start, inbox(engine, index), size, non_temporal)
+        copy(step.target, engine.rank * length + start, step.source, start, size, non_temporal)
+        for rank in range(engine.size):
+            if rank != engine.rank:
+                write(step.target, rank * length + start, inbox(engine, rank), size, non_temporal)

@@ -42,7 +42,7 @@ def reduce_with_the_check(engine: Engine, step: ReduceStep, first: int, count: i
 @preloaded
 @compiled
 def one_shot(engine: Engine, step: ReduceStep) -> None:
-    """Let every rank combine all elements, which come with the check. It works between hosts too."""
+    """Let every rank combine all elements, which come with the check."""
     reduce_with_the_check(engine, step, 0, step.count)
 
 

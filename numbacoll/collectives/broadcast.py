@@ -55,40 +55,14 @@ def direct(engine: Engine, step: Step) -> None:
     wait(engine, batch)
 
 
-@inline
-def _leader(engine: Engine, root: int, place: int) -> int:
-    """Give the rank through which a broadcast enters the host that is `place` after the root's."""
-    host = (engine.host_of[root] + place) % engine.host_count
-    return engine.members[engine.host_starts[host]] if place else root
-
-
 @compiled
-def tree(engine: Engine, step: Step) -> None:
-    """Pass chunk after chunk down a binary tree of the hosts' leaders, each of which posts it in its slot."""
-    buffer, root, place = (
-        _buffer_of(step),
-        step.root,
-        (engine.host - engine.host_of[step.root]) % engine.host_count,
-    )
-    leader, batch = _leader(engine, root, place), on_stack(Batch)
-    if engine.host_count > 1:
-        check(engine)
+def slots(engine: Engine, step: Step) -> None:
+    """Post chunk after chunk in the root's slot."""
+    buffer = _buffer_of(step)
     for start in range(0, buffer.size, SLOT_CHUNK):
         length = min(buffer.size - start, SLOT_CHUNK)
-        if engine.rank == leader:
-            if place:
-                transfers.receive(
-                    engine, batch, _leader(engine, root, (place - 1) // 2), buffer, start, length
-                )
-            wait(engine, batch)  # and for the chunk before to have gone on
-            for child in range(2 * place + 1, min(2 * place + 3, engine.host_count)):
-                transfers.send(engine, batch, _leader(engine, root, child), buffer, start, length)
-        if engine.local_size > 1:
-            if engine.rank == leader:
-                read(buffer, start, outbox(engine), length)
-            host_barrier(engine)
-            if engine.rank != leader:
-                write(
-                    buffer, start, inbox(engine, engine.index_of[leader]), length, wants_non_temporal(buffer)
-                )
-    wait(engine, batch)
+        if step.source:
+            read(buffer, start, outbox(engine), length)
+        host_barrier(engine)
+        if step.target:
+            write(buffer, start, inbox(engine, step.root), length, wants_non_temporal(buffer))

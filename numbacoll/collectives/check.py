@@ -1,8 +1,8 @@
 """The check is the exchange that opens every collective. Its pattern depends on the communicator alone.
 
-It compares the ranks' calls, and small payloads go piggyback to every rank. A host's ranks meet in their
-slots; between hosts, their first ranks run Bruck's allgather in log2(hosts) rounds. A disagreement spreads
-along the same paths, so all ranks find it.
+It compares the ranks' calls, and small payloads go piggyback. A host's ranks meet in their slots. Their first
+ranks then make one round at each level, in which each hears from all of its servers at once. A disagreement
+spreads along the same paths, so all ranks find it.
 """
 
 from typing import NoReturn
@@ -13,14 +13,15 @@ from ..jit.functions import callback, compiled, inline
 from ..jit.intrinsics import on_stack
 from ..jit.structs import Struct
 from ..transport import callbacks, transfers
-from ..transport.link import Batch, Preamble
+from ..transport.link import Batch
 from ..transport.progress import wait
 from ..transport.shm.layout import SLOT_BYTES
 from ..transport.shm.slots import announced_length, inbox, local_rank, outbox, swap_slots
 from ..transport.steps import MESSAGE, PYTHON, Step, run
-from .engine import Engine
+from .engine import Engine, Round
 
 OVERHEAD = 32  # at most, for each payload between hosts
+_MOST_PAYLOAD = 1 << 40  # of one message; a length past this is damage
 
 
 class Disagreement(Exception):
@@ -51,13 +52,39 @@ def _after(record: _Record) -> int:
 
 
 @inline
-def _first_rank(engine: Engine, hosts_on: int) -> int:
-    return engine.members[engine.host_starts[(engine.host + hosts_on) % engine.host_count]]
+def _tell(engine: Engine, this_round: Round, batch: Batch, signature: int, start: int, length: int) -> None:
+    for i in range(this_round.client_count):
+        engine.told[i].signature = signature
+        transfers.send(engine, batch, this_round.clients[i], NO_BUFFER, start, length, engine.told[i])
+
+
+@inline
+def tell_of_disagreement(engine: Engine, this_round: Round, batch: Batch) -> None:
+    _tell(engine, this_round, batch, 0, 0, 0)
+
+
+@compiled
+def hear(engine: Engine, this_round: Round, batch: Batch, agreed: bool) -> bool:
+    """Await the servers' preambles, and tell whether all have `agreed` so far.
+
+    If so, the caller receives their payloads. Otherwise this posts receives that drop them.
+    """
+    heard = on_stack(Batch)
+    for i in range(this_round.server_count):
+        transfers.receive_preamble(engine, heard, this_round.servers[i], engine.heard[i])
+    wait(engine, heard)
+    for i in range(this_round.server_count):
+        agreed = agreed and engine.heard[i].signature == engine.signature
+        if not 0 <= engine.heard[i].length <= _MOST_PAYLOAD:
+            callbacks.broken(engine, this_round.servers[i], 0)
+    for i in range(0 if agreed else this_round.server_count):
+        transfers.receive(engine, batch, this_round.servers[i], NO_BUFFER, 0, engine.heard[i].length)
+    return agreed
 
 
 @compiled
 def _collect(engine: Engine, agreed: bool) -> int:
-    """Gather all payloads in the outbox, host by host from this one. Their size; -1 if ranks differ."""
+    """Gather all payloads in the outbox, and give their size; or -1 if the ranks differ."""
     start = end = outbox(engine)
     for index in range(engine.local_size if agreed else 0):
         record, length = _Record(end), announced_length(engine, index)
@@ -66,27 +93,19 @@ def _collect(engine: Engine, agreed: bool) -> int:
             copy_memory(end + _Record.BYTES, inbox(engine, index, length), length)
             end = _after(record)
 
-    mine, theirs, heard, rest = on_stack(Preamble), on_stack(Preamble), on_stack(Batch), on_stack(Batch)
-    distance = 1
-    while distance < engine.host_count:
-        hosts, stop = min(distance, engine.host_count - distance), start
-        while (
-            agreed
-            and stop < end
-            and (engine.host_of[_Record(stop).rank] - engine.host) % engine.host_count < hosts
-        ):
-            stop = _after(_Record(stop))
-        mine.signature, peer = engine.signature if agreed else 0, _first_rank(engine, distance)
-        transfers.send(engine, rest, _first_rank(engine, -distance), NO_BUFFER, start, stop - start, mine)
-        transfers.receive_preamble(engine, heard, peer, theirs)
-        wait(engine, heard)
-        agreed = agreed and theirs.signature == engine.signature
-        if agreed and not 0 <= theirs.length <= start + SLOT_BYTES - end:
-            callbacks.broken(engine, peer, 0)
-        transfers.receive(engine, rest, peer, NO_BUFFER, end if agreed else 0, theirs.length, preamble=theirs)
-        wait(engine, rest)
-        end += theirs.length if agreed else 0
-        distance *= 2
+    batch = on_stack(Batch)
+    for number in range(engine.round_count):
+        this_round = engine.rounds[number]
+        _tell(
+            engine, this_round, batch, engine.signature if agreed else 0, start, end - start if agreed else 0
+        )
+        agreed = hear(engine, this_round, batch, agreed)
+        for i in range(this_round.server_count if agreed else 0):
+            if engine.heard[i].length > start + SLOT_BYTES - end:
+                callbacks.broken(engine, this_round.servers[i], 0)
+            transfers.receive(engine, batch, this_round.servers[i], NO_BUFFER, end, engine.heard[i].length)
+            end += engine.heard[i].length
+        wait(engine, batch)
     return end - start if agreed else -1
 
 
@@ -104,6 +123,13 @@ def _agree_between_hosts(engine: Engine, agreed: bool) -> bool:
 
 
 @inline
+def conclude(engine: Engine, agreed: bool) -> None:
+    if not agreed:
+        _disagree()
+    engine.checked = True
+
+
+@inline
 def publish(engine: Engine, length: int) -> None:
     """Check, and show every rank what this one has put in `outbox(engine, length)`.
 
@@ -112,9 +138,7 @@ def publish(engine: Engine, length: int) -> None:
     agreed = swap_slots(engine, engine.signature, length)
     if engine.host_count > 1:
         agreed = _agree_between_hosts(engine, agreed)
-    if not agreed:
-        _disagree()
-    engine.checked = True
+    conclude(engine, agreed)
 
 
 @inline
@@ -137,9 +161,7 @@ def host_barrier(engine: Engine) -> None:
 
     If that is the only one, the first meeting is the check; otherwise `check` first.
     """
-    if not swap_slots(engine, engine.signature):
-        _disagree()
-    engine.checked = True
+    conclude(engine, swap_slots(engine, engine.signature))
 
 
 @inline

@@ -4,6 +4,7 @@ from ..jit.functions import Function, code_of, compiled, preloaded
 from ..jit.intrinsics import call_at
 from ..jit.structs import Array, Inline, PyObject, Struct, Words
 from ..transport.callbacks import drop_gil
+from ..transport.link import Preamble
 from ..transport.state import Transport
 from ..transport.steps import EVERY_RANK, Step
 
@@ -20,10 +21,13 @@ class Partial(Struct):
     ranks: int
 
 
-class Subtree(Struct):
-    first: int
-    ranks: int
-    host: int
+class Round(Struct):
+    """The peers of a host's first rank at one level of the check."""
+
+    servers: Words  # that it hears from
+    server_count: int
+    clients: Words  # that it tells
+    client_count: int
 
 
 Partials = Array[Inline[Partial]]
@@ -51,18 +55,21 @@ class Engine(Transport):
     values: Partials  # room for one of each rank
     shared: Words  # where each rank's source and target lie, if all are in `empty()` memory
 
-    # Reductions between hosts
-    subtrees: Array[Inline[Subtree]]  # the largest that each lie on one host, in rank order
-    subtree_count: int
-    slices: int  # of a chunk, which is one for each rank of the smallest host
-    chunk_bytes: int  # of wide elements
-    stage_bytes: int
+    # Between hosts
+    planner: PyObject
+    spare_bytes: int  # that one rank may send to all with the check, for less than a further trip costs
+    rounds: Array[Inline[Round]]
+    round_count: int
+    heard: Array[Inline[Preamble]]  # in the present round, by server
+    told: Array[Inline[Preamble]]
+    schedules: int  # the address of the newest
+    scratch: int  # for those; it grows as calls need it
+    scratch_bytes: int
 
     # Scratch memory
     partials: int  # PARTIAL_BYTES for each level of the tree
     gathered: int  # SLOT_BYTES, for a strided or joined source
     results: int  # twice that, for what cannot be computed where it belongs
-    stages: int
     prefixes: int  # SCAN_BYTES for each level of the tree
 
 

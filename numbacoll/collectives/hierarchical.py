@@ -1,226 +1,433 @@
-"""A large reduction over several hosts, as a pipeline of chunks. It does not need the GIL.
+"""The algorithms between hosts, each as a function that writes one rank's schedule.
 
-A chunk is cut into slices, and on every host the rank with a slice's index takes that slice. It combines the
-host's own subtrees of the combining tree. A slice is cut into a share for each host: the hosts send each
-other those partial results, combine their own share, and send each other the results.
+All are made of two movements over the levels. **Scattering** goes up: at each level, a rank hands every
+client that client's cells, and combines the partial results that its servers hand it. At the top, each cell
+is finished on the one rank that owns it. **Spreading** is the same way down. So of H hosts each sends
+(H-1)/H of the array in either movement, and a cell crosses between two sites once.
 
-Three chunks are under way, each in a stage of the scratch memory: while one is combined, the next is on its
-way out, and the last on its way back. Of H hosts, each sends 2(H-1)/H times the array, in two trips.
+A unit passes on one partial result for each whole subtree of the combining tree that it holds, which keeps
+the defined bits. Where the op allows any grouping, it passes on one in all.
 """
 
-import collections
+import bisect
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from ..buffers.buffer import NO_BUFFER
-from ..buffers.copies import address_in, copy_memory, flatten, read
-from ..jit.functions import compiled, inline
-from ..jit.intrinsics import on_stack
-from ..jit.structs import Array, Inline, Struct, round_up
-from ..numerics import combining_tree
-from ..transport import transfers
-from ..transport.connections import Connections
-from ..transport.link import Batch
-from ..transport.progress import wait
-from ..transport.shm.layout import SLOT_BYTES
-from ..transport.shm.slots import inbox, outbox
+from ..numerics.combining_tree import Subtree
 from ..transport.steps import EVERY_RANK
-from ..transport.topology import Topology
-from .check import check, host_barrier
-from .engine import Engine, Subtree
-from .tree_reduce import ReduceStep, cut, deliver, place_for, result_width, set_value, tree_reduce, width_of
-
-STAGES = 3
-_SHARE_SLACK = 1 << 10  # cuts are at multiples of 64 elements, so a share may be this much over its due
-_SOCKET_CHUNK = 1 << 20  # where no host has two ranks; otherwise a chunk must fit a slot
-_STAGE_BYTES = 3 << 20
+from . import schedule as s
+from .levels import Hierarchy, from_own
+from .schedule import Value, Writer
 
 
-def most_transfers(topology: Topology) -> int:
-    """Count those of three chunks, each with a share of every subtree for every host."""
-    return STAGES * (len(topology.local) * len(topology.hosts) + 3 * topology.size)
+class Variant(NamedTuple):
+    """All that a schedule depends on."""
+
+    hierarchy: Hierarchy
+    windows: Sequence[int]  # by level: the bytes that keep its links full
+    rank: int
+    with_check: bool  # the check carries it, so only each host's first rank sends, and there is one chunk
+    root: int
+    is_ordered: bool  # values must combine in the fixed tree
+    is_half: bool
+    is_exclusive: bool
+    reads_in_place: bool  # the source can be an operand where it lies
+    writes_in_place: bool  # and likewise the target a result
+
+    @property
+    def local(self) -> list[int]:
+        return self.hierarchy.members(self.rank, 1)
+
+    @property
+    def has_result(self) -> bool:
+        return self.root in (EVERY_RANK, self.rank)
+
+    @property
+    def levels(self) -> range:
+        """Give the levels at which there are transfers."""
+        is_host_skipped = self.with_check or len(self.hierarchy.hosts) == self.hierarchy.size
+        return range(is_host_skipped, self.hierarchy.depth)
+
+    def owners(self, ranks: Sequence[int]) -> set[int]:
+        """Choose those of the ranks that own a cell of a chunk: equally many on each host."""
+        count = 1 if self.with_check else min(map(len, self.hierarchy.hosts))
+        return {rank for rank in ranks if self.hierarchy.index_of(rank) < count}
 
 
-def prepare(engine: Engine, connections: Connections) -> None:
-    """Plan the stages. One holds a slice of each local subtree, a share of every subtree, and a result."""
-    topology = connections.topology
-    trees = combining_tree.cover(topology.host_of, (0, topology.size))
-    engine.subtrees = Array[Inline[Subtree]](connections.reserve(len(trees) * Subtree.BYTES))
-    for subtree, (low, high) in zip(engine.subtrees.first(len(trees)), trees):
-        subtree.first, subtree.ranks, subtree.host = low, high - low, topology.host_of[low]
-    engine.subtree_count, engine.slices = len(trees), min(map(len, topology.hosts))
+class _Routes:
+    """The cells that pass through a rank, in its order, with each client's span at each level."""
 
-    most_owned = max(collections.Counter(topology.host_of[low] for low, _ in trees).values())
-    slices_held = most_owned + 1 + -(-len(trees) // len(topology.hosts))
-    slice_bytes = max(_SHARE_SLACK, _STAGE_BYTES // slices_held // _SHARE_SLACK * _SHARE_SLACK)
-    most_bytes = _SOCKET_CHUNK if len(topology.hosts) == topology.size else SLOT_BYTES
-    engine.chunk_bytes = min(slice_bytes * engine.slices, most_bytes)
-    slack = 2 * _SHARE_SLACK * (slices_held + len(trees))
-    engine.stage_bytes = round_up(slices_held * (engine.chunk_bytes // engine.slices) + slack, 4096)
-    engine.stages = connections.reserve(STAGES * engine.stage_bytes)
+    def __init__(self, v: Variant, levels: range, owned: Callable[[int], Sequence[int]]) -> None:
+        """`owned` lists the cells that a rank has at the top. A host's ranks all describe its first rank's
+        routes, if only that one sends.
+        """
+        self._v, self.levels, self._owned = v, levels, owned
+        self.rank = v.local[0] if v.with_check else v.rank
+        self.order, self.spans = self.cells_of(self.rank, levels.start), dict[int, dict[int, range]]()
+        start = 0
+        for level in levels:
+            self.spans[level] = spans = {}
+            for client in self._clients(self.rank, level):
+                spans[client] = range(start, start := start + len(self.cells_of(client, level + 1)))
+            start = spans[self.rank].start
 
+    def _clients(self, rank: int, level: int) -> list[int]:
+        hierarchy = self._v.hierarchy
+        return [
+            c for c in hierarchy.clients(rank, level) if not (self._v.with_check and hierarchy.index_of(c))
+        ]
 
-class _Chunk(Struct):
-    start: int  # among the step's elements
-    length: int
-    slice_start: int  # where this rank's begins, within the chunk
-    slice_length: int
-    memory: int  # its stage of the scratch
-    result: int  # of the slice
-    batch: Inline[Batch]
+    def cells_of(self, rank: int, level: int) -> list[int]:
+        if level == self.levels.stop:
+            return list(self._owned(rank))
+        return [cell for client in self._clients(rank, level) for cell in self.cells_of(client, level + 1)]
 
+    def own(self, level: int) -> range:
+        return self.spans[level][self.rank]
 
-_Chunks = Array[Inline[_Chunk]]
+    def clients(self, level: int) -> list[tuple[int, range]]:
+        return [
+            (client, self.spans[level][client]) for client in from_own(list(self.spans[level]), self.rank)
+        ]
 
+    def servers(self, level: int) -> list[int]:
+        return from_own(self._v.hierarchy.servers(self.rank, level), self.rank)
 
-@compiled
-def reduce(engine: Engine, step: ReduceStep) -> None:
-    check(engine)
-    chunks, each = on_stack(_Chunks, STAGES), engine.chunk_bytes // step.reduction.element.wide_size
-    count = (step.count + each - 1) // each
-    for turn in range(count + STAGES - 1):
-        if turn < count:
-            chunk = chunks[turn % STAGES]
-            chunk.start, chunk.length = turn * each, min(step.count - turn * each, each)
-            chunk.slice_start = cut(chunk.length, engine.slices, engine.index)
-            chunk.slice_length = cut(chunk.length, engine.slices, engine.index + 1) - chunk.slice_start
-            chunk.memory = engine.stages + turn % STAGES * engine.stage_bytes
-            chunk.batch.posted = chunk.batch.finished.value = 0
-            _scatter(engine, step, chunk)
-        if 0 < turn <= count:
-            _combine(engine, step, chunks[(turn - 1) % STAGES])
-        if turn > 1:
-            _deliver(engine, step, chunks[(turn - 2) % STAGES])
+    def are_runs(self, w: Writer, from_level: int = 1) -> bool:
+        """Tell whether the cells of each transfer, by default between hosts, lie together in an array."""
+        levels = [level for level in self.levels if level >= from_level and self.servers(level)]
+        return all(len(w.runs(span)) <= 1 for level in levels for span in self.spans[level].values())
 
 
-@inline
-def _peer(engine: Engine, host: int) -> int:
-    return engine.members[engine.host_starts[host] + engine.index]
+def _pieces(w: Writer, value: Value, level: int) -> list[Value]:
+    """Cut a value into transfers. Within a host those cost little, so each run goes from where it lies."""
+    return [value] if level else [value.part(run) for run in w.runs(value.span)]
 
 
-@inline
-def _share(engine: Engine, chunk: _Chunk, host: int) -> int:
-    """Give the element at which that host's share of the slice begins."""
-    return cut(chunk.slice_length, engine.host_count, host)
+def _send(w: Writer, peer: int, value: Value, level: int) -> None:
+    for piece in _pieces(w, value, level):
+        w.send(peer, piece)
 
 
-@inline
-def _room(engine: Engine, step: ReduceStep, chunk: _Chunk, is_own: bool) -> int:
-    """Give the bytes of a stage that a subtree takes: a whole slice for this host's, and a share for
-    another's.
+def _receive(w: Writer, peer: int, value: Value, level: int) -> Value:
+    for piece in _pieces(w, value, level):
+        w.receive(peer, piece)
+    return value
+
+
+def _combine(w: Writer, kind: int, target: Value, *operands: Value) -> Value:
+    has_array = any(value.area in (s.SOURCE, s.TARGET) for value in (target, *operands))
+    return (w.do_by_run if has_array else w.do)(kind, target, *operands)
+
+
+def _numbers(v: Variant, levels: range, owners: set[int]) -> tuple[_Routes, dict[int, int]]:
+    """Give each owner a cell of a chunk. Where the units are alike, every span then lies together."""
+    routes = _Routes(v, levels, lambda rank: [rank] * (rank in owners))
+    return routes, {owner: cell for cell, owner in enumerate(routes.cells_of(min(owners), levels.start))}
+
+
+def _by_owner(v: Variant, levels: range, owners: set[int]) -> tuple[Writer, _Routes]:
+    routes, numbers = _numbers(v, levels, owners)
+    return Writer([numbers[owner] for owner in routes.order], len(owners), False, v.with_check), routes
+
+
+def _by_rank(v: Variant) -> tuple[Writer, _Routes]:
+    routes = _Routes(v, v.levels, lambda rank: v.hierarchy.members(rank, v.with_check))
+    return Writer(routes.order, v.hierarchy.size, True, v.with_check), routes
+
+
+def _undivided(v: Variant) -> tuple[Writer, _Routes]:
+    """Give routes on which every client gets the whole array."""
+    routes = _Routes(v, v.levels, lambda rank: [])
+    routes.spans = {level: dict.fromkeys(spans, range(1)) for level, spans in routes.spans.items()}
+    return Writer([0], 1, False, True), routes
+
+
+def _end_hop(w: Writer, v: Variant, level: int, goes_up: bool) -> None:
+    w.end_stage(s.ROUND if v.with_check and goes_up else s.TRANSFERS, v.windows[level], level)
+
+
+def _source(w: Writer, v: Variant, fits: bool) -> Value:
+    """Give the source where it lies if that `fits` the transfers, and otherwise in this rank's order."""
+    source = Value(s.SOURCE, s.NARROW, w.whole)
+    if v.reads_in_place and fits:
+        return source
+    return w.do_by_run(s.COPY, w.room(w.whole, s.NARROW), source)
+
+
+def _sources(w: Writer, v: Variant, fits: bool) -> dict[int, Value]:
+    """Give the arrays that this rank sends on, by rank. With the check, a host's first rank has them all."""
+    if not v.with_check or len(v.local) == 1:
+        return {v.rank: _source(w, v, fits)}
+    w.do_by_run(s.COPY, Value(s.OUTBOX, s.NARROW, w.whole), Value(s.SOURCE, s.NARROW, w.whole))
+    w.end_stage(s.BARRIER)
+    return {rank: Value(s.INBOX, s.NARROW, w.whole, base=index) for index, rank in enumerate(v.local)}
+
+
+def _shared(w: Writer, result: Value) -> Value:
+    """Let a host's ranks read what its first rank has put into its outbox."""
+    if result.area != s.OUTBOX:
+        return result
+    w.end_stage(s.BARRIER)
+    return result._replace(area=s.INBOX)
+
+
+def _spread(w: Writer, v: Variant, routes: _Routes, value: Value, wants: Callable[[int, int], bool]) -> None:
+    """Spread each owner's cells down to the units that want them. `wants` takes a rank and a level."""
+    for level in reversed(routes.levels):
+        for server in routes.servers(level):
+            if wants(server, level):
+                _send(w, server, value.part(routes.own(level)), level)
+        for client, span in routes.clients(level) if wants(v.rank, level) else ():
+            _receive(w, client, value.part(span), level)
+        _end_hop(w, v, level, False)
+
+
+def _toward_root(v: Variant) -> Callable[[int, int], bool]:
+    return lambda rank, level: v.root == EVERY_RANK or v.hierarchy.shares_unit(rank, v.root, level)
+
+
+# Reductions
+
+
+def _subtrees(v: Variant, rank: int, level: int) -> list[Subtree]:
+    """List what a unit passes on. With no order to keep, one value stands for all, as if it were a rank's."""
+    subtrees = v.hierarchy.subtrees(rank, level)
+    return subtrees if v.is_ordered else [(subtrees[0][0], subtrees[0][0] + 1)]
+
+
+def _room_for(w: Writer, span: range, subtree: Subtree) -> Value:
+    ranks = subtree[1] - subtree[0]
+    return w.room(span, s.WIDE if ranks > 1 else s.NARROW, ranks)
+
+
+def _combined(w: Writer, v: Variant, values: dict[int, Value], level: int) -> list[Value]:
+    """Combine values, which are given by their first ranks, into those of this rank's unit at a level."""
+    firsts, combined = sorted(values), []
+    for subtree in _subtrees(v, v.rank, level):
+        low, high = (bisect.bisect_left(firsts, end) for end in subtree) if v.is_ordered else (0, len(firsts))
+        first, *rest = (values[first] for first in firsts[low:high])
+        room = rest and _room_for(w, first.span, subtree)
+        combined.append(_combine(w, s.COMBINE, room, first, *rest) if room else first)
+    return combined
+
+
+def _scatter(w: Writer, v: Variant, routes: _Routes, values: dict[int, Value], result: Value) -> None:
+    """Combine all ranks' values for the cells that this rank owns, into the result."""
+    for level in routes.levels:
+        partials, own = _combined(w, v, values, level), routes.own(level)
+        for client, span in routes.clients(level):
+            for partial in partials:
+                _send(w, client, partial.part(span), level)
+        values = {tree[0]: p.part(own) for tree, p in zip(_subtrees(v, v.rank, level), partials)}
+        for server in routes.servers(level):
+            for subtree in _subtrees(v, server, level):
+                values[subtree[0]] = _receive(w, server, _room_for(w, own, subtree), level)
+        _end_hop(w, v, level, True)
+    _combine(w, s.FINISH, result.part(own), *(values[first] for first in sorted(values)))
+
+
+def _result(w: Writer, v: Variant, span: range, fits: bool) -> Value:
+    """Choose where the result is made. It `fits` the target if what arrives together lies together there."""
+    if v.with_check and len(v.local) > 1:
+        return Value(s.OUTBOX, s.RESULT, span, span.start)
+    return Value(s.TARGET, s.RESULT, span) if v.writes_in_place and fits else w.room(span, s.RESULT)
+
+
+def _deliver(w: Writer, v: Variant, result: Value) -> Writer:
+    if v.has_result and result.area != s.TARGET:
+        w.do_by_run(s.DELIVER, Value(s.TARGET, s.RESULT, result.span), result)
+    return w
+
+
+def exchanged_reduction(v: Variant) -> Writer:
+    """Let every host combine all elements. It takes one hop at each level, and the most bytes."""
+    w, routes = _undivided(v)
+    sources, result = _sources(w, v, routes.are_runs(w)), _result(w, v, w.whole, True)
+    if v.rank == routes.rank:
+        _scatter(w, v, routes, sources, result)
+    return _deliver(w, v, _shared(w, result))
+
+
+def _reducing_owners(v: Variant) -> set[int]:
+    """Choose owners so that the top level's links carry the array to a root just once."""
+    ranks, top = range(v.hierarchy.size), v.hierarchy.depth - 1
+    if v.root == EVERY_RANK or v.with_check:
+        return v.owners(ranks)
+    is_pair = len(v.hierarchy.servers(v.root, top)) == 2
+    return v.owners([rank for rank in ranks if v.hierarchy.shares_unit(rank, v.root, top) == is_pair])
+
+
+def reduction(v: Variant) -> Writer:
+    """Scatter, and then spread the results to all ranks, or toward the root."""
+    w, routes = _by_owner(v, v.levels, _reducing_owners(v))
+    sources, result = _sources(w, v, routes.are_runs(w)), _result(w, v, w.whole, routes.are_runs(w))
+    if v.rank == routes.rank:
+        _scatter(w, v, routes, sources, result)
+        _spread(w, v, routes, result, _toward_root(v))
+    return _deliver(w, v, _shared(w, result))
+
+
+def reduce_scatter(v: Variant) -> Writer:
+    """Scatter, with each rank as the owner of its own part."""
+    w, routes = _by_rank(v)
+    sources, result = _sources(w, v, routes.are_runs(w)), _result(w, v, routes.own(routes.levels[-1]), True)
+    if v.rank == routes.rank:
+        _scatter(w, v, routes, sources, result)
+    own = routes.order.index(v.rank)
+    return _deliver(w, v, _shared(w, result).part(range(own, own + 1)))
+
+
+def quantized_reduction(v: Variant) -> Writer:
+    """Do as `reduction` does, in a wire format between hosts.
+
+    A rank encodes an element at most once, so one residual serves all levels. Results are passed on as their
+    owner has encoded them, and the owner decodes its own too, so all ranks get the same bits.
     """
-    share = _share(engine, chunk, engine.host + 1) - _share(engine, chunk, engine.host)
-    return ((chunk.slice_length if is_own else share) * step.reduction.element.wide_size + 63) & -64
+    w, routes = _by_owner(v, v.levels, _reducing_owners(v))
+    value, residual = _source(w, v, routes.are_runs(w)), Value(s.RESIDUAL, s.WIDE, w.whole)
+    for level in routes.levels:
+        if level and v.is_half and value.width == s.NARROW:
+            value = w.do_by_run(s.COMBINE, w.room(value.span, s.WIDE), value)
+        for client, span in routes.clients(level):
+            sent = (
+                w.do_by_run(s.ENCODE, w.room(span, s.CODED), value, residual) if level else value.part(span)
+            )
+            _send(w, client, sent, level)
+        own, width = value.part(routes.own(level)), s.CODED if level else s.NARROW
+        parts = [_receive(w, server, w.room(own.span, width), level) for server in routes.servers(level)]
+        _end_hop(w, v, level, True)
+        value = own
+        if parts and (not level or own.area == s.SOURCE):
+            value = _combine(w, s.COMBINE, w.room(own.span, s.WIDE), own, *([] if level else parts))
+        for part in parts if level else ():
+            w.do_by_run(s.ACCUMULATE, value, part)
+    coded = w.room(w.whole, s.CODED)
+    w.do_by_run(s.ENCODE, coded.part(value.span), value, residual)
+    _spread(w, v, routes, coded, _toward_root(v))
+    result = _result(w, v, w.whole, True)
+    if v.is_half:
+        w.do_by_run(s.FINISH, result, w.do_by_run(s.DECODE, w.room(w.whole, s.WIDE), coded))
+    else:
+        w.do_by_run(s.DECODE, result, coded)
+    return _deliver(w, v, result)
 
 
-@inline
-def _own_slice(step: ReduceStep, chunk: _Chunk) -> int:
-    """Give the offset of this rank's slice in the source."""
-    return (step.first + chunk.start + chunk.slice_start) * step.reduction.element.size
+def scan(v: Variant) -> Writer:
+    """Swap the totals of sibling subtrees, from the leaves up. A rank keeps those of the ranks before it."""
+    w, size = Writer([0], 1, False, False), v.hierarchy.size
+    rounds = (size - 1).bit_length()
+    total = w.do(s.COPY, w.room(w.whole, s.NARROW), Value(s.SOURCE, s.NARROW, w.whole))
+    operands = [total] * (not v.is_exclusive)
+    for ranks in (1 << bit for bit in range(rounds)):
+        peer, is_right, is_needed = v.rank ^ ranks, bool(v.rank & ranks), (v.rank | 2 * ranks - 1) + 1 < size
+        if is_needed or (not is_right and peer < size):
+            w.send(peer, total)
+        if is_needed or is_right:
+            theirs = w.receive(peer, _room_for(w, w.whole, (0, ranks)))
+            operands[:0] = [theirs] * is_right
+        w.end_stage(window=v.windows[-1] // rounds)
+        if is_needed:
+            pair = (theirs, total) if is_right else (total, theirs)
+            total = w.do(s.COMBINE, _room_for(w, w.whole, (0, 2 * ranks)), *pair)
+    return _deliver(w, v, w.do(s.FINISH, _result(w, v, w.whole, True), *operands)) if operands else w
 
 
-@inline
-def _partial(engine: Engine, step: ReduceStep, chunk: _Chunk, tree: Subtree, memory: int) -> int:
-    """Give the address of the slice of a subtree of this host.
+# Moving data
 
-    This rank's own elements are sent from where they lie.
+
+def _arrival(w: Writer, v: Variant, routes: _Routes, has_result: bool) -> Value:
+    """Choose where cells arrive. `_store` must follow."""
+    return (
+        Value(s.TARGET, s.NARROW, w.whole) if has_result and routes.are_runs(w) else w.room(w.whole, s.NARROW)
+    )
+
+
+def _store(w: Writer, value: Value) -> None:
+    if value.area != s.TARGET:
+        w.do_by_run(s.COPY, Value(s.TARGET, s.NARROW, value.span), value)
+
+
+def allgather(v: Variant) -> Writer:
+    """Spread each rank's block to all ranks, or toward the root."""
+    w, routes = _by_rank(v)
+    value, own = _arrival(w, v, routes, v.has_result), routes.own(routes.levels[-1])
+    w.do(s.COPY, value.part(own), Value(s.SOURCE, s.NARROW, own))
+    _spread(w, v, routes, value, _toward_root(v))
+    if v.has_result:
+        _store(w, value)
+    return w
+
+
+def broadcast(v: Variant) -> Writer:
+    """Let the unit that has the data deal it out to the units that it joins, which spread it among them.
+
+    That begins with the root alone, and goes on level by level. So no unit sends the array out twice.
     """
-    lying = address_in(step.source, _own_slice(step, chunk))
-    return lying if lying and tree.ranks == 1 and tree.first == engine.rank else memory
+    hierarchy = v.hierarchy
+
+    def has_root(rank: int, level: int) -> bool:
+        return hierarchy.shares_unit(rank, v.root, level)
+
+    def owners_at(level: int) -> set[int]:
+        others = [rank for rank in hierarchy.members(v.root, level + 1) if not has_root(rank, level)]
+        return v.owners(others) if level else set(others)
+
+    first = next(level for level in range(hierarchy.depth + 1) if has_root(v.rank, level))
+    w, array = Writer([], 1, False, False), s.TARGET if first else s.SOURCE
+    if first:
+        w, routes = _by_owner(v, range(v.levels.start, first), owners_at(first - 1))
+        value = _arrival(w, v, routes, True)
+        dealer = next(server for server in routes.servers(first - 1) if has_root(server, first - 1))
+        w.receive(dealer, value.part(routes.own(first - 1)))
+        w.end_stage(window=v.windows[first - 1])
+        _spread(w, v, routes, value, lambda rank, level: not has_root(rank, level))
+        _store(w, value)
+    for level in range(first, hierarchy.depth):
+        if owners := owners_at(level):
+            numbers = _numbers(v, range(v.levels.start, level + 1), owners)[1]
+            for client in from_own(hierarchy.clients(v.rank, level), v.rank):
+                if client in owners:
+                    w.send(client, Value(array, s.NARROW, w.add_cell(numbers[client], len(owners))))
+    w.end_stage(window=v.windows[-1])
+    return w
 
 
-@compiled
-def _scatter(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
-    """Combine this host's subtrees, and start swapping shares of them with the other hosts."""
-    size, end = step.reduction.element.size, chunk.slice_start + chunk.slice_length
-    if engine.local_size > 1:
-        offset = (step.first + chunk.start) * size
-        read(step.source, offset, outbox(engine), chunk.slice_start * size)
-        read(step.source, offset + end * size, outbox(engine) + end * size, (chunk.length - end) * size)
-        host_barrier(engine)
-    if not chunk.slice_length:
-        return
-    memory = chunk.memory
-    for i in range(engine.subtree_count):
-        tree = engine.subtrees[i]
-        width = width_of(step.reduction, tree.ranks)
-        if tree.host == engine.host:
-            for k in range(tree.ranks):
-                start = inbox(engine, engine.index_of[tree.first + k]) + chunk.slice_start * size
-                if tree.first + k == engine.rank:
-                    spare = memory if tree.ranks == 1 else engine.gathered
-                    start = flatten(step.source, _own_slice(step, chunk), chunk.slice_length * size, spare)
-                set_value(engine, k, start)
-            partial = _partial(engine, step, chunk, tree, memory)
-            _reduce_subtree(engine, step, tree.ranks, chunk.slice_length, partial)
-            _send_shares(engine, chunk, partial, width)
-        else:
-            length = _share(engine, chunk, engine.host + 1) - _share(engine, chunk, engine.host)
-            transfers.receive(
-                engine, chunk.batch, _peer(engine, tree.host), NO_BUFFER, memory, length * width
-            )
-        memory += _room(engine, step, chunk, tree.host == engine.host)
-    chunk.result = place_for(step, chunk.start + chunk.slice_start, memory)
-    transfers.advance(engine)
+def _slice(value: Value, start: int, length: int) -> Value:
+    return value.part(value.span[start : start + length])
 
 
-@inline
-def _reduce_subtree(engine: Engine, step: ReduceStep, ranks: int, length: int, result: int) -> None:
-    tree_reduce(engine, step.reduction, ranks, length, result, width_of(step.reduction, ranks))
+def _packed(w: Writer, target: Value, values: Sequence[Value]) -> Value:
+    for index, value in enumerate(values):
+        w.do(s.COPY, _slice(target, index * len(value.span), len(value.span)), value)
+    return target
 
 
-@inline
-def _send_shares(engine: Engine, chunk: _Chunk, partial: int, width: int) -> None:
-    for host in range(engine.host_count):
-        start, stop = _share(engine, chunk, host) * width, _share(engine, chunk, host + 1) * width
-        if host != engine.host:
-            transfers.send(engine, chunk.batch, _peer(engine, host), NO_BUFFER, partial + start, stop - start)
-
-
-@inline
-def _wants(engine: Engine, step: ReduceStep, host: int) -> bool:
-    return step.root == EVERY_RANK or engine.host_of[step.root] == host
-
-
-@compiled
-def _combine(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
-    """Finish this host's share, and start swapping it for those of the other hosts."""
-    if not chunk.slice_length:
-        return
-    wait(engine, chunk.batch)
-    memory, start = chunk.memory, _share(engine, chunk, engine.host)
-    for i in range(engine.subtree_count):
-        tree, value = engine.subtrees[i], memory
-        if tree.host == engine.host:
-            value = _partial(engine, step, chunk, tree, memory) + start * width_of(step.reduction, tree.ranks)
-        set_value(engine, i, value, tree.ranks)
-        memory += _room(engine, step, chunk, tree.host == engine.host)
-    width, length = result_width(step), _share(engine, chunk, engine.host + 1) - start
-    mine = chunk.result + start * width
-    tree_reduce(engine, step.reduction, engine.subtree_count, length, mine, width)
-    for host in range(engine.host_count):
-        start, stop = _share(engine, chunk, host) * width, _share(engine, chunk, host + 1) * width
-        if host != engine.host and _wants(engine, step, host):
-            transfers.send(engine, chunk.batch, _peer(engine, host), NO_BUFFER, mine, length * width)
-        if host != engine.host and _wants(engine, step, engine.host):
-            transfers.receive(
-                engine, chunk.batch, _peer(engine, host), NO_BUFFER, chunk.result + start, stop - start
-            )
-    transfers.advance(engine)
-
-
-@compiled
-def _deliver(engine: Engine, step: ReduceStep, chunk: _Chunk) -> None:
-    """Show this rank's slice to the host's others, and take theirs."""
-    wait(engine, chunk.batch)
-    if not _wants(engine, step, engine.host):
-        return
-    width = result_width(step)
-    if chunk.slice_length:
-        deliver(engine, step, chunk.start + chunk.slice_start, chunk.slice_length, chunk.result)
-    if engine.local_size > 1:
-        if chunk.slice_length:
-            copy_memory(outbox(engine), chunk.result, chunk.slice_length * width)
-        host_barrier(engine)
-        for index in range(engine.slices):
-            start, stop = cut(chunk.length, engine.slices, index), cut(chunk.length, engine.slices, index + 1)
-            if index != engine.index:
-                deliver(engine, step, chunk.start + start, stop - start, inbox(engine, index))
+def alltoall(v: Variant) -> Writer:
+    """Scatter with no combining: a rank passes on the blocks of all of its unit's ranks."""
+    w, routes = _by_rank(v)
+    held, start = _sources(w, v, routes.are_runs(w, 0)), 0
+    for level in routes.levels if v.rank == routes.rank else ():
+        senders, own = v.hierarchy.members(v.rank, level), routes.own(level)
+        for client, span in routes.clients(level):
+            first, *rest = (_slice(held[sender], span.start - start, len(span)) for sender in senders)
+            room = rest and w.room(range(len(senders) * len(span)), s.NARROW)
+            w.send(client, _packed(w, room, [first, *rest]) if room else first)
+        held = {sender: _slice(value, own.start - start, len(own)) for sender, value in held.items()}
+        for server in routes.servers(level):
+            senders = v.hierarchy.members(server, level)
+            arrived = w.receive(server, w.room(range(len(senders) * len(own)), s.NARROW))
+            held |= {sender: _slice(arrived, i * len(own), len(own)) for i, sender in enumerate(senders)}
+        _end_hop(w, v, level, True)
+        start = own.start
+    size, local = v.hierarchy.size, v.local
+    if v.with_check and len(local) > 1:
+        posted = Value(s.OUTBOX, s.NARROW, range(size * len(local)))
+        _packed(w, posted, [held[sender] for sender in range(size if v.rank == routes.rank else 0)])
+        posted = _shared(w, posted)
+        held = {
+            sender: _slice(posted, sender * len(local) + local.index(v.rank), 1) for sender in range(size)
+        }
+    for place, sender in enumerate(routes.order):
+        w.do(s.COPY, Value(s.TARGET, s.NARROW, range(place, place + 1)), held[sender])
+    return w

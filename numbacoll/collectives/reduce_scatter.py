@@ -1,11 +1,8 @@
-"""The algorithms of reduce_scatter, in which a rank's part is its `np.array_split` of the first axis."""
+"""reduce_scatter within one host. A rank's part is its `np.array_split` of the first axis."""
 
-from ..buffers.buffer import NO_BUFFER
 from ..buffers.copies import flatten, read
 from ..jit.functions import compiled, inline
-from ..jit.intrinsics import copy_bytes, on_stack
 from ..transport.shm.slots import inbox, outbox
-from . import hierarchical
 from .allreduce import reduce_from_shared, reduce_with_the_check
 from .check import host_barrier
 from .engine import SLOT_CHUNK, Engine
@@ -36,17 +33,6 @@ def shared_arrays(engine: Engine, step: ReduceStep) -> None:
     reduce_from_shared(
         engine, step, _part_start(engine, step, engine.rank), _part_length(engine, step, engine.rank)
     )
-
-
-@compiled
-def one_reduce_each(engine: Engine, step: ReduceStep) -> None:
-    """Reduce each part to its rank by the hierarchical algorithm, one after the other."""
-    part = on_stack(ReduceStep)
-    copy_bytes(part.address, step.address, ReduceStep.BYTES)
-    for rank in range(engine.size):
-        part.root, part.target = rank, step.target if rank == engine.rank else NO_BUFFER
-        part.first, part.count = _part_start(engine, step, rank), _part_length(engine, step, rank)
-        hierarchical.reduce(engine, part)
 
 
 @compiled

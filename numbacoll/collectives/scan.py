@@ -11,6 +11,7 @@ from ..transport.progress import wait
 from ..transport.shm.slots import outbox
 from .check import check, posted, publish
 from .engine import MAX_DEPTH, PARTIAL_BYTES, SCAN_BYTES, Engine, Partials
+from .pipeline import pipelined
 from .tree_reduce import ReduceStep, deliver, place_for, set_value, tree_reduce, width_of
 
 
@@ -36,6 +37,13 @@ def subtrees(engine: Engine, step: ReduceStep) -> None:
         _scan_chunk(engine, step, start, min(step.count - start, each))
         engine.progress += 1
         poll_events(engine, engine.rank)
+
+
+@compiled
+def doubling(engine: Engine, step: ReduceStep) -> None:
+    pipelined(engine, step)
+    if not step.ranks:
+        _deliver_identity(engine, step, 0, step.count)
 
 
 @inline

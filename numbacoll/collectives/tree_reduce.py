@@ -19,6 +19,7 @@ from ..kernels.cpu.reductions import (
     Reduction,
     kernel_of,
 )
+from ..kernels.cpu.wire_formats import WireFormat
 from ..transport.steps import Step
 from .engine import MAX_DEPTH, PARTIAL_BYTES, Engine, Partial, Partials
 
@@ -27,14 +28,16 @@ _Singles, _Doubles = Array[Float32], Array[float]
 
 class ReduceStep(Step):
     reduction: Reduction
-    first: int  # the source's elements that take part
-    count: int
+    count: int  # of elements
     rows: int  # for reduce_scatter: those of the first axis
     ranks: int  # the result is of that many, from the first
     # For `target = a*target + b*result`, where the result stays wide:
     update: int  # the kernel, or 0
     a: Buffer
     b: Buffer
+    # For compression between hosts:
+    wire_format: WireFormat  # or null
+    residual: int  # the address of a wide element for each of the source's, in whole blocks
 
 
 @callback
@@ -66,6 +69,19 @@ def _index_for(reduction: Reduction, left: Partial, right: Partial, whole: int) 
     return (LEFT_WIDE if left.ranks > 1 else 0) | (RIGHT_WIDE if right.ranks > 1 else 0) | divides
 
 
+@inline
+def convert(
+    reduction: Reduction, target: int, width: int, source: int, source_width: int, length: int
+) -> None:
+    """Copy elements, and widen or round them if they are halves whose widths differ."""
+    frame = on_stack(Frame, 2)
+    frame[0].pointer, frame[1].pointer = target, source
+    if width == source_width:
+        copies.copy_memory(target, source, length * width)
+    else:
+        _apply(reduction, ALONE | (RESULT_WIDE if width > source_width else LEFT_WIDE), frame, length)
+
+
 @preloaded
 @compiled
 def tree_reduce(
@@ -88,10 +104,7 @@ def tree_reduce(
     assert 0 < count <= engine.size and length >= 0
     wide = RESULT_WIDE if width != reduction.element.size else 0
     if count == 1:
-        frame[0].pointer, frame[1].pointer = result, engine.values[0].start
-        if wide:
-            return _apply(reduction, ALONE | wide, frame, length)
-        return copies.copy_memory(result, engine.values[0].start, length * width)
+        return convert(reduction, result, width, engine.values[0].start, reduction.element.size, length)
     whole = whole if whole else engine.size
     if reduction.is_double:
         divisor[0] = whole

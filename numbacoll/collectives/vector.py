@@ -68,7 +68,9 @@ def _post(engine: Engine, exchange: Exchange, posters: int, listed: int) -> int:
     for i in range(listed):
         rows += exchange.sends[i].rows
     length = head_bytes + rows * exchange.row_bytes
-    exchange.is_piggybacked = listed > 0 and exchange.carries and can_piggyback(engine, posters, length)
+    is_for_all = exchange.same and posters > 1  # so the check sends no more than the call would
+    is_cheap = can_piggyback(engine, posters, length) and (is_for_all or length <= engine.spare_bytes)
+    exchange.is_piggybacked = listed > 0 and exchange.carries and is_cheap
     length = length if exchange.is_piggybacked else head_bytes
     head = _Head(outbox(engine, length))
     head.note_words, head.has_data = exchange.note_words, exchange.is_piggybacked

@@ -68,6 +68,12 @@ class Communicator(Collectives, StartedCollectives, Messages):
         )
         self._lifetime = Lifetime(self, self._dispatcher, membership.close)
 
+    @functools.cached_property
+    def site(self) -> int:
+        """The number of this rank's site, from 0. A site is hosts that are near each other."""
+        connections = self._dispatcher.connections
+        return connections.sites()[connections.topology.host]
+
     def __repr__(self) -> str:
         return f"<Communicator rank {self.rank} of {self.world_size}>"
 

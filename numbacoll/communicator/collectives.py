@@ -16,6 +16,8 @@ from ..calls.operations import (
     BARRIER,
     BROADCAST,
     BROADCAST_OBJECT,
+    COMPRESSED_ALLREDUCE,
+    COMPRESSED_SCALED_ADD,
     GATHER,
     GATHER_OBJECT,
     GATHERV,
@@ -26,6 +28,7 @@ from ..calls.operations import (
     SCATTER_OBJECT,
     SCATTERV,
 )
+from ..calls.quantizer import Quantizer
 from ..numerics.ops import Op
 from .base import Base, Out, Rank, ScalarT, T
 
@@ -34,16 +37,17 @@ class Collectives(Base):
     # Reductions
 
     @overload
-    def allreduce(self, x: T, op: Op = ..., *, out: None = None) -> T: ...
+    def allreduce(self, x: T, op: Op = ..., *, out: None = None, compress: Quantizer | None = None) -> T: ...
     @overload
-    def allreduce(self, x: Any, op: Op = ..., *, out: Out) -> Out: ...
-    def allreduce(self, x: Any, op: Op = "sum", *, out: Any = None) -> Any:
+    def allreduce(self, x: Any, op: Op = ..., *, out: Out, compress: Quantizer | None = None) -> Out: ...
+    def allreduce(self, x: Any, op: Op = "sum", *, out: Any = None, compress: Quantizer | None = None) -> Any:
         """Combine `x` over all ranks, and give every rank the same bits.
 
         Args:
             x: An array, a number, or dicts, lists and tuples of them.
             op: A name such as "sum", "max" or "avg", or a function decorated with `nc.reducer`.
             out: Where the result goes, so that `x` is left alone.
+            compress: An `nc.Quantizer`, to send a sum or an average of floats between hosts in fewer bits.
 
         Returns:
             `x`, which then holds the result, or `out`. For a number or an immutable array, a new one.
@@ -54,7 +58,9 @@ class Collectives(Base):
         Example:
             comm.allreduce(gradient, "avg")
         """
-        return self._call(ALLREDUCE, x, op, out)
+        if compress is None:
+            return self._call(ALLREDUCE, x, op, out)
+        return self._call(COMPRESSED_ALLREDUCE, x, op, out, compress)
 
     @overload
     def reduce(self, x: T, op: Op = ..., *, root: Rank = ..., out: None = None) -> T | None: ...
@@ -128,7 +134,9 @@ class Collectives(Base):
         """
         return self._call(REDUCE_SCATTER, x, op, out)
 
-    def allreduce_scaled_add(self, x: T, y: Any, *, a: Any = 1, b: Any = 1, op: Op = "sum") -> T:
+    def allreduce_scaled_add(
+        self, x: T, y: Any, *, a: Any = 1, b: Any = 1, op: Op = "sum", compress: Quantizer | None = None
+    ) -> T:
         """Set `x` to `a*x + b*allreduce(y)` in one pass, with one rounding.
 
         Args:
@@ -137,6 +145,7 @@ class Collectives(Base):
             a: A number, or an array of one element.
             b: Likewise.
             op: A name such as "sum", "max" or "avg", or a function decorated with `nc.reducer`.
+            compress: An `nc.Quantizer` for `y`, as in `allreduce`.
 
         Returns:
             `x`.
@@ -147,7 +156,9 @@ class Collectives(Base):
         Example:
             comm.allreduce_scaled_add(weights, gradient, b=-rate, op="avg")
         """
-        return self._call(ALLREDUCE_SCALED_ADD, x, y, a, b, op)
+        if compress is None:
+            return self._call(ALLREDUCE_SCALED_ADD, x, y, a, b, op)
+        return self._call(COMPRESSED_SCALED_ADD, x, y, a, b, op, compress)
 
     # Moving arrays
 

@@ -13,6 +13,8 @@ from ..calls.operations import (
     ALLTOALLV,
     BARRIER,
     BROADCAST,
+    COMPRESSED_ALLREDUCE,
+    COMPRESSED_SCALED_ADD,
     GATHER,
     GATHERV,
     REDUCE,
@@ -21,6 +23,7 @@ from ..calls.operations import (
     SCATTER,
     SCATTERV,
 )
+from ..calls.quantizer import Quantizer
 from ..numerics.ops import Op
 from .base import Base, Out, Rank, T
 
@@ -37,12 +40,20 @@ class StartedCollectives(Base):
         return self._dispatcher.start(BARRIER)
 
     @overload
-    def iallreduce(self, x: T, op: Op = ..., *, out: None = None) -> Handle[T]: ...
+    def iallreduce(
+        self, x: T, op: Op = ..., *, out: None = None, compress: Quantizer | None = None
+    ) -> Handle[T]: ...
     @overload
-    def iallreduce(self, x: Any, op: Op = ..., *, out: Out) -> Handle[Out]: ...
-    def iallreduce(self, x: Any, op: Op = "sum", *, out: Any = None) -> Handle[Any]:
+    def iallreduce(
+        self, x: Any, op: Op = ..., *, out: Out, compress: Quantizer | None = None
+    ) -> Handle[Out]: ...
+    def iallreduce(
+        self, x: Any, op: Op = "sum", *, out: Any = None, compress: Quantizer | None = None
+    ) -> Handle[Any]:
         """Start `allreduce`. The handle's `wait` gives its result, or raises its error."""
-        return self._dispatcher.start(ALLREDUCE, x, op, out)
+        if compress is None:
+            return self._dispatcher.start(ALLREDUCE, x, op, out)
+        return self._dispatcher.start(COMPRESSED_ALLREDUCE, x, op, out, compress)
 
     @overload
     def ireduce(self, x: T, op: Op = ..., *, root: Rank = ..., out: None = None) -> Handle[T | None]: ...
@@ -68,9 +79,13 @@ class StartedCollectives(Base):
         """Start `reduce_scatter`. The handle's `wait` gives its result, or raises its error."""
         return self._dispatcher.start(REDUCE_SCATTER, x, op, out)
 
-    def iallreduce_scaled_add(self, x: T, y: Any, *, a: Any = 1, b: Any = 1, op: Op = "sum") -> Handle[T]:
+    def iallreduce_scaled_add(
+        self, x: T, y: Any, *, a: Any = 1, b: Any = 1, op: Op = "sum", compress: Quantizer | None = None
+    ) -> Handle[T]:
         """Start `allreduce_scaled_add`. The handle's `wait` gives its result, or raises its error."""
-        return self._dispatcher.start(ALLREDUCE_SCALED_ADD, x, y, a, b, op)
+        if compress is None:
+            return self._dispatcher.start(ALLREDUCE_SCALED_ADD, x, y, a, b, op)
+        return self._dispatcher.start(COMPRESSED_SCALED_ADD, x, y, a, b, op, compress)
 
     def ibroadcast(self, x: T, *, root: Rank = 0) -> Handle[T]:
         """Start `broadcast`. The handle's `wait` gives its result, or raises its error."""

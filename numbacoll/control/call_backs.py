@@ -12,6 +12,7 @@ from .server import Server
 from .wire import PEER_ERRORS, Wire
 
 _MOST_HOPS = 64
+_AGAIN_SECONDS = 0.5  # a request is lost if it meets a part of the mesh that is still forming
 
 
 def next_hop(rank: int, target: int, linked: Collection[int]) -> int | None:
@@ -36,8 +37,10 @@ class CallBacks:
         number, own = next(self._numbers), self._server.rank
         call = self._awaited[rank, number] = self._server.loop.create_future()
         try:
-            self.pass_on({"call_back": number, "rank": own, "target": rank, "hops": _MOST_HOPS}, own)
-            return await call
+            while not call.done():
+                self.pass_on({"call_back": number, "rank": own, "target": rank, "hops": _MOST_HOPS}, own)
+                await asyncio.wait([call], timeout=_AGAIN_SECONDS)
+            return call.result()
         except asyncio.CancelledError:
             if call.done() and not call.cancelled():
                 call.result().close()

@@ -84,11 +84,16 @@ class Channel:
         node.server.handlers["query"], node.server.query = job.on_query, job.query
         job.adopt(self)
 
-    def connect(self, complete: bool) -> None:
-        """Link up with the other ranks. `complete` says that the node knows every member already."""
+    def connect(self, complete: bool) -> Callable[[], None]:
+        """Begin to link up with the other ranks, and give what waits for that.
+
+        `complete` says that the node knows every member already. Otherwise it does after that wait.
+        """
         self.node.open()
-        if not complete or self.liveness.unlinked():
-            self.wait(self.node.post(self.liveness.assemble(complete)), "joining", self.liveness.awaited)
+        if complete and not self.liveness.unlinked():
+            return lambda: None
+        linking = self.node.post(self.liveness.assemble(complete))
+        return lambda: self.wait(linking, "joining", self.liveness.awaited)
 
     # Failures
 

@@ -24,7 +24,10 @@ _COMPILER = tuple(
 _KERNELS = (
     "numerics",
     "kernels.cuda",
-    *(f"kernels.cpu.{name}" for name in ("access", "catalogue", "frames", "loops")),
+    *(
+        f"kernels.cpu.{name}"
+        for name in ("access", "catalogue", "frames", "loops", "quantization", "wire_formats")
+    ),
 )
 # Numba's settings that do not change the code.
 _IDLE_SETTINGS = ("NUMBA_NUM_THREADS", "NUMBA_THREADING", "NUMBA_CACHE", "NUMBA_CUDA", "NUMBA_DISABLE_JIT")

@@ -1,6 +1,6 @@
 """The fixed binary tree in which ranks' values combine, which makes every path give the same bits."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 Subtree = tuple[int, int]  # the ranks from one up to another
 
@@ -12,7 +12,7 @@ def children(tree: Subtree) -> tuple[Subtree, Subtree]:
     return (low, middle), (middle, high)
 
 
-def cover(host_of: Sequence[int], tree: Subtree) -> list[Subtree]:
+def cover(host_of: Sequence[Hashable], tree: Subtree) -> list[Subtree]:
     """List the largest subtrees that each lie on one host, in rank order."""
     if len(set(host_of[tree[0] : tree[1]])) == 1:
         return [tree]

@@ -30,6 +30,8 @@ _AGAIN, _INTERRUPTED = errno.EAGAIN, errno.EINTR
 _PAGE, _REMOVE = mmap.PAGESIZE, 9
 _LINK_SCOPE = 0x20
 _INTERFACE_ADDRESS = 0x8915
+_TCP, _CONGESTION, _BBR = 6, 13, int.from_bytes(b"bbr".ljust(8, b"\0"), sys.byteorder)
+_MIN_RTT = struct.Struct("=148xI")  # within `tcp_info`, in microseconds
 SECOND = 1_000_000_000
 NO_SIGPIPE = 0x4000
 
@@ -107,6 +109,10 @@ def free(start: int) -> None: ...
 def yield_core() -> Int32: ...
 
 
+@external("setsockopt")
+def _set_option(descriptor: Int32, level: Int32, name: Int32, value: Words, length: Int32) -> Int32: ...
+
+
 @external("sendmsg")
 def sendmsg(descriptor: Int32, message: SocketMessage, flags: Int32) -> int: ...
 
@@ -134,6 +140,14 @@ def last_error() -> int:
 def should_retry() -> bool:
     """Tell whether a failed call on a non-blocking socket may be tried again."""
     return last_error() == _AGAIN or last_error() == _INTERRUPTED
+
+
+@inline
+def prefer_bbr(descriptor: int) -> None:
+    """Give a TCP socket BBR as its congestion control, unless the system lacks or forbids that."""
+    name = on_stack(Words, 1)
+    name[0] = _BBR
+    _set_option(descriptor, _TCP, _CONGESTION, name, 3)
 
 
 @inline
@@ -284,6 +298,21 @@ def unread_bytes(sock: socket.socket) -> int:
 
 def unsent_bytes(sock: socket.socket) -> int:
     return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def shortest_round_trip(sock: socket.socket) -> float:
+    """Give the seconds of the shortest round trip that a TCP connection has seen."""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size)
+    return _MIN_RTT.unpack(info)[0] / 1e6
+
+
+def rate_at(address: str) -> int:
+    """Give the bytes a second of the interface that has this address, or 0 if it does not tell."""
+    for _, name in socket.if_nameindex():
+        if address in addresses_of_interface(name):
+            with contextlib.suppress(OSError):
+                return max(0, int(Path("/sys/class/net", name, "speed").read_text())) * 125_000
+    return 0
 
 
 def addresses_of_interface(name: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import resource
 from collections.abc import Iterator
 
 _LACKING = {
@@ -35,3 +36,9 @@ def told_apart() -> Iterator[None]:
     except OSError as error:
         check(error.errno)
         raise
+
+
+def allow_descriptors(count: int) -> None:
+    """Raise this process's own limit of descriptors to that many, as far as the system's allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))

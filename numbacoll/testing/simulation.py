@@ -8,11 +8,13 @@ from ..backends.routing import Options
 from ..calls.dispatcher import Dispatcher
 from ..collectives import catalogue
 from ..collectives.engine import Engine
+from ..collectives.planner import Planner
 from ..communicator import Communicator
 from ..control.channel import Channel
 from ..control.job import Job
 from ..control.node import Node
 from ..p2p.messenger import Messenger
+from ..transport.geography import Geography
 from ..transport.simulated import SimulatedNetwork
 from ..world.membership import Membership
 
@@ -22,7 +24,7 @@ def _communicator(node: Node, network: SimulatedNetwork, options: Options) -> Co
     channel.is_replaced = True  # so it says no goodbye
     connections = Messenger(channel, engine, network)
     connections.connect()
-    catalogue.prepare(engine, connections, options.algorithms)
+    Planner(engine, connections, options.algorithms)
     return Communicator(
         Membership(Dispatcher(engine, connections, options, connections.machines.index), options)
     )
@@ -34,13 +36,18 @@ def simulate(
     *,
     latency: float = 50e-6,
     rate: float = 1.25e9,
+    sites: Sequence[int] = (),
+    site_latency: float = 20e-3,
+    site_rate: float = 1.25e8,
     algorithms: str = "",
 ) -> tuple[list[Any], SimulatedNetwork]:
     """Call `function(comm)` on a rank for each entry of `hosts`, and give the results and the network.
 
+    Any `sites` has a number for each rank too. Latencies are in seconds, and rates in bytes a second.
     The ranks have no control plane, so they cannot split, fail, or make started calls.
     """
-    network, size, root = SimulatedNetwork(hosts, latency, rate), len(hosts), Node(None)
+    geography = Geography(tuple(sites), latency, site_latency, rate, overhead=0)
+    network, size, root = SimulatedNetwork(hosts, geography, site_rate), len(hosts), Node(None)
     options = Options("auto", None, None, catalogue.overrides_in({catalogue.VARIABLE: algorithms}))
     root.server.members = {rank: root.member._replace(machine=str(host)) for rank, host in enumerate(hosts)}
     results, errors = list[Any]([None] * size), list[BaseException]()

@@ -85,6 +85,11 @@ def broken(transport: Transport, peer: int, error: int) -> NoReturn:
 
 
 @callback
+def grow_pool(transport: Transport) -> None:
+    transport.owner.value.grow_pool()
+
+
+@callback
 def single_copy_refused(transport: Transport) -> None:
     text = "Linux no longer lets the ranks read each other's memory, so large blocks are copied twice"
     transport.owner.value.channel.job.warn_once("cross memory", text)

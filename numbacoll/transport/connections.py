@@ -20,7 +20,7 @@ from ..jit.structs import Array, Inline, PyObject, Words, round_up
 from ..system import cores
 from . import progress, transfers
 from .fabric import Network
-from .link import COLLECTIVES, LINK_BYTES, PURPOSES
+from .link import COLLECTIVES, LINK_BYTES, PURPOSES, Transfer
 from .shm import memory, rings
 from .shm.layout import SLOT_STRIDE, RankHeader, Segment, SegmentLayout
 from .shm.memory import GuardedMapping, Mapping
@@ -28,6 +28,7 @@ from .state import STAGING_BYTES, Transport, Waiter
 from .topology import Topology
 
 _SPINS = 200  # about 5 us, after which a yield costs little beside the wait
+_LEAST_TRANSFERS = 256
 _SLAB_BYTES = 8 << 20  # all that a small communicator reserves, so that it takes one system call
 
 
@@ -64,6 +65,26 @@ class Connections:
         self._free = start + size
         return start
 
+    def keep(self, thing: object) -> None:
+        """Keep something that compiled code uses alive until the close."""
+        self._owned.append(thing)
+
+    def grow_pool(self) -> None:
+        """Make room for more transfers: at first, for one to and from every rank."""
+        size = max(2 * self.transport.size, _LEAST_TRANSFERS) * Transfer.BYTES
+        self.transport.unused = Transfer(start := self.reserve(size))
+        self.transport.pool_end = start + size
+
+    def sites(self) -> tuple[int, ...]:
+        """Give each host's site. They are numbered from 0, in the order of their first ranks."""
+        known, world_ranks, numbers = (
+            self.fabric.geography.sites,
+            self.channel.node.world_ranks,
+            dict[int, int](),
+        )
+        labels = (known[world_ranks[first]] if known else 0 for first, *_ in self.topology.hosts)
+        return tuple(numbers.setdefault(label, len(numbers)) for label in labels)
+
     def _words(self, values: Sequence[int]) -> Words:
         self._owned.append(words := Words.of(values))
         return words
@@ -71,9 +92,9 @@ class Connections:
     def connect(self) -> None:
         """Complete the transport, once the channel has connected. It is collective."""
         transport, channel, node = self.transport, self.channel, self.channel.node
-        self.machines = Topology(node.rank, [node.members[rank].machine for rank in range(node.size)])
+        self.machines = Topology.of(node.rank, node.members, True)
         self.topology = topology = (
-            self.machines if self.fabric.shares_memory else Topology(node.rank, range(node.size))
+            self.machines if self.fabric.shares_memory else Topology.of(node.rank, node.members, False)
         )
         local_size = len(topology.local)
         transport.host, transport.host_count = topology.host, len(topology.hosts)
@@ -84,6 +105,7 @@ class Connections:
         transport.world_ranks, transport.contexts = self._words(node.world_ranks), self._words(node.contexts)
         transport.world_headers = Array[RankHeader](self._words([0] * local_size).address)
         transport.links = self.reserve(2 * len(PURPOSES) * node.size * LINK_BYTES)
+        self.grow_pool()
         transport.staging = self.reserve(len(PURPOSES) * STAGING_BYTES)
         transport.local_kind, transport.remote_kind = rings.KIND, self.fabric.remote_kind
         allowed = cores.allowed()

@@ -12,6 +12,7 @@ from ..jit.functions import compiled
 from ..jit.intrinsics import atomic_add
 from ..jit.structs import Array, Inline
 from ..system import linux
+from .geography import Geography
 from .link import LinkKind
 from .shm.descriptors import DescriptorPassing
 from .shm.layout import RankHeader, Segment, SegmentLayout
@@ -27,6 +28,7 @@ class Network(Protocol):
 
     shares_memory: bool
     remote_kind: LinkKind
+    geography: Geography
 
     def prepare(self, channel: Channel) -> None:
         """Serve a communicator's requests for memory. It comes before the channel connects."""
@@ -53,7 +55,7 @@ def _is_last_to_close(transport: Transport) -> bool:
 
 
 class Fabric:
-    remote_kind = tcp.KIND
+    remote_kind, geography = tcp.KIND, Geography()
 
     def __init__(self, channel: Channel, shares_memory: bool) -> None:
         """Make it before the world's channel connects, since a peer may then ask for a socket at once."""

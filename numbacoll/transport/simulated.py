@@ -1,7 +1,8 @@
 """A network in one process with a clock of its own, on which the algorithms run for many hosts.
 
 Each rank is a thread, and only one runs at a time, so a run repeats exactly. Computing takes no time. A host
-sends and receives at the link's rate, and a packet arrives one latency after its last byte has left.
+sends and receives at its link's rate, and a packet arrives one latency after its last byte has left. Between
+sites it also passes each site's own link, which that site's hosts share.
 """
 
 import collections
@@ -12,6 +13,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from ..control.channel import Channel
 from ..errors import DeadlockError
 from ..jit.functions import callback, compiled
 from ..jit.structs import Atomic, Words
+from .geography import Geography
 from .link import MESSAGES, Link, LinkKind, Transfer, count_off
 from .shm.layout import RankHeader, Segment, SegmentLayout
 from .shm.memory import Mapping
@@ -43,20 +46,35 @@ class _SimulatedRank:
     shares: int = 0
 
 
+class _Hop(NamedTuple):
+    link: Hashable
+    rate: float
+    latency: float  # from there to the next
+
+
+class _Packet(NamedTuple):
+    time: float  # at which its last byte reaches the next hop
+    number: int
+    hops: list[_Hop]
+    target: int
+    key: tuple[int, int]  # its source and purpose
+    data: bytes
+
+
 class SimulatedNetwork:
-    """It is the fabric of all ranks of one world. `latency` is in seconds, and `rate` in bytes a second."""
+    """It is the fabric of all ranks of one world. Rates are in bytes a second."""
 
     shares_memory = True
 
-    def __init__(self, hosts: Sequence[Hashable], latency: float, rate: float) -> None:
-        self.remote_kind, self._latency, self._rate = KIND, latency, rate
+    def __init__(self, hosts: Sequence[Hashable], geography: Geography, site_rate: float) -> None:
+        self.remote_kind, self.geography, self._site_rate = KIND, geography, site_rate
         self.clock = 0.0
         self.sent: collections.Counter[tuple[int, int]] = collections.Counter()  # bytes by source and target
         self.digest = hashlib.sha256()  # of all packets, in the order of their sending
         self._ranks = [_SimulatedRank(host, Words.of([0] * 2 * len(hosts))) for host in hosts]
         self._neighbours = {host: [rank for rank in self._ranks if rank.host == host] for host in set(hosts)}
-        self._free_at = collections.defaultdict[tuple[Hashable, bool], float](float)  # by host and direction
-        self._packets: list[tuple[float, int, int, tuple[int, int], bytes]] = []
+        self._free_at = collections.defaultdict[Hashable, float](float)  # by link
+        self._packets: list[_Packet] = []
         self._numbers, self._ready = itertools.count(), collections.deque(self._ranks)
         self._memory: dict[tuple[Hashable, int], Mapping] = {}
 
@@ -115,8 +133,11 @@ class SimulatedNetwork:
                 self._make_ready(other)
 
     def _pass_turn(self) -> None:
-        while not self._ready and self._packets:
-            self.clock, _, target, key, data = heapq.heappop(self._packets)
+        while self._packets and (not self._ready or self._packets[0].time <= self.clock):
+            self.clock, _, hops, target, key, data = packet = heapq.heappop(self._packets)
+            if hops:
+                self._forward(packet, 0)
+                continue
             rank = self._ranks[target]
             rank.callers.value += key[1] == MESSAGES and key not in rank.inboxes
             rank.inboxes.setdefault(key, collections.deque()).append(memoryview(data))
@@ -144,12 +165,23 @@ class SimulatedNetwork:
 
     # The links
 
+    def _forward(self, packet: _Packet, least: float) -> None:
+        """Queue a packet on its next link. The first takes at `least` so long, and the rest overlap it."""
+        hop, *rest = packet.hops
+        left = max(self.clock + least, self._free_at[hop.link] + len(packet.data) / hop.rate)
+        self._free_at[hop.link] = left
+        heapq.heappush(self._packets, packet._replace(time=left + hop.latency, hops=rest))
+
     def send(self, source: int, link: Link, data: bytes) -> None:
-        duration, free_at = len(data) / self._rate, self._free_at
-        out, into = (self._ranks[source].host, True), (self._ranks[link.peer].host, False)
-        left = free_at[out] = max(self.clock, free_at[out]) + duration
-        arrival = free_at[into] = max(left + self._latency, free_at[into] + duration)
-        heapq.heappush(self._packets, (arrival, next(self._numbers), link.peer, (source, link.purpose), data))
+        (sites, near, far, rate, _), ends = self.geography, (source, link.peer)
+        hosts = [_Hop(("host", self._ranks[end].host, end == source), rate, 0) for end in ends]
+        if sites and sites[source] != sites[link.peer]:
+            out, into = (_Hop(("site", sites[end], end == source), self._site_rate, 0) for end in ends)
+            hops = [hosts[0], out._replace(latency=far), into, hosts[1]]
+        else:
+            hops = [hosts[0]._replace(latency=near), hosts[1]]
+        packet = _Packet(self.clock, next(self._numbers), hops, link.peer, (source, link.purpose), data)
+        self._forward(packet, len(data) / min(hop.rate for hop in hops))
         self.sent[source, link.peer] += len(data)
         self.digest.update(data)
 

@@ -107,6 +107,7 @@ class Transport(Waiter):
     epoch: int  # barriers completed
     pair_buffers: int  # for two ranks: one each, which the other touches only between two barriers
     checked: bool  # every rank has entered the present collective
+    finished: Inline[Atomic]  # transfers
     free: Transfer
     unused: Transfer  # the start of the pool's untouched rest
     pool_end: int

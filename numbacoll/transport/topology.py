@@ -1,6 +1,8 @@
 """Which ranks share a host, and so its memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from numbacoll_tracker.membership import Member
 
 
 class Topology:
@@ -17,3 +19,9 @@ class Topology:
                 self.host_of[member], self.index_of[member] = host, index
         self.host, self.index = self.host_of[rank], self.index_of[rank]
         self.local = self.hosts[self.host]
+
+    @classmethod
+    def of(cls, rank: int, members: Mapping[int, Member], shares_memory: bool) -> "Topology":
+        """Group a world's ranks by machine. If they are to share no memory, each counts as a host."""
+        ranks = range(len(members))
+        return cls(rank, [members[other].machine for other in ranks] if shares_memory else ranks)

@@ -8,7 +8,7 @@ from ..buffers.buffer import Buffer
 from ..jit import lists
 from ..jit.functions import code_of, compiled, inline
 from ..jit.intrinsics import call_at, zero_bytes
-from .callbacks import drop_gil
+from .callbacks import drop_gil, grow_pool
 from .link import COLLECTIVES, LINK_BYTES, Batch, Link, LinkKind, Preamble, Transfer, is_finished, lead_with
 from .state import Transport, Waiter
 
@@ -58,8 +58,9 @@ def _post(transport: Transport, batch: Batch, peer: int, sends: bool) -> Transfe
         transport.free = Transfer(transfer.next.address)
         zero_bytes(transfer.address, Transfer.BYTES)
     else:
+        if transport.unused.address == transport.pool_end:
+            grow_pool(transport)
         transfer = transport.unused
-        assert transfer.address < transport.pool_end
         transport.unused = Transfer(transfer.address + Transfer.BYTES)
     transfer.link, transfer.batch, transfer.ticket, transfer.is_new = link, batch, link.posted, True
     link.posted += 1
@@ -145,6 +146,7 @@ def advance(transport: Transport) -> bool:
             if is_finished(transfer):
                 link.finished += 1
                 transfer.batch.finished.value += 1
+                transport.finished.value += 1
                 lists.remove(transport.pending, transfer)
                 transfer.next, transport.free = transport.free, transfer
             else:

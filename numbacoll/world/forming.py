@@ -12,14 +12,16 @@ from ..calls.dispatcher import Dispatcher
 from ..collectives import catalogue
 from ..collectives.check import Disagreement
 from ..collectives.engine import Engine
+from ..collectives.planner import Planner
 from ..control.agreement import Decision
 from ..control.channel import Channel, reason_for
 from ..control.node import Node
 from ..p2p.messenger import Messenger
 from ..system.resources import is_shortage
 from ..tracing.recorder import TracedJob
-from ..transport.fabric import Fabric, Network
+from ..transport.fabric import Fabric
 from ..transport.shm import cross_memory
+from . import measuring
 
 
 class InheritedSettings(NamedTuple):
@@ -27,7 +29,7 @@ class InheritedSettings(NamedTuple):
 
     first_local_rank: int | None = None
     cross_memory: bool | None = None  # what a world's ranks may do to each other, some of them may too
-    fabric: Network | None = None  # for a split, which shares it
+    fabric: Fabric | None = None  # for a split, which shares it
 
     @classmethod
     def of(cls, parent: Dispatcher) -> "InheritedSettings":
@@ -108,21 +110,36 @@ def _form(
     engine, fabric = Engine.new(), inherited.fabric or Fabric(channel, options.backend != "tcp")
     fabric.prepare(channel)
     connections = Messenger(channel, engine, fabric)
-    probes = is_mixed or inherited.cross_memory is None
-    steps = [None] if inherited.fabric else [cross_memory.offer, cross_memory.probe][: 1 + probes]
-    channel.status.entered = -len(steps) - is_mixed  # a collective follows each step
-    channel.connect(complete)
+    probes, is_world = is_mixed or inherited.cross_memory is None, not inherited.fabric
+    channel.status.entered = -1 - is_world - is_mixed  # the collectives below
+    await_links = channel.connect(complete)
+    if not complete:
+        await_links()
+    # Between hosts, the links and the check's sockets open while this rank loads its code.
+    if not (is_world and measuring.dial_ahead(channel.node, fabric)):
+        await_links()
     connections.connect()
-    catalogue.prepare(engine, connections, options.algorithms)
+    planner = Planner(engine, connections, options.algorithms)
     machines, held = connections.machines, inherited.first_local_rank
     dispatcher = Dispatcher(engine, connections, options, machines.index if held is None else held)
     if isinstance(channel.job, TracedJob):
         dispatcher.trace_into(channel.job.tracks_for(channel))
-    for step in steps:
-        if step and engine.local_size > 1:
-            step(engine)
+    if is_world and engine.local_size > 1:
+        cross_memory.offer(engine)
+    channel.status.entered += 1
+    _compare_settings(dispatcher, options.algorithms)
+    if is_world:
+        await_links()
+        if probes and engine.local_size > 1:
+            cross_memory.probe(engine)
         channel.status.entered += 1
-        _compare_settings(dispatcher, options.algorithms)
+        if engine.host_count > 1:
+            measuring.measure(dispatcher, fabric)
+            planner.choose()
+        elif probes:
+            dispatcher.agree("joining")
+    if engine.host_count > 1 and not channel.rank and fabric.shares_memory:
+        planner.tell_of_a_better_order()
     if is_mixed:
         channel.status.entered += 1
         everyone = dispatcher.share("joining", held)

@@ -273,7 +273,9 @@ def join(request: JoinRequest, terms: Terms) -> Membership:
             node = membership.channel.node
             client.moved(node.rank, node.size, node.world, node.member)
         else:
-            membership = assemble(Channel(node, timeout, job), options, complete=client is None)
+            membership = assemble(
+                Channel(node, timeout, job), options, complete=len(node.members) == node.size
+            )
         cleanup.pop_all()
     membership.tracker, membership.reception = client, Reception(client, terms) if request.elastic else None
     launchers.note_joining(meeting)

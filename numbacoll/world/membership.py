@@ -15,6 +15,7 @@ from ..calls.dispatcher import Dispatcher, PythonCall
 from ..control.channel import Channel
 from ..control.liveness import Failure
 from ..control.node import Node
+from ..transport.fabric import Fabric
 from . import launchers, newcomers
 from .forming import InheritedSettings, form, renumbered
 from .newcomers import JoiningWorker, Reception
@@ -149,9 +150,9 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
             filter(None, (f"split #{old.status.entered} (color {color})", old.label))
         )
         channel = Channel(nodes[0], old.timeout, old.job, label)
-        inherited = InheritedSettings.of(parent.dispatcher)._replace(
-            fabric=parent.dispatcher.connections.fabric
-        )
+        fabric = parent.dispatcher.connections.fabric
+        assert isinstance(fabric, Fabric)
+        inherited = InheritedSettings.of(parent.dispatcher)._replace(fabric=fabric)
         dispatcher = form(channel, parent.options, inherited, complete=True)
         membership = Membership(dispatcher, parent.options, parent_ranks=ranks)
         return wrap(membership)

@@ -9,7 +9,7 @@ import pytest
 import model
 import numbacoll as nc
 from numbacoll.collectives import catalogue
-from numbacoll.collectives.catalogue import Shape
+from numbacoll.collectives.cost import Shape
 from numbacoll.testing.simulation import simulate
 from numbacoll.transport.shm import layout
 from numbacoll_tracker.release import DATA_FORMAT
@@ -103,23 +103,31 @@ def test_a_simulation_in_which_no_rank_can_go_on_raises():
         simulate(lambda comm: comm.rank and comm.recv(None, 0), range(3))
 
 
-# The trips, and the bytes that the busiest host sends over those of one rank's array, as the manual has them
+# The trips on 16 hosts, and the bytes that the busiest host sends over those of one rank's array, as the manual has them
 COSTS = {
-    ("allreduce", "one_shot"): (lambda h: math.log2(h), lambda h: h - 1),
-    ("allreduce", "hierarchical"): (lambda h: math.log2(h) + 2, lambda h: 2 * (h - 1) / h),
-    ("reduce", "hierarchical"): (lambda h: math.log2(h) + 2, lambda h: 1),
-    ("reduce_scatter", "hierarchical"): (lambda h: math.log2(h) + 2 * h, lambda h: 1),
-    ("broadcast", "tree"): (lambda h: 2 * math.log2(h), lambda h: 2),
-    ("allgather", "relayed"): (lambda h: math.log2(h) + 1, lambda h: h - 1),
-    ("gather", "direct"): (lambda h: math.log2(h) + 1, lambda h: 1),
-    ("alltoall", "direct"): (lambda h: math.log2(h) + 1, lambda h: (h - 1) / h),
+    ("allreduce", "one_shot"): (1, lambda h: h - 1),
+    ("allreduce", "two_shot"): (2, lambda h: 2 * (h - 1) / h),
+    ("allreduce", "hierarchical"): (3, lambda h: 2 * (h - 1) / h),
+    ("reduce", "hierarchical"): (3, lambda h: 1),
+    ("reduce_scatter", "one_shot"): (1, lambda h: (h - 1) / h),
+    ("reduce_scatter", "hierarchical"): (2, lambda h: (h - 1) / h),
+    ("broadcast", "one_shot"): (1, lambda h: h - 1),
+    ("broadcast", "hierarchical"): (3, lambda h: 1),
+    ("allgather", "one_shot"): (1, lambda h: h - 1),
+    ("allgather", "direct"): (2, lambda h: h - 1),
+    ("allgather", "hierarchical"): (2, lambda h: h - 1),
+    ("gather", "hierarchical"): (2, lambda h: 1),
+    ("alltoall", "one_shot"): (1, lambda h: (h - 1) / h),
+    ("alltoall", "direct"): (2, lambda h: (h - 1) / h),
+    ("alltoall", "hierarchical"): (2, lambda h: (h - 1) / h),
+    ("scan", "doubling"): (5, math.log2),
 }
 
 
 @pytest.mark.parametrize(("collective", "name"), COSTS)
 def test_an_algorithm_costs_what_the_manual_says(collective, name):
     hosts, (trips, volume) = 16, COSTS[collective, name]
-    x = np.ones((hosts, 64 if name == "one_shot" else 1024), np.float32)
+    x = np.ones((hosts, 120 if name == "one_shot" else 1024), np.float32)
     _, network = simulate(
         lambda comm: _call(comm, collective, x.copy(), 0),
         range(hosts),
@@ -130,7 +138,7 @@ def test_an_algorithm_costs_what_the_manual_says(collective, name):
     most = max(
         sum(count for (source, _), count in network.sent.items() if source == host) for host in range(hosts)
     )
-    assert round(network.clock) == trips(hosts)
+    assert round(network.clock) == trips
     assert most / x.nbytes == pytest.approx(volume(hosts), rel=0.1)
 
 

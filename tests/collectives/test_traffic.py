@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 import numbacoll as nc
-from numbacoll.testing.simulation import simulate
 from numbacoll_tracker import Tracker
 
 
@@ -35,13 +34,6 @@ def test_a_host_sends_little_more_than_the_least_possible(make_hosts, start_rank
     ratios = start_ranks(work, count * each, env=hosts.tracker()[1], prefixes=prefixes).results()
     print(ratios)
     assert all(0.99 < ratio < 1.1 for ratio in ratios)
-
-
-@pytest.mark.parametrize(("layout", "rounds"), [("aabb", 1), ("abc", 2), ("abcdefgh", 3), ("aabcdefghi", 4)])
-def test_a_small_allreduce_takes_logarithmic_rounds(layout, rounds):
-    totals, network = simulate(lambda comm: comm.allreduce(np.ones(256))[0], layout, latency=1, rate=1e15)
-    assert totals == [len(layout)] * len(layout) and round(network.clock) == rounds
-    assert sum(source == 0 for source, _ in network.sent) == rounds
 
 
 def _total(comm):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import numbacoll as nc
-from numbacoll.collectives import catalogue
+from numbacoll.collectives.planner import Planner
 from ranks import wait_until
 from shortages import short_of
 
@@ -118,10 +118,10 @@ def test_a_rank_that_cannot_read_a_file_while_a_world_forms_names_itself(run_ran
             Path(os.devnull).read_bytes()
 
     def work(comm):
-        prepare = load_code if comm.rank == 1 else catalogue.prepare
+        choose = load_code if comm.rank == 1 else Planner.choose
         with (
             pytest.raises(nc.AbortedError, match=r"rank 1 \(.*open files") as caught,
-            mock.patch.object(catalogue, "prepare", prepare),
+            mock.patch.object(Planner, "choose", choose),
         ):
             comm.shrink() if call == "shrink" else comm.split(0, key=(comm.rank + 1) % 3)
         with comm.shrink() as again:

@@ -32,7 +32,7 @@ def world_key(token: str, world: bytes) -> bytes:
 
 
 @functools.lru_cache(16)
-def _stretched(token: bytes, salt: bytes) -> bytes:
+def stretched(token: bytes, salt: bytes) -> bytes:
     """Make each guess at a token costly for whoever has recorded a handshake."""
     return token and hashlib.scrypt(token, salt=salt, n=1 << 14, r=8, p=1, dklen=32)
 
@@ -50,7 +50,7 @@ class _Secrets:
         self, key: bytes, role: str, name: bytes, challenge: Message, nonce: bytes, encrypts: bool
     ) -> None:
         if encrypts and role != WORKER:
-            key = _stretched(key, _random(challenge, "salt"))
+            key = stretched(key, _random(challenge, "salt"))
         subject = _random(challenge, "nonce") + nonce + bytes([encrypts]) + role.encode() + name
         self.of_dialler, self.of_listener, self._for_tls = (
             hmac.digest(key, side + subject, "sha256") for side in (b"D", b"L", b"T")

@@ -2,7 +2,7 @@
 
 __version__ = "0.3.0"
 
-DATA_FORMAT = 2
+DATA_FORMAT = 3
 """The version of the bytes that ranks exchange over links and in shared memory."""
 
 RELEASE = f"{__version__}, data format {DATA_FORMAT}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from . import protocol, sockets
-from .handshake import NONCE_SIZE, Challenger
+from .handshake import NONCE_SIZE, Challenger, stretched
 from .membership import DEFAULT_JOB, Conflict, Gathering, Member, Newcomer, Terms, check_newcomer, neighbours
 from .protocol import Message, ProtocolError, Refused
 from .protocol import field as get
@@ -26,6 +26,7 @@ log = logging.getLogger("numbacoll_tracker")
 MAX_UNAUTHENTICATED = 16_384  # connections that have not proved the token yet
 GREETING_SECONDS = 10.0
 MAX_NEWCOMERS = 1024  # that wait for one job
+MOST_INTRODUCED = 256  # ranks that each get all addresses; more get only their neighbours', and pass them on
 MAX_LEASES = 16  # of one connection
 _REMEMBERED = 1024  # names of elastic jobs that have ended
 
@@ -55,6 +56,8 @@ class Registry:
     def __init__(self, listener: socket.socket, token: str, world_size: int | None) -> None:
         host = listener.getsockname()[0]
         self.key, self.salt = token.encode(), os.urandom(NONCE_SIZE)
+        if not sockets.is_loopback(host):  # now, so that the first worker of another host need not wait
+            stretched(self.key, self.salt)
         self.world_size = world_size
         self.wildcard = host if sockets.is_wildcard(host) else None
         self.forming: dict[str, Gathering] = {}
@@ -82,7 +85,8 @@ class Registry:
         for rank, session in enumerate(order):
             session.gathering, session.world = None, world
             world.workers[session] = {"rank": rank, "world": identity, "member": gathering.members[session]}
-            near = [[peer, gathering.members[order[peer]]] for peer in neighbours(rank, world.size)]
+            peers = neighbours(rank, world.size) if world.size > MOST_INTRODUCED else range(world.size)
+            near = [[peer, gathering.members[order[peer]]] for peer in peers if peer != rank]
             session.send({"rank": rank, "world_size": world.size, "world": identity, "neighbours": near})
         log.info("job %r started with %d ranks", world.job, world.size)
 

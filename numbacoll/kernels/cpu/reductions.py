@@ -22,6 +22,7 @@ class Reduction(Struct):
     op: "Op"
     element: ElementType
     is_double: bool  # the divisor of an average is float64, and not float32
+    is_order_free: bool  # any order and grouping of values gives the same bits
     identity: int  # its address, if the op has one
     kernels: Words
 
@@ -84,6 +85,7 @@ def _learn_reduction(op: Op, element: ElementType) -> Reduction:
     reduction = _owned(given, Reduction.new())
     reduction.op, reduction.element = op, element
     reduction.is_double = ops.divisor_dtype(dtype) == dtypes.FLOAT64
+    reduction.is_order_free = given in ("min", "max") or (isinstance(given, str) and dtype.kind in "biu")
     reduction.kernels = _owned(given, Words.of_length(2 * ALONE))
     if op.has_identity:
         reduction.identity = _owned(given, np.array(ops.identity(given, dtype))).ctypes.data
@@ -127,7 +129,6 @@ def load_kernels(name: ops.Name, dtype: DType) -> None:
         LEFT_WIDE | RIGHT_WIDE | RESULT_WIDE,
     )
     allowed = ECHOES | DIVIDES * (name == "avg") | widths * dtypes.is_half(dtype)
-    for index in [i for i in range(ALONE) if not i & ~allowed] + [ALONE | RESULT_WIDE] * dtypes.is_half(
-        dtype
-    ):
+    casts = [ALONE | RESULT_WIDE, ALONE | LEFT_WIDE] * dtypes.is_half(dtype)
+    for index in [i for i in range(ALONE) if not i & ~allowed] + casts:
         _load_kernel(reduction, index)

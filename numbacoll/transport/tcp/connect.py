@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Iterable
 
+from numbacoll_tracker import sockets
 from numbacoll_tracker.protocol import Message, ProtocolError, field
 
 from ...control.dialling import ask, dial
@@ -12,9 +13,9 @@ from ...control.paths import Unreachable
 from ...control.server import Server
 from ...control.wire import PEER_ERRORS, Wire
 from ...jit.structs import Atomic
-from ...system import locks
-from ...system.linux import unread_bytes, unsent_bytes
-from ..link import LINK_BYTES, MESSAGES, PURPOSES
+from ...system import linux, locks, resources
+from ..geography import USUAL_RATE
+from ..link import COLLECTIVES, LINK_BYTES, MESSAGES, PURPOSES
 from ..shm.memory import Mapping
 from ..state import Transport
 from .audit import NO_COUNTS, Audit, Counts
@@ -22,6 +23,8 @@ from .link import BUFFER_BYTES, CONNECTING, LOST, UNOPENED, Layer, Socket, Socke
 from .stalls import StallWatch
 
 DRAIN_SECONDS = 5.0
+# Past that many ranks, a socket to each could pass the usual limit of descriptors, which the program keeps.
+_MANY_RANKS, _SPARE_DESCRIPTORS = 256, 1024
 
 
 class Connector:
@@ -39,17 +42,36 @@ class Connector:
         return self.sockets[len(PURPOSES) * peer + purpose]
 
     def prepare(self, uses_tcp_within_a_host: bool) -> None:
-        """Load what encrypted sockets need, if there will be any. It comes once all members are known."""
+        """Get what the sockets will need: code to encrypt, and descriptors. All members must be known."""
         server = self._server
         has_hosts = any(member.machine != server.member.machine for member in server.members.values())
         if (has_hosts or uses_tcp_within_a_host) and server.settings.encrypts(has_hosts):
             from . import records
 
             records.load()
+        if server.size > _MANY_RANKS and (has_hosts or uses_tcp_within_a_host):
+            resources.allow_descriptors(_SPARE_DESCRIPTORS + len(PURPOSES) * server.size)
 
     def open(self, peer: int, purpose: int) -> None:
         """Begin to connect, from any thread but the control thread."""
         self._server.post(self._begin(peer, purpose)).result()
+
+    def open_ahead(self, peers: Iterable[int]) -> None:
+        """Begin to connect for collectives, and do not wait."""
+        for peer in peers:
+            self._server.post(self._begin(peer, COLLECTIVES))
+
+    def _for_collectives(self, peer: int) -> socket.socket:
+        return self._open[self._socket(peer, COLLECTIVES).address][0].sock
+
+    def round_trip(self, peer: int) -> float:
+        """Give the shortest that the kernel has seen to a peer, whose socket for collectives is open."""
+        return linux.shortest_round_trip(self._for_collectives(peer))
+
+    def rate(self, peers: Iterable[int]) -> float:
+        """Give the bytes a second of the slowest interface on which such peers' sockets are."""
+        addresses = {sockets.unmapped(self._for_collectives(peer).getsockname()[0]) for peer in peers}
+        return min(filter(None, map(linux.rate_at, addresses)), default=USUAL_RATE)
 
     async def _begin(self, peer: int, purpose: int) -> None:
         state = self._socket(peer, purpose).state
@@ -92,6 +114,7 @@ class Connector:
         return True
 
     def _adopt(self, rank: int, purpose: int, peer: Wire) -> None:
+        entry, buffer = self._socket(rank, purpose), Mapping(BUFFER_BYTES)
         if self._server.members[rank].machine == self._server.member.machine:
             # Loopback has no congestion, and BBR's pacing would double the time of a burst.
             peer.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
@@ -99,7 +122,7 @@ class Connector:
             peer.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
         else:
             self._stalls.add(peer.sock, rank)
-        entry, buffer = self._socket(rank, purpose), Mapping(BUFFER_BYTES)
+            entry.awaits_bulk = True
         layer = Layer(0)
         if peer.session:
             from . import records
@@ -119,9 +142,9 @@ class Connector:
             if entry.address not in self._open:
                 return NO_COUNTS
             (wire, _, layer), sent = self._open[entry.address], entry.sent + 1
-            is_starved = bool(layer and layer.needs_input) and not unread_bytes(wire.sock)
+            is_starved = bool(layer and layer.needs_input) and not linux.unread_bytes(wire.sock)
             return Counts(
-                0 if unsent_bytes(wire.sock) else sent, layer.received + 1 if layer else 0, is_starved
+                0 if linux.unsent_bytes(wire.sock) else sent, layer.received + 1 if layer else 0, is_starved
             )
 
         return [of(self._socket(peer, purpose)) for purpose in PURPOSES]
@@ -136,7 +159,7 @@ class Connector:
             sock, entry = self._open[stream.socket.address][0].sock, stream.socket
             with contextlib.suppress(OSError):
                 end = min(stream.chunk_end, entry.sent)
-                while entry.sent - unsent_bytes(sock) < end and time.monotonic() < deadline:
+                while entry.sent - linux.unsent_bytes(sock) < end and time.monotonic() < deadline:
                     sock.getpeername()  # it raises once the connection is over
                     time.sleep(0.001)
 

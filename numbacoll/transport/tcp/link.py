@@ -22,6 +22,7 @@ from ...system.linux import (
     SocketMessage,
     free,
     last_error,
+    prefer_bbr,
     realloc,
     recv,
     sendmsg,
@@ -36,6 +37,7 @@ _CHUNK_BYTES = 1 << 20  # of payload, so that one direction does not starve the 
 _PREAMBLE_BYTES = 64 << 10  # in one chunk
 _AHEAD_BYTES = 16 << 10  # read along with a header, so that a small transfer takes one system call
 _JOINED_BYTES = 15 << 10  # of payload, which is copied to share an encrypted record with its header
+_BURST_BYTES = 32 << 10  # a transfer that is longer takes an idle connection several round trips
 BUFFER_BYTES = _AHEAD_BYTES + _PREAMBLE_BYTES + _CHUNK_BYTES + 64
 _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT
 _CLOSED = -(1 << 16)  # as a result, beside the negative of an `errno`
@@ -70,6 +72,7 @@ class Socket(Struct):
     buffer: int  # BUFFER_BYTES: for reading ahead, and then for the chunk that is being written
 
     send_lock: Inline[Atomic]
+    awaits_bulk: bool  # it is to take BBR then
     head: Inline[IoVector]  # what is left of that chunk: in the buffer,
     body: Inline[IoVector]  # and in the caller's memory
     queued: int  # bytes of all chunks so far
@@ -177,6 +180,17 @@ def _queue_chunk(stream: Stream, transfer: Transfer) -> None:
 
 
 @inline
+def _take_bbr_for_bulk(transport: Transport, socket: Socket, transfer: Transfer) -> None:
+    """Switch to BBR, which keeps its rate when packets are lost, once there is more than the check carries.
+
+    Until it has seen a path full, it paces a burst over much of a round trip, which would delay small calls.
+    """
+    if transfer.left > _BURST_BYTES or (transfer.link.purpose != MESSAGES and transport.checked):
+        socket.awaits_bulk = False
+        prefer_bbr(socket.state.value - 1)
+
+
+@inline
 def _skip(vector: IoVector, count: int) -> None:
     vector.start += count
     vector.length -= count
@@ -187,6 +201,8 @@ def _write_some(transport: Transport, transfer: Transfer) -> None:
     stream = Stream(transfer.link.address)
     socket, result = stream.socket, 0
     if not stream.uncounted and socket.sent == socket.queued:
+        if socket.awaits_bulk:
+            _take_bbr_for_bulk(transport, socket, transfer)
         _queue_chunk(stream, transfer)
     if socket.sent < socket.queued:
         result = _give(socket)
