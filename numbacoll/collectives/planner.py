@@ -21,7 +21,7 @@ from .levels import MOST_UNITS, Hierarchy, from_own, hierarchy_of
 from .schedule import Schedule
 from .tree_reduce import ReduceStep
 
-_MOST_WINDOW = 32 << 20  # for one hop, which fills 10 Gbit/s at a round trip of 50 ms
+_MOST_WINDOW = 32 << 20  # for one hop, which keeps 10 Gbit/s busy at a round trip of 50 ms
 _MOST_CHUNK = 16 << 20
 _LEAST_PIECE, _MOST_PIECE = 8 << 10, 512 << 10  # the bytes of one transfer
 # A transfer lasts at least this long, which is ten times its CPU. Where all hops take the same links, nothing
@@ -114,7 +114,8 @@ class Planner:
     def _windows(self, hierarchy: Hierarchy, share: int) -> list[int]:
         geography = self._geography
         latencies = (cost.latency_of(geography, hierarchy.is_far(n)) for n in range(1, hierarchy.depth))
-        return [0, *(min(int(share * geography.rate * latency), _MOST_WINDOW) for latency in latencies)]
+        # A hop may carry only half of a chunk, as each of the two between a pair does.
+        return [0, *(min(int(2 * share * geography.rate * own), _MOST_WINDOW) for own in latencies)]
 
     def _least_piece(self, row: catalogue.Algorithm, step: ReduceStep, hierarchy: Hierarchy) -> int:
         if row is catalogue.QUANTIZED:  # its bits depend on its chunks, so those follow from nothing measured

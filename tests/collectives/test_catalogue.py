@@ -103,7 +103,7 @@ def test_a_simulation_in_which_no_rank_can_go_on_raises():
         simulate(lambda comm: comm.rank and comm.recv(None, 0), range(3))
 
 
-# The trips on 16 hosts, and the bytes that the busiest host sends over those of one rank's array, as the manual has them
+# As in the manual: the trips on 16 hosts, and the bytes that the busiest sends over those of one rank's array
 COSTS = {
     ("allreduce", "one_shot"): (1, lambda h: h - 1),
     ("allreduce", "two_shot"): (2, lambda h: 2 * (h - 1) / h),
@@ -170,7 +170,7 @@ def test_the_bytes_between_ranks_change_only_with_the_data_format():
     ):
         digest.update(repr([(at, member.size) for at, member in layout_of(struct).fields.values()]).encode())
     digest.update(repr(list(vars(layout.SegmentLayout(5)).values())).encode())
-    assert (DATA_FORMAT, digest.hexdigest()[:16]) == (2, "86a53d7ea11ee360")
+    assert (DATA_FORMAT, digest.hexdigest()[:16]) == (3, "1d2888d9ca70d768")
 
 
 def test_the_setting_chooses_an_algorithm_and_the_trace_shows_it(run_ranks, monkeypatch, tmp_path):

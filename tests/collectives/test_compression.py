@@ -76,7 +76,6 @@ def test_the_digits_example_stays_with_float32(bits):
         return weights
 
     drift = _error(simulate(train, "abcd")[0][0], digits.train_alone())
-    print(f"{drift:.4%}")
     assert drift < 0.002
 
 
@@ -263,26 +262,37 @@ def test_ranks_that_differ_in_compress_get_a_mismatch(hosts, bits):
     assert simulate(work, hosts)[0] == [[2]] * 3
 
 
-def test_a_codec_is_a_local_entry_of_an_elastic_state(tmp_path, run_ranks):
+@pytest.mark.slow
+def test_a_codec_in_an_elastic_state_goes_through_a_checkpoint(tmp_path, run_ranks):
     def step(comm, state):
         state["total"] += comm.allreduce(_normal(comm.rank, 300), compress=state["codec"])
         state["steps"] += 1
         return state["steps"] % 5 == 0
 
-    def work(comm, folder, runs):
-        for run in range(runs):
+    def work(comm):
+        for run in range(2):
             state = {"total": np.zeros(300, "f4"), "steps": 0, "codec": nc.Quantizer(4)}
-            place = {"rank": comm.rank, "world_size": 2, "job": f"{folder.name} {run}", "backend": "tcp"}
-            function = step if runs > 1 else lambda *given: step(*given) and given[1]["steps"] == 10
-            nc.elastic(function, state, local=["codec"], checkpoint=folder, **place)
+            place = {"rank": comm.rank, "world_size": 2, "job": f"run {run}", "backend": "tcp"}
+            nc.elastic(step, state, local=["codec"], checkpoint=tmp_path, **place)
+            comm.barrier()
+            for mark in tmp_path.glob("*/finished") if comm.rank == 0 else ():
+                mark.unlink()
+            comm.barrier()
         return state["total"]
 
-    resumed, whole = (run_ranks(work, 2, tmp_path / f"of{runs}", runs)[0] for runs in (2, 1))
-    model.assert_same(resumed, whole)
+    def undisturbed(comm):
+        state = {"total": np.zeros(300, "f4"), "steps": 0, "codec": nc.Quantizer(4)}
+        for _ in range(10):
+            step(comm, state)
+        return state["total"]
+
+    model.assert_same(run_ranks(work, 2)[0], simulate(undisturbed, "ab")[0][0])
 
 
+@pytest.mark.slow
 def test_it_takes_our_links_under_another_back_end(on_hosts):
     def work(comm):
         return comm.allreduce(_normal(comm.rank, 999), compress=nc.Quantizer())
 
-    model.assert_same(on_hosts("ab", work, backend="gloo")[0], simulate(work, "ab")[0][0])
+    wanted = simulate(work, "ab")[0][0]
+    model.assert_same(on_hosts("ab", work, backend="gloo")[0], wanted)

@@ -1,5 +1,6 @@
 """The algorithms between simulated hosts: their bits on any layout, their trips, and their bytes."""
 
+import collections
 import random
 
 import numpy as np

@@ -2,13 +2,13 @@
 
 import argparse
 
-from . import encryption, healing, operations, overheads, pytorch, speed, tracing
+from . import encryption, healing, hosts, operations, overheads, pytorch, speed, tracing
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(speed.allreduce, speed.two_shot, speed.patterns, speed.programs, overheads.overheads),
-        *(speed.collectives, encryption.encryption),
+        *(speed.collectives, encryption.encryption, hosts.hosts, hosts.trips, hosts.compression),
         *(speed.messages, speed.njit, pytorch.pytorch, speed.tcp, speed.crowded, speed.fusion, speed.math),
         *(operations.start, operations.failures, healing.elastic, tracing.trace, operations.tracker),
     )
