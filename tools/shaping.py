@@ -26,7 +26,7 @@ class Links(NamedTuple):
     rate: float = 20
     delay: float = 20  # in ms, one way: between the sites if there are two, and otherwise between any hosts
     site_rate: float = 0  # of one link that parts the hosts into two sites; 0 for one site
-    loss: float = 0  # the percentage of packets
+    loss: int = 0  # the percentage of packets
     has_open_windows: bool = False  # TCP has no slow start, and large buffers
 
     def site_of(self, host: int) -> int:
@@ -75,7 +75,7 @@ class ShapedHosts:
                 self._run(
                     None,
                     "nft 'add table ip t; add chain ip t c { type filter hook forward priority 0; }'",
-                    f"nft 'add rule ip t c oifname port* numgen random mod 1000 < {links.loss * 10:.0f} drop'",
+                    f"nft 'add rule ip t c oifname port* numgen random mod 100 < {links.loss} drop'",
                 )
             self._undo = self._undo.pop_all()
         return self

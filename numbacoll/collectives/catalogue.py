@@ -21,9 +21,9 @@ from . import allgather, allreduce, broadcast, cost, hierarchical, reduce_scatte
 from .check import OVERHEAD
 from .cost import Cost, Shape
 from .engine import Choice, place_in_choices
-from .hierarchical import Variant
+from .hierarchical import Situation
 from .pipeline import pipelined, with_the_check
-from .schedule import Writer
+from .schedule import ScheduleWriter
 from .shared_arrays import are_shared, are_shared_with_targets
 
 VARIABLE = "NUMBACOLL_ALGORITHMS"
@@ -90,7 +90,7 @@ class Algorithm(NamedTuple):
     most_bytes: Callable[[Shape], int] | None = None  # of one rank's array, if it goes with the check
     accepts: compiled[..., bool] | None = None  # a test of the step, with the same answer on every rank
     cost: Cost | None = None
-    write: Callable[[Variant], Writer] | None = None  # its schedule, if `run` needs one
+    write: Callable[[Situation], ScheduleWriter] | None = None  # its schedule, if `run` needs one
     cuts_chunks: bool = True  # into a piece for each peer
 
 
@@ -99,19 +99,23 @@ def _between_hosts(
     collectives: str,
     run: compiled[..., None],
     cost: Cost,
-    write: Callable[[Variant], Writer] | None = None,
+    write: Callable[[Situation], ScheduleWriter] | None = None,
     most_bytes: Callable[[Shape], int] | None = None,
 ) -> Algorithm:
     return Algorithm(name, collectives, run, _several_hosts, most_bytes, None, cost, write)
 
 
 def _carried(
-    name: str, collectives: str, cost: Cost, write: Callable[[Variant], Writer], most: Callable[[Shape], int]
+    name: str,
+    collectives: str,
+    cost: Cost,
+    write: Callable[[Situation], ScheduleWriter],
+    most: Callable[[Shape], int],
 ) -> Algorithm:
     return _between_hosts(name, collectives, with_the_check, cost, write, most)
 
 
-def _in_levels(collectives: str, cost: Cost, write: Callable[[Variant], Writer]) -> Algorithm:
+def _in_levels(collectives: str, cost: Cost, write: Callable[[Situation], ScheduleWriter]) -> Algorithm:
     return _between_hosts("hierarchical", collectives, pipelined, cost, write)
 
 

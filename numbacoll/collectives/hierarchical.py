@@ -17,10 +17,10 @@ from ..numerics.combining_tree import Subtree
 from ..transport.steps import EVERY_RANK
 from . import schedule as s
 from .levels import Hierarchy, from_own
-from .schedule import Value, Writer
+from .schedule import Cells, ScheduleWriter
 
 
-class Variant(NamedTuple):
+class Situation(NamedTuple):
     """All that a schedule depends on."""
 
     hierarchy: Hierarchy
@@ -57,7 +57,7 @@ class Variant(NamedTuple):
 class _Routes:
     """The cells that pass through a rank, in its order, with each client's span at each level."""
 
-    def __init__(self, v: Variant, levels: range, owned: Callable[[int], Sequence[int]]) -> None:
+    def __init__(self, v: Situation, levels: range, owned: Callable[[int], Sequence[int]]) -> None:
         """`owned` lists the cells that a rank has at the top. A host's ranks all describe its first rank's
         routes, if only that one sends.
         """
@@ -93,78 +93,80 @@ class _Routes:
     def servers(self, level: int) -> list[int]:
         return from_own(self._v.hierarchy.servers(self.rank, level), self.rank)
 
-    def are_runs(self, w: Writer, from_level: int = 1) -> bool:
+    def are_runs(self, w: ScheduleWriter, from_level: int = 1) -> bool:
         """Tell whether the cells of each transfer, by default between hosts, lie together in an array."""
         levels = [level for level in self.levels if level >= from_level and self.servers(level)]
         return all(len(w.runs(span)) <= 1 for level in levels for span in self.spans[level].values())
 
 
-def _pieces(w: Writer, value: Value, level: int) -> list[Value]:
+def _pieces(w: ScheduleWriter, value: Cells, level: int) -> list[Cells]:
     """Cut a value into transfers. Within a host those cost little, so each run goes from where it lies."""
     return [value] if level else [value.part(run) for run in w.runs(value.span)]
 
 
-def _send(w: Writer, peer: int, value: Value, level: int) -> None:
+def _send(w: ScheduleWriter, peer: int, value: Cells, level: int) -> None:
     for piece in _pieces(w, value, level):
         w.send(peer, piece)
 
 
-def _receive(w: Writer, peer: int, value: Value, level: int) -> Value:
+def _receive(w: ScheduleWriter, peer: int, value: Cells, level: int) -> Cells:
     for piece in _pieces(w, value, level):
         w.receive(peer, piece)
     return value
 
 
-def _combine(w: Writer, kind: int, target: Value, *operands: Value) -> Value:
+def _combine(w: ScheduleWriter, kind: int, target: Cells, *operands: Cells) -> Cells:
     has_array = any(value.area in (s.SOURCE, s.TARGET) for value in (target, *operands))
     return (w.do_by_run if has_array else w.do)(kind, target, *operands)
 
 
-def _numbers(v: Variant, levels: range, owners: set[int]) -> tuple[_Routes, dict[int, int]]:
+def _numbers(v: Situation, levels: range, owners: set[int]) -> tuple[_Routes, dict[int, int]]:
     """Give each owner a cell of a chunk. Where the units are alike, every span then lies together."""
     routes = _Routes(v, levels, lambda rank: [rank] * (rank in owners))
     return routes, {owner: cell for cell, owner in enumerate(routes.cells_of(min(owners), levels.start))}
 
 
-def _by_owner(v: Variant, levels: range, owners: set[int]) -> tuple[Writer, _Routes]:
+def _by_owner(v: Situation, levels: range, owners: set[int]) -> tuple[ScheduleWriter, _Routes]:
     routes, numbers = _numbers(v, levels, owners)
-    return Writer([numbers[owner] for owner in routes.order], len(owners), False, v.with_check), routes
+    return ScheduleWriter(
+        [numbers[owner] for owner in routes.order], len(owners), False, v.with_check
+    ), routes
 
 
-def _by_rank(v: Variant) -> tuple[Writer, _Routes]:
+def _by_rank(v: Situation) -> tuple[ScheduleWriter, _Routes]:
     routes = _Routes(v, v.levels, lambda rank: v.hierarchy.members(rank, v.with_check))
-    return Writer(routes.order, v.hierarchy.size, True, v.with_check), routes
+    return ScheduleWriter(routes.order, v.hierarchy.size, True, v.with_check), routes
 
 
-def _undivided(v: Variant) -> tuple[Writer, _Routes]:
+def _undivided(v: Situation) -> tuple[ScheduleWriter, _Routes]:
     """Give routes on which every client gets the whole array."""
     routes = _Routes(v, v.levels, lambda rank: [])
     routes.spans = {level: dict.fromkeys(spans, range(1)) for level, spans in routes.spans.items()}
-    return Writer([0], 1, False, True), routes
+    return ScheduleWriter([0], 1, False, True), routes
 
 
-def _end_hop(w: Writer, v: Variant, level: int, goes_up: bool) -> None:
+def _end_hop(w: ScheduleWriter, v: Situation, level: int, goes_up: bool) -> None:
     w.end_stage(s.ROUND if v.with_check and goes_up else s.TRANSFERS, v.windows[level], level)
 
 
-def _source(w: Writer, v: Variant, fits: bool) -> Value:
+def _source(w: ScheduleWriter, v: Situation, fits: bool) -> Cells:
     """Give the source where it lies if that `fits` the transfers, and otherwise in this rank's order."""
-    source = Value(s.SOURCE, s.NARROW, w.whole)
+    source = Cells(s.SOURCE, s.NARROW, w.whole)
     if v.reads_in_place and fits:
         return source
     return w.do_by_run(s.COPY, w.room(w.whole, s.NARROW), source)
 
 
-def _sources(w: Writer, v: Variant, fits: bool) -> dict[int, Value]:
+def _sources(w: ScheduleWriter, v: Situation, fits: bool) -> dict[int, Cells]:
     """Give the arrays that this rank sends on, by rank. With the check, a host's first rank has them all."""
     if not v.with_check or len(v.local) == 1:
         return {v.rank: _source(w, v, fits)}
-    w.do_by_run(s.COPY, Value(s.OUTBOX, s.NARROW, w.whole), Value(s.SOURCE, s.NARROW, w.whole))
+    w.do_by_run(s.COPY, Cells(s.OUTBOX, s.NARROW, w.whole), Cells(s.SOURCE, s.NARROW, w.whole))
     w.end_stage(s.BARRIER)
-    return {rank: Value(s.INBOX, s.NARROW, w.whole, base=index) for index, rank in enumerate(v.local)}
+    return {rank: Cells(s.INBOX, s.NARROW, w.whole, base=index) for index, rank in enumerate(v.local)}
 
 
-def _shared(w: Writer, result: Value) -> Value:
+def _shared(w: ScheduleWriter, result: Cells) -> Cells:
     """Let a host's ranks read what its first rank has put into its outbox."""
     if result.area != s.OUTBOX:
         return result
@@ -172,7 +174,9 @@ def _shared(w: Writer, result: Value) -> Value:
     return result._replace(area=s.INBOX)
 
 
-def _spread(w: Writer, v: Variant, routes: _Routes, value: Value, wants: Callable[[int, int], bool]) -> None:
+def _spread(
+    w: ScheduleWriter, v: Situation, routes: _Routes, value: Cells, wants: Callable[[int, int], bool]
+) -> None:
     """Spread each owner's cells down to the units that want them. `wants` takes a rank and a level."""
     for level in reversed(routes.levels):
         for server in routes.servers(level):
@@ -183,25 +187,25 @@ def _spread(w: Writer, v: Variant, routes: _Routes, value: Value, wants: Callabl
         _end_hop(w, v, level, False)
 
 
-def _toward_root(v: Variant) -> Callable[[int, int], bool]:
+def _toward_root(v: Situation) -> Callable[[int, int], bool]:
     return lambda rank, level: v.root == EVERY_RANK or v.hierarchy.shares_unit(rank, v.root, level)
 
 
 # Reductions
 
 
-def _subtrees(v: Variant, rank: int, level: int) -> list[Subtree]:
+def _subtrees(v: Situation, rank: int, level: int) -> list[Subtree]:
     """List what a unit passes on. With no order to keep, one value stands for all, as if it were a rank's."""
     subtrees = v.hierarchy.subtrees(rank, level)
     return subtrees if v.is_ordered else [(subtrees[0][0], subtrees[0][0] + 1)]
 
 
-def _room_for(w: Writer, span: range, subtree: Subtree) -> Value:
+def _room_for(w: ScheduleWriter, span: range, subtree: Subtree) -> Cells:
     ranks = subtree[1] - subtree[0]
     return w.room(span, s.WIDE if ranks > 1 else s.NARROW, ranks)
 
 
-def _combined(w: Writer, v: Variant, values: dict[int, Value], level: int) -> list[Value]:
+def _combined(w: ScheduleWriter, v: Situation, values: dict[int, Cells], level: int) -> list[Cells]:
     """Combine values, which are given by their first ranks, into those of this rank's unit at a level."""
     firsts, combined = sorted(values), []
     for subtree in _subtrees(v, v.rank, level):
@@ -212,7 +216,9 @@ def _combined(w: Writer, v: Variant, values: dict[int, Value], level: int) -> li
     return combined
 
 
-def _scatter(w: Writer, v: Variant, routes: _Routes, values: dict[int, Value], result: Value) -> None:
+def _scatter(
+    w: ScheduleWriter, v: Situation, routes: _Routes, values: dict[int, Cells], result: Cells
+) -> None:
     """Combine all ranks' values for the cells that this rank owns, into the result."""
     for level in routes.levels:
         partials, own = _combined(w, v, values, level), routes.own(level)
@@ -227,20 +233,20 @@ def _scatter(w: Writer, v: Variant, routes: _Routes, values: dict[int, Value], r
     _combine(w, s.FINISH, result.part(own), *(values[first] for first in sorted(values)))
 
 
-def _result(w: Writer, v: Variant, span: range, fits: bool) -> Value:
+def _result(w: ScheduleWriter, v: Situation, span: range, fits: bool) -> Cells:
     """Choose where the result is made. It `fits` the target if what arrives together lies together there."""
     if v.with_check and len(v.local) > 1:
-        return Value(s.OUTBOX, s.RESULT, span, span.start)
-    return Value(s.TARGET, s.RESULT, span) if v.writes_in_place and fits else w.room(span, s.RESULT)
+        return Cells(s.OUTBOX, s.RESULT, span, span.start)
+    return Cells(s.TARGET, s.RESULT, span) if v.writes_in_place and fits else w.room(span, s.RESULT)
 
 
-def _deliver(w: Writer, v: Variant, result: Value) -> Writer:
+def _deliver(w: ScheduleWriter, v: Situation, result: Cells) -> ScheduleWriter:
     if v.has_result and result.area != s.TARGET:
-        w.do_by_run(s.DELIVER, Value(s.TARGET, s.RESULT, result.span), result)
+        w.do_by_run(s.DELIVER, Cells(s.TARGET, s.RESULT, result.span), result)
     return w
 
 
-def exchanged_reduction(v: Variant) -> Writer:
+def exchanged_reduction(v: Situation) -> ScheduleWriter:
     """Let every host combine all elements. It takes one hop at each level, and the most bytes."""
     w, routes = _undivided(v)
     sources, result = _sources(w, v, routes.are_runs(w)), _result(w, v, w.whole, True)
@@ -249,7 +255,7 @@ def exchanged_reduction(v: Variant) -> Writer:
     return _deliver(w, v, _shared(w, result))
 
 
-def _reducing_owners(v: Variant) -> set[int]:
+def _reducing_owners(v: Situation) -> set[int]:
     """Choose owners so that the top level's links carry the array to a root just once."""
     ranks, top = range(v.hierarchy.size), v.hierarchy.depth - 1
     if v.root == EVERY_RANK or v.with_check:
@@ -258,7 +264,7 @@ def _reducing_owners(v: Variant) -> set[int]:
     return v.owners([rank for rank in ranks if v.hierarchy.shares_unit(rank, v.root, top) == is_pair])
 
 
-def reduction(v: Variant) -> Writer:
+def reduction(v: Situation) -> ScheduleWriter:
     """Scatter, and then spread the results to all ranks, or toward the root."""
     w, routes = _by_owner(v, v.levels, _reducing_owners(v))
     sources, result = _sources(w, v, routes.are_runs(w)), _result(w, v, w.whole, routes.are_runs(w))
@@ -268,7 +274,7 @@ def reduction(v: Variant) -> Writer:
     return _deliver(w, v, _shared(w, result))
 
 
-def reduce_scatter(v: Variant) -> Writer:
+def reduce_scatter(v: Situation) -> ScheduleWriter:
     """Scatter, with each rank as the owner of its own part."""
     w, routes = _by_rank(v)
     sources, result = _sources(w, v, routes.are_runs(w)), _result(w, v, routes.own(routes.levels[-1]), True)
@@ -278,14 +284,14 @@ def reduce_scatter(v: Variant) -> Writer:
     return _deliver(w, v, _shared(w, result).part(range(own, own + 1)))
 
 
-def quantized_reduction(v: Variant) -> Writer:
+def quantized_reduction(v: Situation) -> ScheduleWriter:
     """Do as `reduction` does, in a wire format between hosts.
 
     A rank encodes an element at most once, so one residual serves all levels. Results are passed on as their
     owner has encoded them, and the owner decodes its own too, so all ranks get the same bits.
     """
     w, routes = _by_owner(v, v.levels, _reducing_owners(v))
-    value, residual = _source(w, v, routes.are_runs(w)), Value(s.RESIDUAL, s.WIDE, w.whole)
+    value, residual = _source(w, v, routes.are_runs(w)), Cells(s.RESIDUAL, s.WIDE, w.whole)
     for level in routes.levels:
         if level and v.is_half and value.width == s.NARROW:
             value = w.do_by_run(s.COMBINE, w.room(value.span, s.WIDE), value)
@@ -313,11 +319,11 @@ def quantized_reduction(v: Variant) -> Writer:
     return _deliver(w, v, result)
 
 
-def scan(v: Variant) -> Writer:
+def scan(v: Situation) -> ScheduleWriter:
     """Swap the totals of sibling subtrees, from the leaves up. A rank keeps those of the ranks before it."""
-    w, size = Writer([0], 1, False, False), v.hierarchy.size
+    w, size = ScheduleWriter([0], 1, False, False), v.hierarchy.size
     rounds = (size - 1).bit_length()
-    total = w.do(s.COPY, w.room(w.whole, s.NARROW), Value(s.SOURCE, s.NARROW, w.whole))
+    total = w.do(s.COPY, w.room(w.whole, s.NARROW), Cells(s.SOURCE, s.NARROW, w.whole))
     operands = [total] * (not v.is_exclusive)
     for ranks in (1 << bit for bit in range(rounds)):
         peer, is_right, is_needed = v.rank ^ ranks, bool(v.rank & ranks), (v.rank | 2 * ranks - 1) + 1 < size
@@ -336,30 +342,30 @@ def scan(v: Variant) -> Writer:
 # Moving data
 
 
-def _arrival(w: Writer, v: Variant, routes: _Routes, has_result: bool) -> Value:
+def _arrival(w: ScheduleWriter, v: Situation, routes: _Routes, has_result: bool) -> Cells:
     """Choose where cells arrive. `_store` must follow."""
     return (
-        Value(s.TARGET, s.NARROW, w.whole) if has_result and routes.are_runs(w) else w.room(w.whole, s.NARROW)
+        Cells(s.TARGET, s.NARROW, w.whole) if has_result and routes.are_runs(w) else w.room(w.whole, s.NARROW)
     )
 
 
-def _store(w: Writer, value: Value) -> None:
+def _store(w: ScheduleWriter, value: Cells) -> None:
     if value.area != s.TARGET:
-        w.do_by_run(s.COPY, Value(s.TARGET, s.NARROW, value.span), value)
+        w.do_by_run(s.COPY, Cells(s.TARGET, s.NARROW, value.span), value)
 
 
-def allgather(v: Variant) -> Writer:
+def allgather(v: Situation) -> ScheduleWriter:
     """Spread each rank's block to all ranks, or toward the root."""
     w, routes = _by_rank(v)
     value, own = _arrival(w, v, routes, v.has_result), routes.own(routes.levels[-1])
-    w.do(s.COPY, value.part(own), Value(s.SOURCE, s.NARROW, own))
+    w.do(s.COPY, value.part(own), Cells(s.SOURCE, s.NARROW, own))
     _spread(w, v, routes, value, _toward_root(v))
     if v.has_result:
         _store(w, value)
     return w
 
 
-def broadcast(v: Variant) -> Writer:
+def broadcast(v: Situation) -> ScheduleWriter:
     """Let the unit that has the data deal it out to the units that it joins, which spread it among them.
 
     That begins with the root alone, and goes on level by level. So no unit sends the array out twice.
@@ -374,7 +380,7 @@ def broadcast(v: Variant) -> Writer:
         return v.owners(others) if level else set(others)
 
     first = next(level for level in range(hierarchy.depth + 1) if has_root(v.rank, level))
-    w, array = Writer([], 1, False, False), s.TARGET if first else s.SOURCE
+    w, array = ScheduleWriter([], 1, False, False), s.TARGET if first else s.SOURCE
     if first:
         w, routes = _by_owner(v, range(v.levels.start, first), owners_at(first - 1))
         value = _arrival(w, v, routes, True)
@@ -388,22 +394,22 @@ def broadcast(v: Variant) -> Writer:
             numbers = _numbers(v, range(v.levels.start, level + 1), owners)[1]
             for client in from_own(hierarchy.clients(v.rank, level), v.rank):
                 if client in owners:
-                    w.send(client, Value(array, s.NARROW, w.add_cell(numbers[client], len(owners))))
+                    w.send(client, Cells(array, s.NARROW, w.add_cell(numbers[client], len(owners))))
     w.end_stage(window=v.windows[-1])
     return w
 
 
-def _slice(value: Value, start: int, length: int) -> Value:
+def _slice(value: Cells, start: int, length: int) -> Cells:
     return value.part(value.span[start : start + length])
 
 
-def _packed(w: Writer, target: Value, values: Sequence[Value]) -> Value:
+def _packed(w: ScheduleWriter, target: Cells, values: Sequence[Cells]) -> Cells:
     for index, value in enumerate(values):
         w.do(s.COPY, _slice(target, index * len(value.span), len(value.span)), value)
     return target
 
 
-def alltoall(v: Variant) -> Writer:
+def alltoall(v: Situation) -> ScheduleWriter:
     """Scatter with no combining: a rank passes on the blocks of all of its unit's ranks."""
     w, routes = _by_rank(v)
     held, start = _sources(w, v, routes.are_runs(w, 0)), 0
@@ -422,12 +428,12 @@ def alltoall(v: Variant) -> Writer:
         start = own.start
     size, local = v.hierarchy.size, v.local
     if v.with_check and len(local) > 1:
-        posted = Value(s.OUTBOX, s.NARROW, range(size * len(local)))
+        posted = Cells(s.OUTBOX, s.NARROW, range(size * len(local)))
         _packed(w, posted, [held[sender] for sender in range(size if v.rank == routes.rank else 0)])
         posted = _shared(w, posted)
         held = {
             sender: _slice(posted, sender * len(local) + local.index(v.rank), 1) for sender in range(size)
         }
     for place, sender in enumerate(routes.order):
-        w.do(s.COPY, Value(s.TARGET, s.NARROW, range(place, place + 1)), held[sender])
+        w.do(s.COPY, Cells(s.TARGET, s.NARROW, range(place, place + 1)), held[sender])
     return w

@@ -12,7 +12,7 @@ from ..transport.shm.slots import inbox, outbox
 from ..transport.steps import Step
 from . import schedule as s
 from .engine import Engine
-from .schedule import Instruction, Place, Schedule, Stage
+from .schedule import CellPlace, Instruction, RankSchedule, Stage
 from .tree_reduce import ReduceStep, convert, deliver, result_width, set_value, tree_reduce
 
 _NO_DIVISION = -1  # as the whole number of ranks, which no partial result reaches
@@ -23,7 +23,7 @@ class Flow(Struct):
 
     engine: Engine
     step: ReduceStep  # only a reduction's has more than a `Step`'s fields
-    schedule: Schedule
+    schedule: RankSchedule
     narrow: int  # the bytes of an element, by a place's width
     wide: int
     result: int
@@ -58,7 +58,7 @@ def _part_start(flow: Flow, rank: int) -> int:
 
 
 @compiled
-def begin(flow: Flow, engine: Engine, step: ReduceStep, schedule: Schedule) -> None:
+def begin(flow: Flow, engine: Engine, step: ReduceStep, schedule: RankSchedule) -> None:
     """Describe a step's arrays in a flow that is all zeros. The caller then chooses the chunks' length."""
     flow.engine, flow.step, flow.schedule = engine, step, schedule
     flow.narrow, flow.wide, flow.result, flow.granule = 1, 1, 1, 64
@@ -81,7 +81,7 @@ def rounded_up(length: int, power_of_two: int) -> int:
 
 
 @inline
-def _head_bytes(schedule: Schedule) -> int:
+def _head_bytes(schedule: RankSchedule) -> int:
     return rounded_up(Chunk.BYTES + schedule.stage_count * Batch.BYTES + 16 * schedule.cell_count + 8, 64)
 
 
@@ -122,12 +122,12 @@ _Batches = Array[Inline[Batch]]
 
 
 @inline
-def _width(flow: Flow, place: Place) -> int:
+def _width(flow: Flow, place: CellPlace) -> int:
     return flow.narrow if place.width == s.NARROW else flow.result if place.width == s.RESULT else flow.wide
 
 
 @inline
-def _bytes(chunk: Chunk, place: Place, first: int, end: int) -> int:
+def _bytes(chunk: Chunk, place: CellPlace, first: int, end: int) -> int:
     """Give the bytes of a span. Only one cell of a chunk may end within a block, and that takes all of it."""
     flow = chunk.flow
     if place.width == s.CODED:
@@ -137,13 +137,13 @@ def _bytes(chunk: Chunk, place: Place, first: int, end: int) -> int:
 
 
 @inline
-def _buffer(flow: Flow, place: Place) -> Buffer:
+def _buffer(flow: Flow, place: CellPlace) -> Buffer:
     step = flow.step
     return step.source if place.area == s.SOURCE else step.target if place.area == s.TARGET else NO_BUFFER
 
 
 @compiled
-def _offset(chunk: Chunk, place: Place) -> int:
+def _offset(chunk: Chunk, place: CellPlace) -> int:
     """Give where a place begins in its buffer; or if it has none, its address."""
     flow, area = chunk.flow, place.area
     if area == s.RESIDUAL:
@@ -159,14 +159,14 @@ def _offset(chunk: Chunk, place: Place) -> int:
 
 
 @inline
-def _address(chunk: Chunk, place: Place) -> int:
+def _address(chunk: Chunk, place: CellPlace) -> int:
     address = copies.address_in(_buffer(chunk.flow, place), _offset(chunk, place))
     assert address
     return address
 
 
 @inline
-def _place(chunk: Chunk, instruction: Instruction, index: int) -> Place:
+def _place(chunk: Chunk, instruction: Instruction, index: int) -> CellPlace:
     return chunk.flow.schedule.places[instruction.first + index]
 
 

@@ -13,7 +13,7 @@ from . import schedule as s
 from .check import check, conclude, hear, tell_of_disagreement
 from .engine import Engine, Round
 from .instructions import Chunk, Flow, combines, rounded_up
-from .schedule import Schedule, Stage
+from .schedule import RankSchedule, Stage
 from .tree_reduce import ReduceStep
 
 # What a schedule depends on, beside the algorithm and the root
@@ -24,7 +24,7 @@ _CHUNKS = 16  # so that filling and draining the pipeline is a small part of the
 
 
 @callback
-def _write_schedule(engine: Engine, step: ReduceStep, flags: int) -> Schedule:
+def _write_schedule(engine: Engine, step: ReduceStep, flags: int) -> RankSchedule:
     return engine.planner.value.schedule_for(engine.algorithm.value, step, flags)
 
 
@@ -48,14 +48,14 @@ def _flags_of(engine: Engine, step: ReduceStep) -> int:
 
 
 @compiled
-def _schedule_for(engine: Engine, step: ReduceStep) -> Schedule:
-    flags, schedule = _flags_of(engine, step), Schedule(engine.schedules)
+def _schedule_for(engine: Engine, step: ReduceStep) -> RankSchedule:
+    flags, schedule = _flags_of(engine, step), RankSchedule(engine.schedules)
     key = mix(engine.algorithm.address, step.root << 16 | step.kind << 8 | flags)
     while schedule and schedule.key != key:
         schedule = schedule.next
     if not schedule:
         schedule = _write_schedule(engine, step, flags)
-        schedule.key, schedule.next, engine.schedules = key, Schedule(engine.schedules), schedule.address
+        schedule.key, schedule.next, engine.schedules = key, RankSchedule(engine.schedules), schedule.address
     return schedule
 
 

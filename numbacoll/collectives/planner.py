@@ -16,9 +16,9 @@ from ..transport.steps import BROADCAST
 from . import catalogue, cost, pipeline
 from .cost import Shape
 from .engine import MAX_DEPTH, PARTIAL_BYTES, SCAN_BYTES, Engine, Partial, Partials, Round
-from .hierarchical import Variant
+from .hierarchical import Situation
 from .levels import MOST_UNITS, Hierarchy, from_own, hierarchy_of
-from .schedule import Schedule
+from .schedule import RankSchedule
 from .tree_reduce import ReduceStep
 
 _MOST_WINDOW = 32 << 20  # for one hop, which keeps 10 Gbit/s busy at a round trip of 50 ms
@@ -50,7 +50,7 @@ class Planner:
     def __init__(self, engine: Engine, connections: Connections, overrides: catalogue.Overrides) -> None:
         """Reserve the algorithms' memory and choose them, once the transport has connected."""
         self._engine, self._connections, self._overrides = engine, connections, overrides
-        self._schedules, self._rounds = list[Schedule](), list[object]()
+        self._schedules, self._rounds = list[RankSchedule](), list[object]()
         size, reserve = engine.size, connections.reserve
         connections.keep(self)
         engine.planner = PyObject(id(self))
@@ -124,16 +124,16 @@ class Planner:
         seconds = _PIECE_SECONDS if is_far or step.kind == BROADCAST else _FLAT_PIECE_SECONDS
         return max(_LEAST_PIECE, int(seconds * cost.sure_rate(self._geography, is_far)))
 
-    def schedule_for(self, name: str, step: ReduceStep, flags: int) -> Schedule:
+    def schedule_for(self, name: str, step: ReduceStep, flags: int) -> RankSchedule:
         row = catalogue.scheduled(name, step.kind)
         assert row.write
         hierarchy = self._check if row.run is pipeline.with_the_check else self._bulk
         share = _CODED_SHARE if row is catalogue.QUANTIZED else 1
         place = hierarchy, self._windows(hierarchy, share), self._engine.rank
-        variant = Variant(
+        situation = Situation(
             *place, row.run is pipeline.with_the_check, step.root, *(bool(flags & f) for f in pipeline.FLAGS)
         )
-        self._schedules.append(schedule := row.write(variant).finish())
+        self._schedules.append(schedule := row.write(situation).finish())
         pieces = hierarchy.levels[0].units * min(map(len, hierarchy.hosts)) if row.cuts_chunks else 1
         schedule.most_chunk = min(pieces * _MOST_PIECE, _MOST_CHUNK)
         schedule.least_chunk = pieces * self._least_piece(row, step, hierarchy)

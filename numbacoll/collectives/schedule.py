@@ -26,7 +26,7 @@ TRANSFERS, ROUND, BARRIER = range(3)
 NO_STAGE = -1
 
 
-class Place(Struct):
+class CellPlace(Struct):
     """Cells in some memory."""
 
     area: int
@@ -60,9 +60,9 @@ class Cell(Struct):
     ways: int  # that the chunk is cut
 
 
-class Schedule(Struct):
+class RankSchedule(Struct):
     key: int
-    next: "Schedule"
+    next: "RankSchedule"
     by_rank: bool  # a cell is a piece of a rank's part of the array; otherwise a chunk lies together
     ways: int  # that the chunk is cut, for the cells in the scratch
     rooms: int  # the cells of scratch for a chunk
@@ -73,11 +73,11 @@ class Schedule(Struct):
     stages: Array[Inline[Stage]]
     stage_count: int
     instructions: Array[Inline[Instruction]]
-    places: Array[Inline[Place]]
+    places: Array[Inline[CellPlace]]
 
 
-class Value(NamedTuple):
-    """A `Place`, while its schedule is being written."""
+class Cells(NamedTuple):
+    """A `CellPlace`, while its schedule is being written."""
 
     area: int
     width: int
@@ -86,14 +86,14 @@ class Value(NamedTuple):
     base: int = 0
     ranks: int = 1
 
-    def part(self, span: range) -> "Value":
+    def part(self, span: range) -> "Cells":
         return self._replace(span=span)
 
 
-_Line = tuple[int, int, tuple[Value, ...]]  # an instruction's kind, peer and places
+_Line = tuple[int, int, tuple[Cells, ...]]  # an instruction's kind, peer and places
 
 
-class Writer:
+class ScheduleWriter:
     """Collects a schedule's instructions, stage by stage."""
 
     def __init__(self, cells: Sequence[int], ways: int, by_rank: bool, is_one_chunk: bool) -> None:
@@ -112,10 +112,10 @@ class Writer:
         self._cells.append((index, ways))
         return range(len(self._cells) - 1, len(self._cells))
 
-    def room(self, span: range, width: int, ranks: int = 1) -> Value:
+    def room(self, span: range, width: int, ranks: int = 1) -> Cells:
         """Give scratch memory for those cells. Where all are equally long, it may be for more than exist."""
         self._rooms += len(span)
-        return Value(SCRATCH, width, span, span.start, self._rooms - len(span), ranks)
+        return Cells(SCRATCH, width, span, span.start, self._rooms - len(span), ranks)
 
     def runs(self, span: range) -> list[range]:
         """Cut a span into those whose cells lie together in an array."""
@@ -123,12 +123,12 @@ class Writer:
         cuts = [i for i in span[1:] if not self._cells_adjoin or cells[i][0] != cells[i - 1][0] + 1]
         return [range(*ends) for ends in itertools.pairwise([span.start, *cuts, span.stop]) if span]
 
-    def do(self, kind: int, target: Value, *operands: Value) -> Value:
+    def do(self, kind: int, target: Cells, *operands: Cells) -> Cells:
         if target.span:
             self._work.append((kind, 0, (target, *operands)))
         return target
 
-    def do_by_run(self, kind: int, target: Value, *operands: Value) -> Value:
+    def do_by_run(self, kind: int, target: Cells, *operands: Cells) -> Cells:
         """Add work that involves an array, or a wire format, on the target's span.
 
         All ranks go in the array's own order, so where outputs share memory, the same is written last.
@@ -137,10 +137,10 @@ class Writer:
             self.do(kind, *(value.part(run) for value in (target, *operands)))
         return target
 
-    def send(self, peer: int, value: Value) -> None:
+    def send(self, peer: int, value: Cells) -> None:
         self._sends += [(SEND, peer, (value,))] * bool(value.span)
 
-    def receive(self, peer: int, value: Value) -> Value:
+    def receive(self, peer: int, value: Cells) -> Cells:
         self._receives += [(RECEIVE, peer, (value,))] * bool(value.span)
         return value
 
@@ -158,10 +158,10 @@ class Writer:
         self._memory.append(Words.of(list(itertools.chain.from_iterable(rows))))
         return self._memory[-1].address
 
-    def finish(self) -> Schedule:
+    def finish(self) -> RankSchedule:
         """End the last stage, and give the schedule, which lasts as long as that Python object."""
         self.end_stage()
-        schedule, instructions, places = Schedule.new(), [], list[tuple[int, ...]]()
+        schedule, instructions, places = RankSchedule.new(), [], list[tuple[int, ...]]()
         for kind, peer, values in self._lines:
             instructions.append((kind, peer, len(places), len(values)))
             places += [
@@ -173,6 +173,6 @@ class Writer:
         schedule.cells = Array[Inline[Cell]](self._address_of(self._cells))
         schedule.stages = Array[Inline[Stage]](self._address_of(self._stages))
         schedule.instructions = Array[Inline[Instruction]](self._address_of(instructions))
-        schedule.places = Array[Inline[Place]](self._address_of(places))
+        schedule.places = Array[Inline[CellPlace]](self._address_of(places))
         vars(schedule)["_tables"] = self._memory
         return schedule

@@ -154,7 +154,8 @@ def test_objects_are_gathered_and_scattered(on_hosts, layout, repeats):
 def test_a_method_has_its_rows_parameters(name):
     row = TABLE.get(name) or TABLE[name[1:]]
     _, *own = inspect.signature(getattr(nc.Communicator, name)).parameters.values()
-    assert [parameter.name for parameter in own] == list(row.parameters.parameters)
+    with_a_row_of_their_own = ["compress"] * ("allreduce" in name)
+    assert [parameter.name for parameter in own] == [*row.parameters.parameters, *with_a_row_of_their_own]
     for parameter, listed in zip(own, row.parameters.parameters.values()):
         assert listed.default in (parameter.default, listed.empty)
 

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import json
 import pickle
 import random
 from pathlib import Path
@@ -296,3 +297,15 @@ def test_it_takes_our_links_under_another_back_end(on_hosts):
 
     wanted = simulate(work, "ab")[0][0]
     model.assert_same(on_hosts("ab", work, backend="gloo")[0], wanted)
+
+
+def test_the_trace_shows_which_algorithm_ran(on_hosts, monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBACOLL_TRACE", str(trace := tmp_path / "trace.json"))
+
+    def work(comm):
+        for count, codec in (1, None), (1 << 20, None), (1000, nc.Quantizer()):
+            comm.allreduce(np.ones(count), compress=codec)
+
+    on_hosts("abc", work)
+    events = [e for e in json.loads(trace.read_text()) if e["name"] == "allreduce"]
+    assert {e["args"]["algorithm"] for e in events} == {"one_shot", "hierarchical", "quantized"}

@@ -27,7 +27,7 @@ def _report_to_one(comm: nc.Communicator, x: np.ndarray, tag: int) -> list[float
 
 
 def make_one(comm: nc.Communicator, ids: list[int], shared: np.ndarray, rng: random.Random) -> None:
-    count, call, salt = rng.choice([1, 500, 40_000, LONGEST]), rng.randrange(10), rng.randrange(100)
+    count, call, salt = rng.choice([1, 500, 40_000, LONGEST]), rng.randrange(11), rng.randrange(100)
     x = shared[:count] if rng.random() < 0.3 else np.empty(count, np.float32)
     x[:] = ids[comm.rank] + salt
     everyone = np.float32(ids) + salt
@@ -48,6 +48,8 @@ def make_one(comm: nc.Communicator, ids: list[int], shared: np.ndarray, rng: ran
         right = _post_to_all(comm, x, salt) == np.delete(everyone, comm.rank)[:, None]
     elif call == 8:
         right = np.array(_report_to_one(comm, x, salt) in (None, sorted(everyone)))
+    elif call == 9:
+        right = np.isclose(comm.allreduce(x, compress=nc.Quantizer(4 + salt % 2 * 4)), everyone.sum())
     else:
         right = (
             comm.sendrecv(x, (comm.rank + 1) % len(ids), x.copy(), (comm.rank - 1) % len(ids))

@@ -9,9 +9,6 @@ from numba.extending import intrinsic
 
 from ...numerics.dtypes import DType
 from ...numerics.elements import inlined
-from .wire_formats import BLOCK
-
-HALF = BLOCK // 2
 
 
 @intrinsic
@@ -21,9 +18,10 @@ def _pointer(typing: Any, address: Any, like: Any) -> Any:
     return kind(address, like), lambda context, b, _, args: b.inttoptr(args[0], context.get_value_type(kind))
 
 
-def kernels_for(bits: int, dtype: DType) -> dict[str, Callable[..., int]]:
+def kernels_for(bits: int, dtype: DType, block_length: int) -> dict[str, Callable[..., int]]:
+    half = block_length // 2
     real, whole, size = dtype.type, np.dtype(f"i{dtype.itemsize}").type, dtype.itemsize
-    block_bytes, highest, limits = size + BLOCK * bits // 8, (1 << bits - 1) - 1, np.finfo(dtype)
+    block_bytes, highest, limits = size + block_length * bits // 8, (1 << bits - 1) - 1, np.finfo(dtype)
     zero, byte, magnitude = real(0), np.int8(0), whole(np.iinfo(whole).max)
     # Past the first, a rounded product could overflow; below the second, a scale has no inverse.
     huge, tiny, shrinking = real(limits.max / 2), real(limits.tiny), real(1 - 4 * limits.eps)
@@ -32,7 +30,7 @@ def kernels_for(bits: int, dtype: DType) -> dict[str, Callable[..., int]]:
     def largest(values: int) -> Any:
         """Give the largest magnitude. Compared as integers, they vectorise, and a NaN wins."""
         words, top = _pointer(values, whole(0)), whole(0)
-        for i in range(BLOCK):
+        for i in range(block_length):
             top = max(top, whole(words[i] & magnitude))
         return whole(top).view(real)
 
@@ -58,11 +56,11 @@ def kernels_for(bits: int, dtype: DType) -> dict[str, Callable[..., int]]:
         def pack(block: int, values: Any, scale: Any) -> None:
             codes, inverse = _pointer(block + size, byte), inverse_of(scale)
             if bits == 8:
-                for i in range(BLOCK):
+                for i in range(block_length):
                     codes[i] = code_of(values, i, scale, inverse)
             else:
-                for i in range(HALF):
-                    low, high = code_of(values, i, scale, inverse), code_of(values, i + HALF, scale, inverse)
+                for i in range(half):
+                    low, high = code_of(values, i, scale, inverse), code_of(values, i + half, scale, inverse)
                     codes[i] = low & 15 | high << 4
 
         return inlined(pack)
@@ -70,10 +68,10 @@ def kernels_for(bits: int, dtype: DType) -> dict[str, Callable[..., int]]:
     pack, pack_with_care = packer(rounded), packer(rounded_with_care)
 
     def encode(target: int, source: int, length: int, residual: int) -> int:
-        for start in range(0, length, BLOCK):
-            block, own = target + start // BLOCK * block_bytes, residual + start * size
+        for start in range(0, length, block_length):
+            block, own = target + start // block_length * block_bytes, residual + start * size
             values, added = _pointer(own, zero), _pointer(source + start * size, zero)
-            for i in range(min(length - start, BLOCK)):
+            for i in range(min(length - start, block_length)):
                 values[i] += added[i]
             top = largest(own)
             if top < huge:
@@ -82,7 +80,7 @@ def kernels_for(bits: int, dtype: DType) -> dict[str, Callable[..., int]]:
                 pack(block, values, scale)
                 continue
             top = zero
-            for i in range(BLOCK):
+            for i in range(block_length):
                 top = max(top, abs(values[i])) if np.isfinite(values[i]) else top
             scale = top / real(highest - 1) * shrinking
             _pointer(block, zero)[0] = -scale
@@ -109,10 +107,10 @@ def kernels_for(bits: int, dtype: DType) -> dict[str, Callable[..., int]]:
                 for i in range(count):
                     put(values, i, value_of(codes[i], scale))
             else:
-                for i in range(min(count, HALF)):
+                for i in range(min(count, half)):
                     put(values, i, value_of(np.int8(np.int8(codes[i] << 4) >> 4), scale))
-                for i in range(count - HALF):
-                    put(values, i + HALF, value_of(np.int8(codes[i] >> 4), scale))
+                for i in range(count - half):
+                    put(values, i + half, value_of(np.int8(codes[i] >> 4), scale))
 
         return inlined(unpack)
 
@@ -120,13 +118,16 @@ def kernels_for(bits: int, dtype: DType) -> dict[str, Callable[..., int]]:
         unpack, unpack_special = unpacker(plain, adds), unpacker(special, adds)
 
         def decode_blocks(target: int, source: int, length: int, divisor: Any) -> int:
-            for start in range(0, length, BLOCK):
-                block, values = source + start // BLOCK * block_bytes, _pointer(target + start * size, zero)
+            for start in range(0, length, block_length):
+                block, values = (
+                    source + start // block_length * block_bytes,
+                    _pointer(target + start * size, zero),
+                )
                 codes, scale = _pointer(block + size, byte), _pointer(block, zero)[0] / divisor
                 if _pointer(block, whole(0))[0] < 0:
-                    unpack_special(values, codes, min(length - start, BLOCK), scale)
-                elif length - start >= BLOCK:
-                    unpack(values, codes, BLOCK, scale)
+                    unpack_special(values, codes, min(length - start, block_length), scale)
+                elif length - start >= block_length:
+                    unpack(values, codes, block_length, scale)
                 else:
                     unpack(values, codes, length - start, scale)
             return 0

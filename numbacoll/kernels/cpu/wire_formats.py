@@ -30,7 +30,7 @@ def _load(name: str, bits: int, dtype: DType) -> int:
         from ...jit.compiler import compile_kernel
         from .quantization import kernels_for
 
-        return compile_kernel(kernels_for(bits, dtype)[name], symbol, True)
+        return compile_kernel(kernels_for(bits, dtype, BLOCK)[name], symbol, True)
 
     return linker.load(f"{name} {bits} {dtype} {cache.of_kernels()}", build, f"kernel.{name}{bits}.{dtype}")
 
