@@ -12,7 +12,7 @@ from .server import Server
 from .wire import PEER_ERRORS, Wire
 
 _MOST_HOPS = 64
-_AGAIN_SECONDS = 0.5  # a request is lost if it meets a part of the mesh that is still forming
+_AGAIN_SECONDS = 1.0  # a request is lost if it meets a part of the mesh that is still forming
 
 
 def next_hop(rank: int, target: int, linked: Collection[int]) -> int | None:

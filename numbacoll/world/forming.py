@@ -107,12 +107,14 @@ def _compare_settings(dispatcher: Dispatcher, overrides: catalogue.Overrides) ->
 def _form(
     channel: Channel, options: Options, inherited: InheritedSettings, complete: bool, is_mixed: bool
 ) -> Dispatcher:
-    engine, fabric = Engine.new(), inherited.fabric or Fabric(channel, options.backend != "tcp")
-    fabric.prepare(channel)
-    connections = Messenger(channel, engine, fabric)
     probes, is_world = is_mixed or inherited.cross_memory is None, not inherited.fabric
     channel.status.entered = -1 - is_world - is_mixed  # the collectives below
-    await_links = channel.connect(complete)
+    try:
+        engine, fabric = Engine.new(), inherited.fabric or Fabric(channel, options.backend != "tcp")
+        fabric.prepare(channel)
+        connections = Messenger(channel, engine, fabric)
+    finally:  # a rank that has failed links up too, so that the others hear why
+        await_links = channel.connect(complete)
     if not complete:
         await_links()
     # Between hosts, the links and the check's sockets open while this rank loads its code.

@@ -13,6 +13,7 @@ import pytest
 
 import numbacoll as nc
 from numbacoll.collectives.planner import Planner
+from numbacoll.transport.connections import Connections
 from ranks import wait_until
 from shortages import short_of
 
@@ -128,6 +129,21 @@ def test_a_rank_that_cannot_read_a_file_while_a_world_forms_names_itself(run_ran
             return caught.value.ranks, again.allreduce(1)
 
     assert run_ranks(work, 3) == [([1], 3)] * 3
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_map_memory_for_a_new_world_is_heard_at_once(run_ranks):
+    def work(comm):
+        reserve = mock.Mock(side_effect=MemoryError("no room")) if comm.rank == 1 else Connections.reserve
+        with (
+            pytest.raises(MemoryError if comm.rank == 1 else nc.AbortedError, match="no room"),
+            mock.patch.object(Connections, "reserve", reserve),
+        ):
+            comm.shrink()
+        with comm.shrink() as again:
+            return again.allreduce(1)
+
+    assert run_ranks(work, 3) == [3] * 3
 
 
 def _holdings():

@@ -1,6 +1,8 @@
 """Run benchmarks beside three MPIs, Gloo, XGBoost, NumPy, numexpr and PyTorch, and print Markdown tables."""
 
 import argparse
+import signal
+import sys
 
 from . import encryption, healing, hosts, operations, overheads, pytorch, speed, tracing
 
@@ -23,5 +25,6 @@ parser.add_argument("--plot", metavar="FILE", help="for allreduce or trace: draw
 options = parser.parse_args()
 if unknown := set(options.suites) - SUITES.keys():
     parser.error(f"no suite {', '.join(sorted(unknown))}")
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that its namespaces and processes go too
 for name in options.suites or SUITES:
     SUITES[name](options)

@@ -183,7 +183,7 @@ def trips(options: Namespace) -> None:
     small: list[Case] = [("barrier", 0), ("allreduce", 128), ("alltoall", 128)]
     medium = [(call, size << 10) for call in ("allreduce", "reduce_scatter") for size in (17, 64)]
     rows = []
-    for links, cases in (Links(8, 0, 100), small + medium), (Links(32, 0, 200), small), (Links(8, 0), []):
+    for links, cases in (Links(8, 0), []), (Links(8, 0, 100), small + medium), (Links(32, 0, 200), small):
         for (name, size), figures in _measure(links, cases).items():
             call = f"{name} of {size_name(size)}" if size else name
             rows.append([call, links.hosts, f"{links.delay} ms", _over(figures, links.delay / 1000, 1)])
