@@ -44,8 +44,8 @@ class GlooBackend(Backend):
             contextlib.closing(Client(self._tracker, self._token, timeout=10))
         )
         terms = {"job": "gloo", "world_size": self.world_size, "rank": self.rank}
-        client.join(Member("", 0, "", "", 0), None, backend="gloo", exact=False, **terms)
-        self._store = Store(client)  # PyTorch does not keep a Python store alive
+        place = client.join(Member("", 0, "", "", 0), None, backend="gloo", exact=False, **terms)
+        self._store = Store(client, place.world)  # PyTorch does not keep a Python store alive
         group = torch.distributed.ProcessGroupGloo
         options = group._Options()
         options._devices, options._timeout = [group.create_device(hostname=self._address)], _FOR_EVER

@@ -1,5 +1,6 @@
 """Python's side of started calls: their handles, their thread, and the errors that no handle has raised."""
 
+import collections
 import ctypes
 import threading
 from collections.abc import Callable
@@ -71,8 +72,11 @@ class Background:
         self, comm_state: CommState, channel: Channel, give_up: Callable[[BaseException], None]
     ) -> None:
         self._comm_state, self.channel, self._give_up = comm_state, channel, give_up
-        self._owners: list[object] = []
+        self._owners: list[list[Any]] = []
         self._unreported: list[_Unreported] = []
+        self._callbacks: dict[int, collections.deque[Callable[[], object]]] = {}  # by the call's number
+        self._asking = threading.Lock()
+        self.calling_back: int | None = None  # the thread that is in a callback
         self._thread: threading.Thread | None = None
         self.failure_is_known = False  # the caller has seen that the communicator failed, or caused it
         comm_state.queue.owners = PyObject(id(self._owners))
@@ -98,6 +102,49 @@ class Background:
 
     def _wake(self) -> None:
         queue.wake(self._comm_state.queue)
+
+    def after(self, held: list[Any], callback: Callable[[], object]) -> bool:
+        """Have a function called once a started call has run, and before the next. False if that is past.
+
+        It runs on the thread that has the queue, and may make calls through `Dispatcher.call_in_callback`.
+        """
+        call = call_in(held)
+        with self._asking:  # so the runner, which has seen the request, finds the function
+            if is_in_time := queue.ask_for_callbacks(call):
+                self._callbacks.setdefault(call.number, collections.deque()).append(callback)
+        return is_in_time
+
+    def last_started(self) -> list[Any] | None:
+        """Give the newest started call, unless all have finished."""
+        return next(iter(self._owners[-1:]), None)
+
+    def _next_callback(self, number: int) -> Callable[[], object] | None:
+        with self._asking:
+            if callbacks := self._callbacks.get(number):
+                return callbacks.popleft()
+            self._callbacks.pop(number, None)
+            return None
+
+    def call_back(self, number: int) -> None:
+        """Run a call's callbacks. An exception fails the communicator, and the rest still run."""
+        try:
+            self.calling_back = threading.get_ident()
+            while callback := self._next_callback(number):
+                callback()
+        except BaseException as error:
+            self._give_up(error)
+            if not self.is_its_thread():
+                raise
+            self.call_back(number)
+        finally:
+            self.calling_back = None
+
+    def error_of(self, held: list[Any]) -> BaseException | None:
+        """Take the error of a call that has run, if it has one. Unlike `wait`, a callback may do so."""
+        if not (error := call_in(held).error):
+            return None
+        self.raised(error.value, True)
+        return error.value
 
     def is_off_the_gpu(self, held: list[Any]) -> bool:
         router = self._comm_state.router.value

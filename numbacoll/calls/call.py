@@ -78,6 +78,7 @@ class CallQueue(Struct):
     done: Inline[EventCount]  # and threads that wait for it, here
     closing: Inline[Atomic]
     has_thread: bool
+    leaves_core: bool  # that thread sleeps as soon as it waits, unless another is waiting for its call
     owners: PyObject  # a list that keeps the calls alive
     dropped: int  # how many have been taken off its front
 
@@ -157,6 +158,9 @@ class Call(StepList):
     number: int
     previous: "Call"
     weight: int  # the bytes that it keeps alive
+    has_callbacks: bool  # for the runner to call; the queue's lock guards this and the next
+    is_over: bool  # the runner takes no more of them
+    timeout: float  # in place of the communicator's, unless it is 0
     is_listed: bool  # among the posted
     is_taken: bool  # its caller has had the result
     handle: PyObject  # a weak reference; of messages, only for a send that had to wait

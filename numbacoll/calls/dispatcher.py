@@ -114,6 +114,7 @@ class Dispatcher:
         connections.has_background_messages = lambda: (
             comm_state.queue.finished.value < comm_state.queue.after_programs
         )
+        connections.timeout_of = lambda waiter: Call(waiter.caller).timeout if waiter.caller else 0
         self.channel.waits.called = self._called
         _dispatchers.add(self)
 
@@ -130,6 +131,10 @@ class Dispatcher:
     @functools.cached_property
     def send(self) -> Callable[..., Handle[None]]:
         return handles.send.builtin(self.comm_state.address)
+
+    @functools.cached_property
+    def call_in_callback(self) -> Callable[..., Any]:
+        return from_python.in_callback.builtin(self.comm_state.address)
 
     @functools.cached_property
     def _started(self) -> Callable[..., list[Any]]:

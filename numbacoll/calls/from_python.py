@@ -67,23 +67,29 @@ def _leave(call: Call) -> None:
 
 
 @inline
-def transact(call: Call, body: int) -> PyObject:
-    """Run `body(call)` as one transaction, and release the call's arena.
-
-    It gives the result; or for a call on the heap, the list that keeps that alive.
-    """
+def _transact(call: Call, body: int, takes_lock: bool) -> PyObject:
     comm_state = call.comm_state
-    if not _enter(call):
+    if takes_lock and not _enter(call):
         release(call.arena)
         unavailable(comm_state)
     raised = fails(comm_state.trace_python, call, body) if comm_state.trace_python else fails(body, call)
     error = recover(call) if raised else py.NULL
-    _leave(call)
+    if takes_lock:
+        _leave(call)
     result = py.NULL if error else py.new_reference(call.arena.held if call.is_on_heap else call.result)
     release(call.arena)
     if error:
         py.throw(error)
     return result
+
+
+@inline
+def transact(call: Call, body: int) -> PyObject:
+    """Run `body(call)` as one transaction, and release the call's arena.
+
+    It gives the result; or for a call on the heap, the list that keeps that alive.
+    """
+    return _transact(call, body, True)
 
 
 @inline
@@ -172,11 +178,11 @@ def inner(owner: PyObject, args: py.Objects, count: int) -> PyObject:
 
 
 @compiled
-def validate(owner: PyObject, args: py.Objects, count: int) -> PyObject:
-    """Check a call's arguments and do no more, which any thread may do at any time."""
-    return _without_transaction(
-        begin_on_stack(on_stack(Words, CALL_WORDS), owner, INNER, args), address_of(bind)
-    )
+def in_callback(owner: PyObject, args: py.Objects, count: int) -> PyObject:
+    """Make a blocking call from a started one's callback, whose thread has the engine without the lock."""
+    call = begin_on_stack(on_stack(Words, CALL_WORDS), owner, BLOCKING, args)
+    call.engine.caller = call.address
+    return _transact(call, address_of(_run_inner), False)
 
 
 @callback

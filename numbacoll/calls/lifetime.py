@@ -25,7 +25,7 @@ class Lifetime:
         dispatcher.communicator = weakref.ref(communicator)
         self._finalizer = weakref.finalize(communicator, self._on_drop, repr(communicator))
         self._finalizer.atexit = False
-        at_exit.endings.add(self._end_at_exit)
+        at_exit.endings.add(self.end_at_exit)
 
     def abort(self, reason: object) -> None:
         if not self._dispatcher.unusable:
@@ -41,7 +41,7 @@ class Lifetime:
         if was_open:
             self._dispatcher.locally("close", self._close)
         self._finalizer.detach()
-        at_exit.endings.discard(self._end_at_exit)
+        at_exit.endings.discard(self.end_at_exit)
         if was_open:
             self._dispatcher.request_table.warn_of_losses()
             self._raise_unreported(is_quiet=is_failing)
@@ -85,7 +85,7 @@ class Lifetime:
             self._closer.start()
         warnings.warn(f"unclosed {name}; call close(), or use it in a `with` block", ResourceWarning, 3)
 
-    def _end_at_exit(self) -> None:
+    def end_at_exit(self) -> None:
         if self._closer and self._closer.is_alive():
             self._closer.join()
         self._end_unattended(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))

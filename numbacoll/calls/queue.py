@@ -101,7 +101,50 @@ def _run(call: Call) -> None:
 
 
 @compiled
-def _run_next(queue: CallQueue) -> bool:
+def ask_for_callbacks(call: Call) -> bool:
+    """Have the runner call back once a call has run. It gives False if that is too late."""
+    queue = call.comm_state.queue
+    lock(queue.lock)
+    is_in_time = call.has_callbacks = not call.is_over
+    atomic_release(queue.lock, 0)
+    if is_in_time:  # whoever waits for a callback does not run the call
+        wake(queue)
+    return is_in_time
+
+
+@inline
+def _take_callbacks(queue: CallQueue, call: Call) -> bool:
+    lock(queue.lock)
+    has_callbacks, call.has_callbacks, call.is_over = call.has_callbacks, False, not call.has_callbacks
+    atomic_release(queue.lock, 0)
+    return has_callbacks
+
+
+@callback
+def _call_back(call: Call) -> None:
+    call.comm_state.owner.value.background.call_back(call.number)
+
+
+@compiled
+def _run_callbacks(call: Call) -> None:
+    _call_back(call)
+
+
+@compiled
+def _finish_callbacks(call: Call, interruption: PyObject) -> PyObject:
+    """Run a call's callbacks, and give any exception that has cut one short, or else the `interruption`."""
+    body = address_of(_run_callbacks)
+    while fails(body, call):
+        gil_state = gil.ensure_gil()
+        if interruption:
+            py.decref(interruption)
+        interruption = py.take_exception()
+        gil.restore_gil(gil_state)
+    return interruption
+
+
+@compiled
+def _run_next(queue: CallQueue, is_background: bool) -> bool:
     """Run the next call, without the GIL. It gives False if there is none, or another thread is running one.
 
     A call's exception is kept for its handle. One that is not the call's own, such as Ctrl-C, is raised too.
@@ -115,6 +158,7 @@ def _run_next(queue: CallQueue) -> bool:
         call = queue.first
         queue.first = call.next
         atomic_release(queue.lock, 0)
+        call.engine.in_background = is_background and queue.leaves_core and queue.awaited <= call.number
         if (
             fails(call.comm_state.trace_queue, call, body)
             if call.comm_state.trace_queue
@@ -128,6 +172,9 @@ def _run_next(queue: CallQueue) -> bool:
             else:
                 interruption = error
             gil.restore_gil(gil_state)
+        call.engine.in_background = False
+        while _take_callbacks(queue, call):
+            interruption = _finish_callbacks(call, interruption)
         atomic_add(queue.finished, 1)  # releases the call's results; it may be freed from now on
     atomic_store(queue.runner, 0)
     notify(queue.done)
@@ -157,7 +204,7 @@ def hear_signals() -> None:
 def _help_until(queue: CallQueue, count: int) -> None:
     began = 0
     while atomic_load(queue.finished) < count:
-        if not _run_next(queue):
+        if not _run_next(queue, False):
             began = began if began else now()
             if now() - began < YIELD_NANOSECONDS:
                 yield_core()
@@ -185,7 +232,7 @@ def await_finished(comm_state: CommState, count: int) -> None:
     """Wait with the GIL until that many calls have finished, and order their callers' streams behind them."""
     queue = comm_state.queue
     if atomic_load(queue.finished) < count:
-        queue.awaited = count
+        queue.awaited, comm_state.engine.in_background = count, False  # this thread's core is free
         gil.without_gil(address_of(_help_until), queue.address, count)
     if py.list_size(comm_state.unjoined):
         _join(comm_state, count)
@@ -201,7 +248,7 @@ def _serve(queue: CallQueue) -> None:
         if atomic_load(queue.closing):
             return
         if atomic_load(queue.finished) < started:
-            if not _run_next(queue):
+            if not _run_next(queue, True):
                 _await_runner(queue, started)
         elif sleeps < _SHORT_SLEEPS:
             futex_wait(queue.work.epoch, epoch, _SLEEP_NANOSECONDS)

@@ -45,7 +45,7 @@ def _run_here(
     if tracker:
         sockets.parse_address(tracker)
     env = env | ({"NUMBACOLL_TRACKER": tracker} if tracker else cleanup.enter_context(Tracker()).worker_env())
-    ranks, size, host, name, lease = launch.ranks, len(launch.ranks), "127.0.0.1", job, None
+    ranks, size, node, host, name, lease = launch.ranks, len(launch.ranks), 0, "127.0.0.1", job, None
     port = cleanup.enter_context(torch_variables.reserve_port()).getsockname()[1]
     if nodes > 1 or launch.replaced:
         address, token = env["NUMBACOLL_TRACKER"], (os.environ | env).get("NUMBACOLL_TOKEN", "")
@@ -54,14 +54,16 @@ def _run_here(
             if nodes > 1:
                 from ..launch.nodes import meet_launchers  # only now, since it loads the engine
 
-                ranks, size, host, port, name, lease = meet_launchers(
+                ranks, size, node, host, port, name, lease = meet_launchers(
                     client, job, nodes, len(ranks), max_restarts > 0, port
                 )
             else:
                 (lease := Lease(client, job, os.urandom(8).hex(), {})).take()
     if launch.stdin is not None and launch.stdin >= size:
         raise click.UsageError(f"--stdin {launch.stdin} is not one of the {size} ranks")
-    env |= torch_variables.of_job(size, len(ranks), host, port) | {"NUMBACOLL_WORLD_SIZE": str(size)}
+    env |= torch_variables.of_job(size, len(ranks), node, nodes, host, port) | {
+        "NUMBACOLL_WORLD_SIZE": str(size)
+    }
     return attempts.run(launch._replace(ranks=ranks, lease=lease), env, job, name, max_restarts)
 
 
@@ -80,6 +82,9 @@ def _terminate(number: int, frame: Any) -> NoReturn:
 @click.option("--hostfile", "host_file", metavar="FILE", help="The same, from a file as MPI reads it.")
 @click.option("--ssh", default="ssh", metavar="COMMAND", help="What logs in to a host, with any options.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
+@click.option(
+    "--as", "stands_for", type=click.Choice(["gloo"]), help="Serve a program that asks for this library."
+)
 @click.option(
     "--stdin", type=click.IntRange(0), metavar="RANK", help="Give this rank the terminal, for a debugger."
 )
@@ -122,6 +127,7 @@ def run(
     host_file: str | None,
     ssh: str,
     is_module: bool,
+    stands_for: str | None,
     stdin: int | None,
     max_restarts: int,
     max_failures: int,
@@ -154,6 +160,7 @@ def run(
         range(count or 0), command, stdin, max_failures, max_replacements, grace, None, console
     )
     env = {"NUMBACOLL_TRACE": os.path.abspath(trace)} if trace else {}
+    env |= {"NUMBACOLL_AS": stands_for} if stands_for else {}
     try:
         with contextlib.ExitStack() as cleanup:
             if trace:  # held open, so that restarts add to it; mended in the end, if a rank died writing

@@ -232,8 +232,10 @@ class Channel:
             raise self._left(sorted(set(needed)), str(doing.call))
         return doing
 
-    def stalled(self, doing: Activity, since: float, suspects: Callable[[], list[int]] = list) -> None:
-        """Raise if a wait that has made no progress `since` then cannot end.
+    def stalled(
+        self, doing: Activity, since: float, suspects: Callable[[], list[int]] = list, timeout: float = 0
+    ) -> None:
+        """Raise if a wait that has made no progress `since` then cannot end. It may have its own `timeout`.
 
         Only news from before the last look counts: a rank may do its part and leave just after it.
         """
@@ -246,13 +248,15 @@ class Channel:
             for rank in set(suspects()).union(*doing.needs or ()) - {self.rank}:
                 self.liveness.watch(rank)
         self.waits.note(doing, next(iter(suspects()), self.rank), since)
-        if self.is_overdue(since):
+        if self.is_overdue(since, timeout):
             suspected, answers = suspects(), self._survey() | {self.rank: self.activity()}
             late = stall_diagnosis.culprits(answers, self.rank) or suspected
             if any(answer and answer.failure for answer in answers.values()) and self.awaited_failure():
                 self.check()  # another rank has timed out a moment before
             if late_gpus := self._gpus_holding_up(late):
-                raise self._time_out(where(doing, ","), f"the GPU of {self.names(late_gpus)}", late_gpus)
+                raise self._time_out(
+                    where(doing, ","), f"the GPU of {self.names(late_gpus)}", late_gpus, timeout
+                )
             awaited = self.names(late) or "work that every rank has begun"
             if (
                 len(late) == 1
@@ -261,7 +265,7 @@ class Channel:
                 and theirs.call
             ):
                 awaited += f", which waits too; its link to {self.node.name(self.rank)} may have lost bytes"
-            raise self._time_out(where(doing, ","), awaited, late)
+            raise self._time_out(where(doing, ","), awaited, late, timeout)
 
     def is_on_another_host(self, rank: int) -> bool:
         return self.node.members.get(rank, self.node.member).machine != self.node.member.machine
@@ -273,20 +277,20 @@ class Channel:
         answers = self._survey(on_gpu=True) | {self.rank: self.on_gpu}
         return sorted({rank for waiter in late for rank in stall_diagnosis.culprits(answers, waiter)})
 
-    def is_overdue(self, since: float) -> bool:
-        """Tell whether a wait that has stood still since then is over the timeout.
+    def is_overdue(self, since: float, own: float = 0) -> bool:
+        """Tell whether a wait that has stood still since then is over its `own` timeout, or the usual one.
 
         Ranks take turns, and hold back for one that is asking already, so a large world asks once.
         """
-        if self.timeout is None:
+        if not (timeout := own or self.timeout):
             return False
         now = time.monotonic()
-        return now - since > self.timeout + min(self.rank, 50) * 0.005 and now - self._asked_at > 3
+        return now - since > timeout + min(self.rank, 50) * 0.005 and now - self._asked_at > 3
 
-    def _time_out(self, call: str, awaited: str, late: Sequence[int]) -> errors.RankError:
+    def _time_out(self, call: str, awaited: str, late: Sequence[int], own: float = 0) -> errors.RankError:
         self.liveness.lost.update(late)
         return self._fail(
-            errors.CollectiveTimeoutError, f"{call} waited {self.timeout:g} s for {awaited}", late
+            errors.CollectiveTimeoutError, f"{call} waited {own or self.timeout:g} s for {awaited}", late
         )
 
     def time_out_on_gpu(self, doing: Activity, has_begun: bool) -> None:

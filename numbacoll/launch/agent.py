@@ -106,8 +106,8 @@ def _run(cleanup: contextlib.ExitStack) -> int:
     if plan["replaced"]:
         client = cleanup.enter_context(contextlib.closing(Client(tracker.address, tracker.token, 0)))
         (lease := slots.Lease(client, os.environ["NUMBACOLL_JOB"], os.urandom(8).hex(), {})).take()
-    host, port = start["store"]
-    env = torch_variables.of_job(plan["size"], len(ranks), host or tracker.tracker_host, port)
+    (host, port), (node, nodes) = start["store"], plan["node"]
+    env = torch_variables.of_job(plan["size"], len(ranks), node, nodes, host or tracker.tracker_host, port)
     env |= {"NUMBACOLL_TRACKER": tracker.address, "NUMBACOLL_JOB": os.environ["NUMBACOLL_JOB"]}
     launch = LocalLaunch(
         ranks, command, None, plan["tolerated"], plan["replaced"], plan["grace"], lease, _Relay()

@@ -188,6 +188,7 @@ def run(launch: LocalLaunch, env: Mapping[str, str], job: str, name: str, max_re
         if running:
             launch.console.say(f"joining the running job {plain(name)!r}")
         own = {"NUMBACOLL_JOB": name, "NUMBACOLL_RESTARTS": str(max(number, restarts))}
+        own |= torch_variables.of_attempt(job, max(number, restarts), max_restarts)
         if not (status := attempt(launch, {**env, **own}, bool(running))):
             return 0
         was_running, running = running, lease and running_job(lease)

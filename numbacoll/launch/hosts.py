@@ -15,7 +15,7 @@ from numbacoll_tracker.release import RELEASE
 from numbacoll_tracker.settings import NetworkSettings
 
 from ..system import linux
-from . import attempts
+from . import attempts, torch_variables
 from .attempts import FailedRank, LocalLaunch, Stopped
 from .group import KILL_SECONDS
 from .hostfile import Hosts
@@ -143,8 +143,8 @@ def _plans(launch: LocalLaunch, hosts: Hosts, env: Mapping[str, str], tracker: T
         "tracker": [addresses, sockets.parse_address(tracker.address)[1]],
         **{"size": size, "tolerated": launch.tolerated, "replaced": launch.replaced, "grace": launch.grace},
     }
-    for ranks in itertools.pairwise(itertools.accumulate(hosts.values(), initial=0)):
-        yield plan | {"ranks": ranks}
+    for node, ranks in enumerate(itertools.pairwise(itertools.accumulate(hosts.values(), initial=0))):
+        yield plan | {"ranks": ranks, "node": [node, len(hosts)]}
 
 
 def run(
@@ -158,6 +158,7 @@ def run(
         while True:
             name = f"{job}-restart-{restarts}" if restarts else job
             own = {**env, "NUMBACOLL_JOB": name, "NUMBACOLL_RESTARTS": str(restarts)}
+            own |= torch_variables.of_attempt(job, restarts, max_restarts)
             with contextlib.ExitStack() as cleanup:
                 attempt = _Attempt(launch, cleanup)
                 for host, plan in zip(hosts, _plans(launch, hosts, own, tracker)):

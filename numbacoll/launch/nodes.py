@@ -21,6 +21,7 @@ _TIMEOUT = 600.0
 class Place(NamedTuple):
     ranks: range
     world_size: int
+    node: int
     first_host: str  # these two are for PyTorch's store
     first_port: int
     job: str  # the name under which its ranks are to join
@@ -30,7 +31,7 @@ class Place(NamedTuple):
 def _place(lease: Lease, node: int, job: str) -> Place:
     counts, first_host = lease.facts["counts"], lease.facts["host"] or lease.client.tracker_host
     ranks = range(sum(counts[:node]), sum(counts[: node + 1]))
-    return Place(ranks, sum(counts), first_host, lease.facts["port"], job, lease)
+    return Place(ranks, sum(counts), node, first_host, lease.facts["port"], job, lease)
 
 
 def _take_vacancy(client: Client, job: str, nodes: int, count: int) -> Place | bool:

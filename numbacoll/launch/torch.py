@@ -36,12 +36,12 @@ class TrackerStore(Store):
         if self._own:
             meeting = meeting._replace(**self._own.worker_args())
         client = joining.connect(meeting, timeout)
-        super().__init__(client)
+        super().__init__(client, b"")
         member = Member(socket.gethostname(), os.getpid(), host.identity(), client.local_host, 0)
         terms = {"job": meeting.job, "world_size": meeting.world_size, "rank": meeting.rank}
         try:
             with joining.tracker_errors(meeting.tracker):
-                self.rank, self.world_size, *_ = client.join(
+                self.rank, self.world_size, self._world, _ = client.join(
                     member, timeout, backend="store", exact=False, **terms
                 )
         except BaseException:
@@ -55,7 +55,7 @@ class TrackerStore(Store):
 
         The tracker forgets the keys when the last rank has closed its store, or exited.
         """
-        self._client.close()
+        super().close()
         if self._own:
             self._own.close()
         _open.discard(self)

@@ -1,13 +1,15 @@
 """Our errors as a PyTorch program expects them: as `RuntimeError`s, and with global ranks."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from numbacoll_tracker.protocol import name_ranks
 
 from .. import errors
+
+E = TypeVar("E", bound=BaseException)
 
 
 @functools.cache
@@ -20,8 +22,13 @@ class Identity(NamedTuple):
 
     name: str
     ranks: list[int]  # its members' global ones
+    rank: int  # this process's, within it
 
-    def translated(self, error: Exception) -> Exception:
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def translated(self, error: E) -> E:
         if not isinstance(error, errors.Error) or isinstance(error, dist.DistBackendError):
             return error
         ours: type = type(error)

@@ -1,113 +1,47 @@
-"""`Group`: a process group, as PyTorch calls it from Python and from C++."""
+"""`Group`: a whole process group in Python, for where PyTorch does not make one around our `Backend`."""
 
-import atexit
-import contextlib
 import datetime
-import sys
-from collections.abc import Callable
+import secrets
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd import profiler
 
 from .. import errors
-from ..calls.bind.addressing import ANY
-from ..communicator import Communicator
-from ..tracing.recorder import new_job
-from . import plans, rendezvous
+from .core import GroupCore
 from .failures import Identity
-from .messages import GroupMessages
-from .ordering import GroupQueue
+from .methods import NAME, GroupMethods
 from .work import Work
 
-NAME = "numbacoll"
-_TESTED = "2.13."
+_VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+HAS_BACKENDS = _VERSION >= (2, 14)  # that are written in Python
 
-if not torch.__version__.startswith(_TESTED):
-    raise errors.missing_extra(
-        f"the back end {NAME} needs PyTorch {_TESTED}x, not {torch.__version__}", "torch"
-    )
+if _VERSION < (2, 13):
+    raise errors.Error(f"the back end {NAME} needs PyTorch 2.13 or later, not {torch.__version__}")
 
 
-def _collective(name: str, planner: Callable[..., plans.BoundCall]) -> Callable[..., Work | None]:
-    """Make a collective's method. As with NCCL, one whose options say that it is not `asyncOp` gives None."""
+class _InGloosPlace:
+    """What PyTorch 2.13 gets as a group's back end. It changes timeouts only on those that it knows."""
 
-    def call(self: "Group", *args: Any, **keywords: Any) -> Work | None:
-        try:
-            plan = planner(self._size, *args, **keywords)
-        except Exception as error:
-            plan = plans.refusal(name, error)
-        is_started = getattr(keywords.get("opts") or (args and args[-1]), "asyncOp", True)
-        make = self._line.start if is_started else self._line.run
-        if not profiler._is_profiler_enabled:
-            return make(plan)
-        with profiler.record_function(f"{NAME}:{name}"):
-            return make(plan)
+    def __init__(self, group: "Group") -> None:
+        self._group, self._set_default_timeout = group, group.set_timeout
 
-    return call
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return dist.ProcessGroupGloo
+
+    supports_coalescing = supports_splitting = supports_shrinking = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
 
 
-class Group(dist.ProcessGroup):
-    _comms: tuple[Communicator, Communicator]  # for collectives, and for messages
+class _WholeGroup(GroupMethods, dist.ProcessGroup):
+    """PyTorch would ask a back end for all of this."""
 
-    def __init__(self, settings: Any) -> None:
-        super().__init__(settings.group_rank, settings.group_size)
-        self._size, self._store, self._name, self._description = settings.group_size, settings.store, "", ""
-        identity = Identity(settings.group_id, settings.global_ranks_in_group or list(range(self._size)))
-        world = dist.group.WORLD
-        job = world._comms[0]._channel.job if isinstance(world, Group) else None
-        try:
-            job, label = (job, f"group {identity.name}") if job else (new_job("torch.distributed"), "")
-            with contextlib.ExitStack() as undo:
-                timeout = settings.timeout.total_seconds()
-                comm = rendezvous.join(self._store, settings.group_rank, identity, timeout, job, label)
-                undo.enter_context(comm)
-                posted = comm._membership.split(
-                    0, None, Communicator, f"the messages of group {identity.name}"
-                )
-                assert posted
-                self._comms = comm, undo.enter_context(posted)
-                self._line = GroupQueue(comm._dispatcher, identity)
-                undo.callback(self._line.close)
-                self._messages = GroupMessages(self._comms[1], identity)
-                undo.pop_all()
-        except errors.Error as error:
-            raise identity.translated(error) from None
-        atexit.register(self._end_at_exit)
-
-    allreduce = _collective("all_reduce", plans.allreduce)
-    allreduce_coalesced = _collective("all_reduce", plans.allreduce_coalesced)
-    reduce = _collective("reduce", plans.reduce)
-    reduce_scatter = _collective("reduce_scatter", plans.reduce_scatter)
-    reduce_scatter_single = _reduce_scatter_base = _collective("reduce_scatter", plans.reduce_scatter_single)
-    reduce_scatter_single_coalesced = _collective("reduce_scatter", plans.reduce_scatter_single_coalesced)
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    barrier = _collective("barrier", plans.barrier)
-    broadcast = _collective("broadcast", plans.broadcast)
-    allgather = _collective("all_gather", plans.allgather)
-    allgather_coalesced = _collective("all_gather", plans.allgather_coalesced)
-    all_gather_single = _allgather_base = _collective("all_gather", plans.all_gather_single)
-    all_gather_single_coalesced = _collective("all_gather", plans.all_gather_single_coalesced)
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    gather = _collective("gather", plans.gather)
-    scatter = _collective("scatter", plans.scatter)
-    alltoall = _collective("all_to_all", plans.alltoall)
-    all_to_all_single = alltoall_base = _collective("all_to_all", plans.all_to_all_single)
-
-    def send(self, tensors: Any, dstRank: int, tag: int) -> Work:
-        return self._messages.post(tensors, dstRank, tag, receives=False)
-
-    def recv(self, tensors: Any, srcRank: int, tag: int) -> Work:
-        return self._messages.post(tensors, srcRank, tag, receives=True)
-
-    def recv_anysource(self, tensors: Any, tag: int) -> Work:
-        return self._messages.post(tensors, ANY, tag, receives=True)
-
-    # PyTorch would ask a C++ back end for these, and this group has none.
-
-    def getBackendName(self) -> str:
-        return NAME
+    def __init__(self, rank: int, size: int, store: dist.Store) -> None:
+        super().__init__(rank, size)
+        self._store, self._name, self._description = store, "", ""
 
     def getGroupName(self) -> str:
         return self._name
@@ -124,27 +58,85 @@ class Group(dist.ProcessGroup):
     def get_group_store(self) -> dist.Store:
         return self._store
 
-    def set_timeout(self, timeout: datetime.timedelta) -> None:
-        for comm in self._comms:
-            comm._channel.timeout = timeout.total_seconds()
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
 
-    # The end
+    def _get_backend(self, device: torch.device) -> Any:
+        if torch.device(device).type != "cpu":
+            raise RuntimeError(f"No backend type associated with device type {torch.device(device).type}")
+        return self if HAS_BACKENDS else _InGloosPlace(self)  # type: ignore[arg-type]
+
+    supports_coalescing = supports_splitting = supports_shrinking = False
+
+
+class Group(_WholeGroup):
+    def __init__(self, core: GroupCore, store: dist.Store) -> None:
+        super().__init__(core.identity.rank, core.identity.size, store)
+        self.core = core
+        if HAS_BACKENDS:  # for the calls that come through the dispatcher
+            from .backend import CpuBackend
+
+            self._backend = CpuBackend(core)
+            self._backend.register_with(self)
+
+
+class ReconfigurableGroup(_WholeGroup):
+    """It has no members until `reconfigure`. A `Backend` in Python could not change its rank and size."""
+
+    supports_reconfigure = property(lambda self: True)
+
+    def __init__(self, store: dist.Store, identity: Identity, timeout: float) -> None:
+        super().__init__(identity.rank, identity.size, store)
+        self._identity, self._timeout, self._handle = identity, timeout, f"{NAME}:{secrets.token_hex(16)}"
+        self._used: set[int] = set()
+        self._core: GroupCore | None = None
+
+    @property
+    def core(self) -> GroupCore:  # type: ignore[override]
+        if not self._core:
+            raise dist.DistBackendError("the process group has no members until it has been reconfigured")
+        return self._core
+
+    def getRank(self) -> int:
+        return self._identity.rank
+
+    def getSize(self) -> int:
+        return self._identity.size
+
+    def get_reconfigure_handle(self) -> str:
+        return self._handle
+
+    def reconfigure(self, opts: Any) -> Work:
+        """Leave the present members, and join those whose handles are given: in order, unless as a set."""
+        handles = list(opts.handles) if isinstance(opts.handles, list) else sorted(opts.handles)
+        if self._handle not in handles or len(set(handles)) < len(handles):
+            raise ValueError("the handles must all differ, and include this process's own")
+        if opts.uuid in self._used:
+            raise ValueError(f"this group has had the uuid {opts.uuid} before; give a new one each time")
+        if opts.hints:
+            raise ValueError(f"the back end {NAME} takes no hints, such as {next(iter(opts.hints))!r}")
+        self._used.add(opts.uuid)
+        is_busy = bool(self._core and not self._core.queue.is_idle())
+        self.abort("it has gone on to other members") if is_busy else self.shutdown()
+        identity = Identity(self._identity.name, list(range(len(handles))), handles.index(self._handle))
+        store = dist.PrefixStore(f"reconfigure/{opts.uuid}", self._store)
+        timeout = opts.timeout.total_seconds() if opts.timeout else self._timeout
+        self._core, self._identity = GroupCore.of_own_world(store, identity, timeout), identity
+        self._core.comm._channel.timeout = self._timeout
+        return Work([])
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+        if self._core:
+            super().set_timeout(timeout)
 
     def abort(self, reason: str = "its process group was aborted") -> None:
-        for comm in self._comms:
-            comm.abort(reason)
-        self.shutdown()
+        if core := self._core:
+            self._core = None
+            core.abort(reason)
 
     def shutdown(self) -> None:
-        atexit.unregister(self._end_at_exit)
-        if not self._comms[0]._dispatcher.unusable:
-            with contextlib.closing(self._comms[0]), contextlib.closing(self._messages):
-                self._line.close()
-
-    def _end_at_exit(self) -> None:
-        """Close the group at exit. Its threads must be out of PyTorch's code before the interpreter ends."""
-        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        if error is None:
-            self.shutdown()
-        else:
-            self.abort(f"{type(error).__name__}: {error}")
+        if core := self._core:
+            self._core = None
+            core.close()

@@ -1,13 +1,13 @@
 """`GroupMessages`: a group's sends and receives.
 
-As with Gloo, any thread may post them, and they advance unasked. They have a communicator of their own, so
-that a collective's own timeout does not apply to them.
+As with Gloo, any thread may post them, and they advance unasked: a thread looks at those that are unfinished.
 """
 
 import contextlib
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,12 +23,34 @@ from .work import Work
 
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 50e-6, 0.002
 _REFUSAL_BYTES = 512
+_finishing = threading.Lock()
 
 
 class Message(Work):
-    handle: Any
-    peer: int  # once it has finished, never ANY
+    handle: Any = None
     landing: torch.Tensor | None = None  # for a receive that cannot go straight into its tensor
+
+    def __init__(self, owner: "GroupMessages", tensors: list[torch.Tensor], peer: int) -> None:
+        super().__init__(tensors)
+        self.peer, self.is_finished = peer, False  # the former is never ANY once the latter is true
+        self._owner, self._callbacks = owner, list[Callable[[], object]]()
+
+    def finish(self, error: Exception | None) -> None:
+        with _finishing:
+            self._error, self.is_finished = error, True
+        while self._callbacks:
+            self._callbacks.pop(0)()
+
+    def is_completed(self) -> bool:
+        return self.is_finished
+
+    def _await(self, seconds: float | None) -> None:
+        self._owner.wait_for(self, seconds)
+
+    def _when_finished(self, callback: Callable[[], object]) -> bool:
+        with _finishing:
+            self._callbacks += [callback] * (not self.is_finished)
+            return not self.is_finished
 
     def _source_rank(self) -> int:
         return self.peer
@@ -51,15 +73,12 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 class GroupMessages:
     def __init__(self, comm: Communicator, identity: Identity) -> None:
         self._comm, self._dispatcher, self._identity = comm, comm._dispatcher, identity
-        self._dispatcher.connections.caller_is_waiting = lambda waiter: False  # another thread may yet send
         self._unfinished: dict[Message, bool] = {}
         self._has_work, self._is_closed = threading.Event(), False
         self._thread = threading.Thread(target=self._serve, name="numbacoll-messages", daemon=True)
-        self._thread.start()
 
     def post(self, tensors: Any, peer: int, tag: int, receives: bool) -> Message:
-        message = Message(list(tensors), self._wait_for)
-        message.peer, message.handle = peer, None
+        message = Message(self, list(tensors), peer)
         try:
             flat = _flat(tensor := only(tensors))
             message.handle = (self._comm.irecv if receives else self._comm.isend)(flat, peer, tag=tag)
@@ -74,10 +93,17 @@ class GroupMessages:
             if is_posted := message.handle is not None and bool(message.handle._call):
                 self._unfinished[message] = True
             if is_posted and not self._has_work.is_set():
-                self._has_work.set()
+                self._wake()
         if not is_posted:
             message.finish(None)
         return message
+
+    def _wake(self) -> None:
+        self._dispatcher.connections.caller_is_waiting = lambda waiter: False  # another thread may yet send
+        with _finishing:
+            if not self._thread.ident and not self._is_closed:
+                self._thread.start()
+        self._has_work.set()
 
     def _refusal(self, error: Exception, peer: int, tag: int, receives: bool) -> Any:
         """Make the notice that takes a message's place, and tells the peer why.
@@ -125,7 +151,7 @@ class GroupMessages:
                     self._has_work.set()
                 sleep_time = _LONGEST_SLEEP
 
-    def _wait_for(self, message: Message, seconds: float | None) -> None:
+    def wait_for(self, message: Message, seconds: float | None) -> None:
         began = time.monotonic()
         while not message.is_finished:
             if seconds is None and message in self._unfinished:
@@ -137,7 +163,7 @@ class GroupMessages:
             if not message.is_finished:
                 if (waited := time.monotonic() - began) > (seconds or math.inf):
                     raise self._late(message.peer, waited)
-                message.sleep_until_finished(min(_SHORTEST_SLEEP + waited / 8, _LONGEST_SLEEP))
+                time.sleep(min(_SHORTEST_SLEEP + waited / 8, _LONGEST_SLEEP))
 
     def _late(self, peer: int, seconds: float) -> Exception:
         late = [] if peer is ANY else [peer]
@@ -145,15 +171,13 @@ class GroupMessages:
         text = f"wait() gave up after {seconds:.3g} s; the message is still posted, and waits for {awaited}"
         return self._identity.translated(errors.CollectiveTimeoutError(text, late))
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """End the thread, before the communicator closes."""
         self._is_closed = True
         self._has_work.set()
-        if threading.current_thread() is not self._thread:
+        if self._thread.ident and threading.current_thread() is not self._thread:
             self._thread.join()
-        try:
-            self._comm.close()
-        except errors.Busy:  # another thread is waiting for a message, which will now never come
-            self._comm.abort("the group was destroyed while a message was awaited")
-            self._comm.close()
-        finally:
-            self._poll()  # so that the unfinished ones fail
+
+    def fail_the_rest(self) -> None:
+        """Finish the messages that the close has cut short."""
+        self._poll()

@@ -1,19 +1,18 @@
 """`GroupQueue`: a group's collectives run in the order of their calling, whichever threads call them.
 
-One that has been started runs on the line's thread, or on a thread that waits for it and comes first.
-
-A future's callback may make calls too, as PowerSGD's do. It takes its place in the line where it is attached,
-and its calls run there and then. So their order is the program's, whenever the future may finish.
+Started ones go into the communicator's own queue. A future's callback may make calls too, as PowerSGD's do.
+It takes its place in that queue where it is attached, and its calls run there and then. So their order is the
+program's, whenever the future may finish.
 """
 
-import collections
-import queue
 import threading
-import weakref
 from collections.abc import Callable
+from typing import Any
+
+import torch
 
 from .. import errors
-from ..calls import from_python
+from ..calls.background import Handle, call_in
 from ..calls.dispatcher import Dispatcher
 from .failures import Identity
 from .plans import BoundCall
@@ -22,126 +21,107 @@ from .work import Work
 
 class GroupQueue:
     def __init__(self, dispatcher: Dispatcher, identity: Identity) -> None:
-        self._dispatcher, self._channel, self._identity = dispatcher, dispatcher.channel, identity
-        self._call, self._validate = (
-            dispatcher.call,
-            from_python.validate.builtin(dispatcher.comm_state.address),
-        )
-        self._turn = threading.RLock()  # held for a call and its futures' callbacks
-        self._in_callbacks: int | None = None  # the thread that is
-        self._started: collections.deque[tuple[BoundCall, Work]] = collections.deque()
-        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._awaited: set[Work] = set()
-        self._last: Callable[[], Work | None] = lambda: None  # a weak reference to the last one started
-        self._thread = threading.Thread(target=self._serve, name="numbacoll-collectives", daemon=True)
-        self._thread.start()
+        self.dispatcher, self.background, self.identity = dispatcher, dispatcher.background, identity
+        self.turn = threading.RLock()  # a communicator refuses a second thread, and a group makes it wait
+        dispatcher.comm_state.queue.leaves_core = True  # the backward pass needs it
 
-    def run(self, plan: BoundCall) -> None:
-        with self._turn:
-            while self._started and not self._in_callbacks:
-                self._run_first()
-            self._make(plan)
+    def is_in_callback(self) -> bool:
+        return self.background.calling_back == threading.get_ident()
 
-    def start(self, plan: BoundCall) -> Work:
-        """Bad arguments raise at once. The call still takes its place, to tell the other ranks."""
-        work = Work(plan.results, self._wait_for, self._callback_barrier)
-        if self._dispatcher.unusable:
-            raise self._identity.translated(self._dispatcher.unavailable())
+    def is_idle(self) -> bool:
+        queue = self.dispatcher.comm_state.queue
+        return queue.finished.value == queue.started.value
+
+    def run(self, plan: BoundCall, seconds: float = 0) -> None:
+        """Make a call and wait for it. Any `seconds` take the place of the group's timeout."""
+        if seconds:
+            self.start(plan, seconds).wait()
+            return
         try:
-            self._validate(*plan.call)
-        finally:
-            if self._in_callbacks == threading.get_ident():
-                self._run_started(plan, work)
+            if self.background.calling_back and self.is_in_callback():
+                self.dispatcher.call_in_callback(*plan.call)
             else:
-                self._started.append((plan, work))
-                self._last = weakref.ref(work)
-                self._wakeups.put(True)
-        return work
-
-    def _callback_barrier(self) -> object:
-        """Give the `Barrier` of its futures.
-
-        Within a callback, calls have run by the time that they return.
-        """
-        is_inside = self._in_callbacks == threading.get_ident()
-        return None if is_inside or not (last := self._last()) else last.next_promise()
-
-    def _make(self, plan: BoundCall) -> None:
-        try:
-            if plan.seconds:
-                self._make_within(plan, plan.seconds)
-            else:
-                self._call(*plan.call)
+                with self.turn:
+                    self.dispatcher.call(*plan.call)
         except errors.Error as error:
-            raise self._identity.translated(error) from None
+            raise self.identity.translated(error) from None
         if plan.finish:
             plan.finish()
 
-    def _make_within(self, plan: BoundCall, seconds: float) -> None:
-        usual, self._channel.timeout = self._channel.timeout, seconds
+    def start(self, plan: BoundCall, seconds: float = 0) -> Work:
+        """Start a call. Bad arguments raise at once, and a failure of the group belongs to the work."""
         try:
-            self._call(*plan.call)
-        finally:
-            self._channel.timeout = usual
+            if not self.is_in_callback():
+                return self._enqueue(plan, seconds)
+            if seconds:
+                raise ValueError("a call in a future's callback cannot have a timeout of its own")
+            self.run(plan)
+            work = Work(plan.results)
+        except errors.Error as error:
+            if self.dispatcher.unusable:
+                raise self.identity.translated(error) from None
+            work = Work(plan.results, self.identity.translated(error))
+        work._barrier = self.barrier
+        return work
 
-    def _run_first(self) -> None:
-        self._run_started(*self._started.popleft())
+    def _enqueue(self, plan: BoundCall, seconds: float) -> Work:
+        with self.turn:
+            work = _StartedWork(self, plan.results, handle := self.dispatcher.start(*plan.call))
+            if seconds:
+                call_in(handle._call).timeout = seconds
+            if finish := plan.finish:
 
-    def _run_started(self, plan: BoundCall, work: Work) -> None:
-        error = None
-        try:
-            self._make(plan)
-        except Exception as own:
-            error = own
-        except BaseException as interruption:
-            self._dispatcher.give_up(interruption)
-            error = self._identity.translated(self._dispatcher.failure())
-            raise
-        finally:
-            outer, self._in_callbacks = self._in_callbacks, threading.get_ident()
-            try:
-                work.finish(error)
-            finally:
-                self._in_callbacks = outer
+                def finish_unless_failed() -> None:
+                    if not call_in(handle._call).error:
+                        finish()
 
-    def _serve(self) -> None:
-        engine = self._dispatcher.engine
-        while self._wakeups.get():
-            if self._started:
-                with self._turn:
-                    engine.in_background = not self._awaited
-                    if self._started:
-                        self._run_first()
-                    engine.in_background = False
+                if not self.background.after(handle._call, finish_unless_failed):
+                    finish_unless_failed()
+        return work
 
-    def _wait_for(self, work: Work, seconds: float | None) -> None:
-        if self._dispatcher.unusable and not work.is_finished:  # as in a forked child
-            raise self._identity.translated(self._dispatcher.unavailable())
-        while seconds is None and not work.is_finished and self._turn.acquire(blocking=False):
-            try:
-                if not work.is_finished:
-                    self._run_first()
-            finally:
-                self._turn.release()
-        if work.is_finished:
+    def barrier(self) -> object:
+        """Give a future that ends after the calls and callbacks so far, or None if those have all run."""
+        if self.is_in_callback() or not (last := self.background.last_started()):
+            return None
+        promise = torch.futures.Future()
+        return promise if self.background.after(last, lambda: promise.set_result(None)) else None
+
+
+class _StartedWork(Work):
+    def __init__(self, queue: GroupQueue, results: list[torch.Tensor], handle: Handle[Any]) -> None:
+        super().__init__(results)
+        self._queue, self._barrier = queue, queue.barrier
+        self._handle: Handle[Any] | None = handle  # until it has finished
+
+    def is_completed(self) -> bool:
+        return not (handle := self._handle) or handle.done()
+
+    def _when_finished(self, callback: Callable[[], object]) -> bool:
+        handle = self._handle
+        return handle is not None and self._queue.background.after(handle._call, callback)
+
+    def _await(self, seconds: float | None) -> None:
+        if not (handle := self._handle):
             return
-        self._awaited.add(work)
-        try:
-            self._dispatcher.engine.in_background = False  # this thread's core is free
-            work.sleep_until_finished(seconds)
-        finally:
-            self._awaited.discard(work)
-        late = [] if work.is_finished else self._channel.late_ranks()
-        if not work.is_finished:
-            text = f"wait() gave up after {seconds:g} s; the call goes on"
-            awaited = f", and waits for {self._channel.names(late)}" * bool(late)
-            raise self._identity.translated(errors.CollectiveTimeoutError(text + awaited, late))
+        queue, error = self._queue, None
+        if queue.is_in_callback():
+            if call_in(handle._call).number > queue.dispatcher.comm_state.queue.finished.value:
+                raise RuntimeError("a future's callback cannot wait for a call that was started after it")
+            error = queue.background.error_of(handle._call)
+        else:
+            if seconds is not None and not handle.done():
+                self._sleep(seconds)
+            try:
+                handle.wait()
+            except errors.Error as own:
+                error = own
+        self._error, self._handle = queue.identity.translated(error) if error else None, None
 
-    def close(self) -> None:
-        """End the thread, once the started calls have run."""
-        with self._turn:
-            while self._started:
-                self._run_first()
-        self._wakeups.put(False)
-        if not self._in_callbacks:
-            self._thread.join()
+    def _sleep(self, seconds: float) -> None:
+        has_run, channel = threading.Event(), self._queue.dispatcher.channel
+        if self._when_finished(has_run.set) and not has_run.wait(seconds):
+            late = channel.late_ranks()
+            if not has_run.is_set():
+                text = f"wait() gave up after {seconds:g} s; the call goes on"
+                awaited = f", and waits for {channel.names(late)}" * bool(late)
+                raise self._queue.identity.translated(errors.CollectiveTimeoutError(text + awaited, late))

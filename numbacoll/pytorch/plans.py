@@ -1,7 +1,7 @@
 """From the arguments of each of a process group's collectives to one of our calls.
 
-Each takes the group's size first. PyTorch also has short forms, with a tensor for a list of one, and an op
-or a root for the options.
+Each takes the group's `Identity` first. PyTorch also has short forms, with a tensor for a list of one, and
+an op or a root for the options.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,9 @@ from torch.distributed import ReduceOp
 
 from ..calls.bind import composite, pytorch, pytorch_vector
 from ..calls.operations import BARRIER
+from ..kernels.cpu.reductions import sum_known_as
+from . import sparse
+from .failures import Identity
 
 _OPS = {  # by number, since looking an enum up takes half a microsecond
     ReduceOp.SUM.value: "sum",
@@ -30,8 +33,7 @@ Tensors = tuple[Tensor, ...]
 class BoundCall(NamedTuple):
     results: list[Tensor]
     call: tuple[Any, ...]  # a method, and its arguments
-    finish: Callable[[], None] | None = None
-    seconds: float | None = None  # in place of the group's timeout
+    finish: Callable[[], None] | None = None  # it completes the results, once the call has run
 
 
 def refusal(name: str, error: Exception) -> BoundCall:
@@ -94,10 +96,24 @@ def _op_in(opts: Any) -> str | None:
 
 
 def _reduction(
-    opts: Any, outputs: Tensors, inputs: Tensors, call: Callable[..., tuple[Any, ...]]
+    group: Identity,
+    opts: Any,
+    outputs: Tensors,
+    inputs: Tensors,
+    call: Callable[..., tuple[Any, ...]],
+    has_result: bool = True,
 ) -> BoundCall:
     """Bind a reduction, for which `call(op, outputs, inputs)` gives our call."""
-    if op := _op_in(opts):
+    op = _op_in(opts)
+    if op == "avg" and inputs and all(map(_is_integer, inputs)):
+
+        @torch.inference_mode()
+        def divide() -> None:
+            for output in {output.data_ptr(): output for output in outputs if has_result}.values():
+                output.div_(group.size, rounding_mode="trunc")
+
+        return BoundCall(list(outputs), call(sum_known_as("avg"), outputs, inputs), divide)
+    if op:
         return BoundCall(list(outputs), call(op, outputs, inputs))
     given = getattr(opts, "reduceOp", opts)
     if given != ReduceOp.PREMUL_SUM:
@@ -107,89 +123,102 @@ def _reduction(
     scaled = tuple(_widened(tensor) * given.factor for tensor in inputs)
     sums = tuple(_widened(tensor).clone() for tensor in outputs)
 
+    @torch.inference_mode()
     def round_once() -> None:
         for output, total in zip(outputs, sums):
-            output.detach().copy_(total)
+            output.copy_(total)
 
-    return BoundCall(list(outputs), call("sum", sums, scaled), round_once)
+    return BoundCall(list(outputs), call(sum_known_as("premul_sum"), sums, scaled), round_once)
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def allreduce(size: int, tensors: Any, opts: Any = ReduceOp.SUM) -> BoundCall:
+def allreduce(group: Identity, tensors: Any, opts: Any = ReduceOp.SUM) -> BoundCall:
     x = only(tensors)
-    if op := _op_in(opts):  # the commonest call is worth a short cut
+    op = _op_in(opts)
+    if x.is_sparse:
+        return BoundCall([x], sparse.all_reduce(x, op))
+    if op and (op != "avg" or x.is_floating_point()):  # the commonest call is worth a short cut
         return BoundCall([x], (pytorch.ALL_REDUCE, x, x, op))
-    return _reduction(opts, (x,), (x,), lambda op, out, x: (pytorch.ALL_REDUCE, out[0], x[0], op))
+    return _reduction(group, opts, (x,), (x,), lambda op, out, x: (pytorch.ALL_REDUCE, out[0], x[0], op))
 
 
-def allreduce_coalesced(size: int, tensors: Sequence[Tensor], opts: Any = ReduceOp.SUM) -> BoundCall:
+def allreduce_coalesced(group: Identity, tensors: Sequence[Tensor], opts: Any = ReduceOp.SUM) -> BoundCall:
     xs = _all(tensors)
-    return _reduction(opts, xs, xs, lambda op, out, x: (pytorch.ALL_REDUCE_MANY, out, x, op))
+    return _reduction(group, opts, xs, xs, lambda op, out, x: (pytorch.ALL_REDUCE_MANY, out, x, op))
 
 
-def reduce(size: int, tensors: Any, opts: Any = 0, op: Any = ReduceOp.SUM) -> BoundCall:
+def reduce(group: Identity, tensors: Any, opts: Any = 0, op: Any = ReduceOp.SUM) -> BoundCall:
     x, root = (only(tensors),), _root(opts)
     how = opts if hasattr(opts, "reduceOp") else op
-    return _reduction(how, x, x, lambda op, out, x: (pytorch.REDUCE, out[0], x[0], op, root))
-
-
-def reduce_scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = ReduceOp.SUM) -> BoundCall:
-    parts = _one_for_each(size, inputs)
-    if _is_even(parts):
-        return _reduction(
-            opts, (only(outputs),), parts, lambda op, out, x: (pytorch.REDUCE_SCATTER, out, (x,), op)
-        )
     return _reduction(
-        opts, (only(outputs),), parts, lambda op, out, x: (pytorch.REDUCE_TO_EACH, out[0], x, op)
+        group, how, x, x, lambda op, out, x: (pytorch.REDUCE, out[0], x[0], op, root), root == group.rank
     )
 
 
-def reduce_scatter_single(size: int, output: Tensor, input: Tensor, opts: Any = ReduceOp.SUM) -> BoundCall:
-    return reduce_scatter_single_coalesced(size, [output], [input], opts)
+def reduce_scatter(
+    group: Identity, outputs: Any, inputs: Sequence[Any], opts: Any = ReduceOp.SUM
+) -> BoundCall:
+    parts = _one_for_each(group.size, inputs)
+    if _is_even(parts):
+        return _reduction(
+            group, opts, (only(outputs),), parts, lambda op, out, x: (pytorch.REDUCE_SCATTER, out, (x,), op)
+        )
+    return _reduction(
+        group, opts, (only(outputs),), parts, lambda op, out, x: (pytorch.REDUCE_TO_EACH, out[0], x, op)
+    )
+
+
+def reduce_scatter_single(
+    group: Identity, output: Tensor, input: Tensor, opts: Any = ReduceOp.SUM
+) -> BoundCall:
+    return reduce_scatter_single_coalesced(group, [output], [input], opts)
 
 
 def reduce_scatter_single_coalesced(
-    size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = ReduceOp.SUM
+    group: Identity, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = ReduceOp.SUM
 ) -> BoundCall:
     _pairs(outputs, inputs)
     return _reduction(
-        opts, _all(outputs), _all(inputs), lambda op, out, x: (pytorch.REDUCE_SCATTER, out, x, op)
+        group, opts, _all(outputs), _all(inputs), lambda op, out, x: (pytorch.REDUCE_SCATTER, out, x, op)
     )
 
 
 # Moving data
 
 
-def barrier(size: int, opts: Any = None) -> BoundCall:
-    seconds = opts.timeout.total_seconds() if opts else 0
-    return BoundCall([], (BARRIER,), seconds=seconds if seconds > 0 else None)
+def barrier(group: Identity, opts: Any = None) -> BoundCall:
+    return BoundCall([], (BARRIER,))
 
 
-def broadcast(size: int, tensors: Any, opts: Any = 0) -> BoundCall:
+def broadcast(group: Identity, tensors: Any, opts: Any = 0) -> BoundCall:
     x = only(tensors)
     return BoundCall([x], (pytorch.BROADCAST, x, _root(opts)))
 
 
-def allgather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> BoundCall:
-    parts, x = _one_for_each(size, outputs), only(inputs)
+def allgather(group: Identity, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> BoundCall:
+    parts, x = _one_for_each(group.size, outputs), only(inputs)
     call = (
         (pytorch.ALL_GATHER, (parts,), (x,))
         if _is_even(parts)
-        else (pytorch_vector.ALL_GATHER, parts, (x,) * size)
+        else (pytorch_vector.ALL_GATHER, parts, (x,) * group.size)
     )
     return BoundCall(list(parts), call)
 
 
 def allgather_coalesced(
-    size: int, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+    group: Identity, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
 ) -> BoundCall:
     """Bind the call in which `outputs[rank][i]` gets that rank's `inputs[i]`."""
     for row in outputs:
         _pairs(row, inputs)
-    columns = tuple(_one_for_each(size, [row[i] for row in outputs]) for i in range(len(inputs)))
+    columns = tuple(_one_for_each(group.size, [row[i] for row in outputs]) for i in range(len(inputs)))
     if not all(map(_is_even, columns)):
         raise ValueError("the outputs for one input must have the same size")
     return BoundCall(
@@ -197,30 +226,38 @@ def allgather_coalesced(
     )
 
 
-def all_gather_single(size: int, output: Tensor, input: Tensor, opts: Any = None) -> BoundCall:
+def all_gather_single(group: Identity, output: Tensor, input: Tensor, opts: Any = None) -> BoundCall:
     return BoundCall([output], (pytorch.ALL_GATHER, (plain(output),), (plain(input),)))
 
 
 def all_gather_single_coalesced(
-    size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    group: Identity, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
 ) -> BoundCall:
     _pairs(outputs, inputs)
     return BoundCall(list(outputs), (pytorch.ALL_GATHER, _all(outputs), _all(inputs)))
 
 
-def gather(size: int, outputs: Sequence[Any], inputs: Any, opts: Any = 0) -> BoundCall:
-    parts, root = _one_for_each(size, outputs) if outputs else (), _root(opts)
-    return BoundCall(list(parts), (pytorch_vector.GATHER, parts, _at(size, root, only(inputs)), root))
+def gather(group: Identity, outputs: Sequence[Any], inputs: Any, opts: Any = 0) -> BoundCall:
+    parts, root = _one_for_each(group.size, outputs) if outputs else (), _root(opts)
+    return BoundCall(list(parts), (pytorch_vector.GATHER, parts, _at(group.size, root, only(inputs)), root))
 
 
-def scatter(size: int, outputs: Any, inputs: Sequence[Any], opts: Any = 0) -> BoundCall:
-    parts, root, out = _one_for_each(size, inputs) if inputs else (), _root(opts), only(outputs)
-    return BoundCall([out], (pytorch_vector.SCATTER, _at(size, root, out), parts, root))
+def gather_single(group: Identity, output: Tensor, input: Tensor, opts: Any = 0) -> BoundCall:
+    parts = plain(output).view(group.size, -1).unbind() if _root(opts) == group.rank else ()
+    return gather(group, parts, input, opts)._replace(results=[output])
 
 
-def alltoall(size: int, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> BoundCall:
+def scatter(group: Identity, outputs: Any, inputs: Sequence[Any], opts: Any = 0) -> BoundCall:
+    parts, root, out = _one_for_each(group.size, inputs) if inputs else (), _root(opts), only(outputs)
+    return BoundCall([out], (pytorch_vector.SCATTER, _at(group.size, root, out), parts, root))
+
+
+def alltoall(
+    group: Identity, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+) -> BoundCall:
     return BoundCall(
-        list(outputs), (pytorch_vector.ALL_TO_ALL, _one_for_each(size, outputs), _one_for_each(size, inputs))
+        list(outputs),
+        (pytorch_vector.ALL_TO_ALL, _one_for_each(group.size, outputs), _one_for_each(group.size, inputs)),
     )
 
 
@@ -233,12 +270,15 @@ def _rows(size: int, name: str, tensor: Tensor, given: Sequence[int]) -> tuple[i
 
 
 def all_to_all_single(
-    size: int,
+    group: Identity,
     output: Tensor,
     input: Tensor,
     output_split_sizes: Sequence[int],
     input_split_sizes: Sequence[int],
     opts: Any = None,
 ) -> BoundCall:
-    rows = _rows(size, "output", output, output_split_sizes), _rows(size, "input", input, input_split_sizes)
+    rows = (
+        _rows(group.size, "output", output, output_split_sizes),
+        _rows(group.size, "input", input, input_split_sizes),
+    )
     return BoundCall([output], (pytorch_vector.ALL_TO_ALL_ROWS, plain(output), plain(input), *rows))

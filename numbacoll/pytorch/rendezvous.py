@@ -31,6 +31,7 @@ from ..errors import RendezvousError
 from ..jit.functions import preload
 from ..system import linux
 from ..world import handoff, joining
+from ..world.membership import Membership
 from . import secret
 from .failures import Identity
 
@@ -164,10 +165,53 @@ def _secret_of(
     return secret.through_tls(share, rank, identity.ranks, rounds.world, nonces, token, own)
 
 
-def join(
-    store: dist.Store, rank: int, identity: Identity, timeout: float, job: Job, label: str
+def _contexts(
+    store: dist.Store, key: str, identity: Identity, own: int, base: Channel, ranks: list[int], timeout: float
+) -> list[int]:
+    """Gather each member's context. `ranks` are their numbers in the base."""
+    keys, began, reminder = [f"{key}/{rank}" for rank in range(identity.size)], time.monotonic(), Reminder()
+
+    def absent() -> list[int]:
+        return [rank for rank, own in enumerate(keys) if not store.check([own])]
+
+    store.set(keys[identity.rank], str(own))
+    while not store.check(keys):
+        waited, gone = time.monotonic() - began, {*base.liveness.lost, *base.liveness.departed}
+        if gone and (left := [identity.ranks[rank] for rank in absent() if ranks[rank] in gone]):
+            raise RendezvousError(f"{name_ranks(left)} had failed or left, and cannot join the process group")
+        if (is_over := waited > timeout) or reminder.is_due():
+            text = f"{name_ranks(identity.ranks[rank] for rank in absent())} had not joined the process group"
+            if is_over:
+                raise RendezvousError(f"after {timeout:g} s, {text}")
+            reminder.say(text)
+        time.sleep(min(0.0003 + waited / 4, _LONGEST_SLEEP))
+    return list(map(int, store.multi_get(keys)))
+
+
+def join_within(
+    base: Membership, ranks: list[int], store: dist.Store, key: str, identity: Identity, timeout: float
 ) -> Communicator:
+    """Form a group of some of another's `ranks`, on its thread, sockets and memory. The rest do nothing.
+
+    The `key` must be new to the store.
+    """
+    node, channel = Node(None, base.channel.node), None
+    try:
+        contexts = _contexts(store, key, identity, node.context, base.channel, ranks, timeout)
+        channel = base.channel_among(node, ranks, contexts, f"group {identity.name}")
+        channel.timeout = timeout
+        return Communicator(base.form_part(channel, ranks))
+    except BaseException as error:
+        with contextlib.closing(channel or node):
+            if channel:
+                channel.give_up(error)
+        raise
+
+
+def join(store: dist.Store, identity: Identity, timeout: float, job: Job, label: str) -> Communicator:
+    """Form a group that is a world of its own."""
     linux.check()
+    rank = identity.rank
     size, token, settings = len(identity.ranks), os.environ.get("NUMBACOLL_TOKEN", ""), NetworkSettings.of()
     interface = (
         os.environ.get("NUMBACOLL_INTERFACE") or os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]

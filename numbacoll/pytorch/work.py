@@ -9,84 +9,107 @@ import torch
 import torch.distributed as dist
 
 from .callbacks import Barrier, in_order
+from .compilers import eager
 
-_promising = threading.Lock()
+_probing = threading.local()
 
 
 class Work(dist.Work):
-    def __init__(
-        self,
-        results: list[torch.Tensor],
-        wait_for: Callable[[Any, float | None], None],
-        barrier: Barrier | None = None,
-    ) -> None:
-        """Begin unfinished.
+    """As it is, one that has finished. A subclass says how to wait for its own."""
 
-        `wait_for(work, seconds)` returns once it has finished, or raises when the time is up.
-        """
+    _barrier: Barrier | None = None  # of its futures' callbacks
+
+    def __init__(self, results: list[torch.Tensor], error: BaseException | None = None) -> None:
         super().__init__()
-        self.is_finished = False
-        self._results, self._wait_for, self._callback_barrier = results, wait_for, barrier
-        self._error: Exception | None = None
-        self._promises: list[torch.futures.Future] | None = []  # None once their callbacks have run
-        self._unfinished = threading.Lock()
-        self._unfinished.acquire()
+        self._results, self._error = results, error
 
-    def finish(self, error: Exception | None) -> None:
-        """Mark the work as finished. This thread then runs the callbacks of its futures."""
-        self._error, self.is_finished = error, True
-        self._unfinished.release()
-        while True:
-            with _promising:
-                promises, self._promises = self._promises, [] if self._promises else None
-            if not promises:
-                return
-            for promise in promises:
-                promise.set_result((self._results, error))
+    def is_completed(self) -> bool:
+        return True
 
-    def next_promise(self) -> torch.futures.Future | None:
-        """Give a future that ends after the callbacks so far; or None if those have run."""
-        promise = torch.futures.Future()
-        with _promising:
-            if self._promises is None:
-                return None
-            self._promises.append(promise)
-        return promise
+    def _await(self, seconds: float | None) -> None:
+        """Return once it has finished and has any error, or raise when the time is up."""
 
-    def sleep_until_finished(self, seconds: float | None) -> None:
-        if self._unfinished.acquire(timeout=-1 if seconds is None else seconds):
-            self._unfinished.release()
+    def _when_finished(self, callback: Callable[[], object]) -> bool:
+        """Have a function called then, or give False if it has finished."""
+        return False
 
+    @eager
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if not self.is_finished:
-            self._wait_for(self, timeout.total_seconds() if timeout and timeout.days >= 0 else None)
+        self._await(timeout.total_seconds() if timeout and timeout.days >= 0 else None)
         if self._error:
             raise self._error
         return True
 
+    @eager
     def get_future(self) -> torch.futures.Future:
-        if self.is_finished or not (promise := self.next_promise()):
-            (promise := torch.futures.Future()).set_result((self._results, self._error))
-        future = promise.then(_outcome)
-        return in_order(future, self._callback_barrier) if self._callback_barrier else future
+        promise = torch.futures.Future()
+        if getattr(_probing, "found", None) is not None:
+            _probing.found.append(self)
+            return promise
 
-    def is_completed(self) -> bool:
-        return self.is_finished
+        def fulfil() -> None:
+            self._await(None)
+            promise.set_result((self._results, self._error))
+
+        if not self._when_finished(fulfil):
+            fulfil()
+        future = promise.then(_outcome)
+        return in_order(future, self._barrier) if self._barrier else future
+
+    def exception(self) -> BaseException | None:
+        if self.is_completed():
+            self._await(None)
+        return self._error
 
     def is_success(self) -> bool:
-        return self.is_finished and not self._error
-
-    def exception(self) -> Exception | None:
-        return self._error
+        return self.is_completed() and not self.exception()
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
         return self._results
 
 
+@eager
 def _outcome(promise: torch.futures.Future) -> list[torch.Tensor]:
     """C++ sees an error in a future only if a callback has raised it, and not from `set_exception`."""
     results, error = promise.value()
     if error:
         raise error
     return results
+
+
+def see_through_holders() -> None:
+    """Let the methods of a plain `dist.Work` reach one of ours that it holds.
+
+    What a `Backend` returns comes to the user inside a C++ holder, which passes on only some of them. It does
+    pass `get_future` on, so that finds out whose work it holds. Other works behave as before.
+    """
+    get_future = dist.Work.get_future
+
+    def held_by(holder: Any) -> Work | None:
+        _probing.found = found = list[Work]()
+        try:
+            get_future(holder)
+        except Exception:  # another back end's work need not have a future
+            return None
+        finally:
+            _probing.found = None
+        return found[0] if found else None
+
+    def passing_on(name: str, own: Callable[..., Any]) -> Callable[..., Any]:
+        def method(self: Any) -> Any:
+            work = held_by(self) if type(self) is dist.Work else None
+            return own(self) if work is None else getattr(work, name)()
+
+        return method
+
+    for name in (
+        "get_future",
+        "is_completed",
+        "is_success",
+        "exception",
+        "result",
+        "source_rank",
+        "_source_rank",
+    ):
+        setattr(dist.Work, name, passing_on(name, getattr(dist.Work, name)))

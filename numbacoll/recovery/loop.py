@@ -183,7 +183,12 @@ class _Run:
                 reminder.say(f"the job has lost {self._gone_names or 'a rank'}, and waits for a replacement")
         return self.comm is not comm
 
-    def _recover(self, error: errors.RankError) -> None:
+    def _quotes_a_failure(self, error: Exception) -> bool:
+        """Tell whether an error is ours as another library has reworded it, as DDP's backward pass does."""
+        failures = (channel.activity().failure for channel in self._membership.channel.job.channels)
+        return any(text and text.partition("\n")[0] in str(error) for text in failures)
+
+    def _recover(self, error: Exception) -> None:
         """Raise unless the world has lost a rank. The error itself may be of a communicator from `split`."""
         old = self._membership
         failure = old.channel.awaited_failure()
@@ -236,7 +241,9 @@ class _Run:
             try:
                 if self._in_this_world(step):
                     return
-            except errors.RankError as error:
+            except Exception as error:
+                if not isinstance(error, errors.RankError) and not self._quotes_a_failure(error):
+                    raise
                 try:
                     self._recover(error)
                 except errors.RankFailedError:

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,7 @@ class Connections:
     def __init__(self, channel: Channel, transport: Transport, fabric: Network) -> None:
         self.channel, self.transport, self.fabric = channel, transport, fabric
         self._owned: list[object] = []
+        self.timeout_of: Callable[[Waiter], float] = lambda waiter: 0  # a call's own, if it has one
         self._free, self._end = 0, 0
         self._stalls: dict[int, _Stall] = {}  # by the waiter's address
         self._regions = memory.Regions(transport)
@@ -177,7 +178,7 @@ class Connections:
         stall.activity = self.activity_of(waiter, stall.activity, stall.since)
         if stall.activity:
             self._audit_if_due(stall, peer)
-            self.channel.stalled(stall.activity, stall.since, [peer].copy)
+            self.channel.stalled(stall.activity, stall.since, [peer].copy, self.timeout_of(waiter))
 
     def _audit_if_due(self, stall: _Stall, peer: int) -> None:
         """Have the links to the awaited rank audited twice in each `silence`, or in half the timeout."""

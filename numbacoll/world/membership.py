@@ -38,8 +38,25 @@ class Membership:
     def channel(self) -> Channel:
         return self.dispatcher.channel
 
-    def split(self, color: Any, key: Any, wrap: Callable[["Membership"], T], label: str = "") -> T | None:
-        return _split(self, color, key, wrap, label)
+    def split(self, color: Any, key: Any, wrap: Callable[["Membership"], T]) -> T | None:
+        return _split(self, color, key, wrap)
+
+    def channel_among(self, node: Node, ranks: list[int], contexts: list[int], label: str) -> Channel:
+        """Make the channel of some of these ranks, each of which has a new node here with that context."""
+        old = self.channel
+        world_ranks = [old.node.world_ranks[rank] for rank in ranks]
+        world = b"%s %d %d" % (old.identity.encode(), world_ranks[0], contexts[0])
+        node.place_among(ranks.index(old.rank), world_ranks, contexts, world)
+        return Channel(node, old.timeout, old.job, label)
+
+    def form_part(self, channel: Channel, ranks: list[int]) -> "Membership":
+        """Form the communicator of such a channel. Only its own ranks take part."""
+        fabric = self.dispatcher.connections.fabric
+        assert isinstance(fabric, Fabric)
+        inherited = InheritedSettings.of(self.dispatcher)._replace(fabric=fabric)
+        return Membership(
+            form(channel, self.options, inherited, complete=True), self.options, parent_ranks=ranks
+        )
 
     def shrink(self, min_size: int | None) -> "Membership":
         """Form the world of the survivors. With no `min_size`, it takes a quorum."""
@@ -122,7 +139,7 @@ def _place(color: Any, key: Any, rank: int) -> tuple[int, int] | None:
         raise TypeError(f"color and key must be integers or None, not {color!r} and {key!r}") from None
 
 
-def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership], T], label: str) -> T | None:
+def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership], T]) -> T | None:
     """Make this rank's part of a split.
 
     One `try` reaches to the end, so that no exception leaves a world that its rank knows nothing of.
@@ -143,18 +160,9 @@ def _split(parent: Membership, color: Any, key: Any, wrap: Callable[[Membership]
         ranks = [
             r for _, r in sorted((own[1], r) for r, own in enumerate(entries) if own and own[0] == color)
         ]
-        world_ranks, contexts = [old.node.world_ranks[r] for r in ranks], [entries[r][2] for r in ranks]
-        world = b"%s %d %d" % (old.identity.encode(), world_ranks[0], contexts[0])
-        nodes[0].place_among(ranks.index(old.rank), world_ranks, contexts, world)
-        label = label or " of ".join(
-            filter(None, (f"split #{old.status.entered} (color {color})", old.label))
-        )
-        channel = Channel(nodes[0], old.timeout, old.job, label)
-        fabric = parent.dispatcher.connections.fabric
-        assert isinstance(fabric, Fabric)
-        inherited = InheritedSettings.of(parent.dispatcher)._replace(fabric=fabric)
-        dispatcher = form(channel, parent.options, inherited, complete=True)
-        membership = Membership(dispatcher, parent.options, parent_ranks=ranks)
+        label = " of ".join(filter(None, (f"split #{old.status.entered} (color {color})", old.label)))
+        channel = parent.channel_among(nodes[0], ranks, [entries[r][2] for r in ranks], label)
+        membership = parent.form_part(channel, ranks)
         return wrap(membership)
     except BaseException as error:
         if not nodes:

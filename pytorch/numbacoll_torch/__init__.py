@@ -1,5 +1,6 @@
 """Makes "numbacoll" a back end of `torch.distributed`. Every `import torch` runs it, so it loads nothing."""
 
+import os
 from typing import Any
 
 _NAME = "NUMBACOLL"
@@ -22,16 +23,42 @@ class _Plugins(dict[str, Any]):
         return self.ours
 
 
-def _create(settings: Any, options: Any) -> Any:
-    from numbacoll.pytorch.group import Group
+def _names() -> list[str]:
+    """List the back ends that we answer for."""
+    if (other := os.environ.get("NUMBACOLL_AS", "").strip().lower()) not in ("", "gloo"):
+        raise ValueError(f"NUMBACOLL_AS must be gloo or empty, not {other!r}")
+    return [_NAME.lower(), *[other] * bool(other)]
 
-    return Group(settings)
+
+def _create(settings: Any, options: Any) -> Any:
+    from numbacoll.pytorch.creation import create
+
+    return create(settings, options, _names())
+
+
+def _take_gloos_place(config: Any) -> None:
+    """PyTorch 2.13 makes Gloo by itself, so change the name in what it has parsed."""
+    parse = config.__init__
+
+    def parse_with_ours(self: Any, backend: str) -> None:
+        parse(self, backend)
+        if (names := self.device_backend_map).get("cpu") == "gloo":
+            others = {device: name for device, name in names.items() if name != "gloo"}
+            self.device_backend_map = {"cpu": _NAME.lower(), **others}
+
+    config.__init__ = parse_with_ours
 
 
 def register() -> None:
     import torch.distributed as dist
 
-    if dist.is_available():
-        dist.Backend.register_backend(_NAME.lower(), _create, extended_api=True, devices=["cpu"])
-        plugins = dist.Backend._plugins = _Plugins(dist.Backend._plugins)
-        plugins.ours = plugins.pop(_NAME)
+    if not dist.is_available() or _NAME in dist.Backend._plugins:
+        return
+    dist.Backend.register_backend(_NAME.lower(), _create, extended_api=True, devices=["cpu"])
+    if hasattr(dist.Backend, "_ensure_backend_registered"):  # from 2.14, Gloo is a plug-in too
+        dist.Backend._plugins.update({name.upper(): dist.Backend._plugins[_NAME] for name in _names()})
+        return
+    plugins = dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+    plugins.ours = plugins.pop(_NAME)
+    if "gloo" in _names():
+        _take_gloos_place(dist.distributed_c10d.BackendConfig)

@@ -209,7 +209,9 @@ def test_so_it_does_between_hosts_that_meet_through_a_tcp_store(make_hosts, star
         dist.init_process_group("numbacoll", f"tcp://{address}:29400", rank=comm.rank, world_size=3)
         for check in CHECKS:
             check(comm.rank, 3)
-        host_count = dist.group.WORLD._comms[0]._dispatcher.engine.host_count
+        from numbacoll.pytorch.core import bases
+
+        host_count = bases[0].comm._dispatcher.engine.host_count
         dist.destroy_process_group()
         return host_count
 

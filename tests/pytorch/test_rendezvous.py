@@ -1,12 +1,10 @@
 """Registering the back end, and meeting through a store."""
 
 import concurrent.futures
-import datetime
 import os
 import subprocess
 import sys
 import threading
-import types
 
 import pytest
 import torch
@@ -14,6 +12,8 @@ import torch.distributed as dist
 
 import numbacoll as nc
 from numbacoll.pytorch import rendezvous
+from numbacoll.pytorch.core import GroupCore
+from numbacoll.pytorch.failures import Identity
 from numbacoll.pytorch.group import Group
 
 
@@ -22,9 +22,7 @@ def _meet(store, ranks, size=2, seconds=20):
 
     def one(rank):
         threading.current_thread().name = str(rank)
-        timeout = datetime.timedelta(seconds=seconds)
-        settings = {"group_rank": rank, "group_size": size, "group_id": "0", "global_ranks_in_group": []}
-        group = Group(types.SimpleNamespace(store=store, timeout=timeout, **settings))
+        group = Group(GroupCore.of_own_world(store, Identity("0", list(range(size)), rank), seconds), store)
         try:
             return group.allreduce([torch.ones(1)]).result()[0].item()
         finally:

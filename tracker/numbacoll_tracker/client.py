@@ -217,6 +217,16 @@ class Client:
         check_entry(key, max(arguments.get("value", b""), arguments.get("expected", b""), key=len))
         return self._ask({"op": "store", "action": action, "key": key, **arguments})["result"]
 
+    def sharing_the_store(self, world: bytes) -> "Client":
+        """Make another connection with the store of the world that has this id, so that both can wait."""
+        other = Client(self.address, self.token, 0, self.settings)
+        try:
+            other._ask({"op": "share_store", "world": world})
+            return other
+        except BaseException:
+            other.close()
+            raise
+
     def get(self, key: str, timeout: float) -> bytes:
         """Give the key's value, as soon as some worker has set it."""
         check_entry(key, b"")

@@ -139,6 +139,7 @@ class Session(asyncio.Protocol):
         self._tls: tls.Session | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._awaited: str | None = None
+        self._shared_store: Store | None = None
         self._leases: set[tuple[str, str]] = set()
         self._paused = self._is_owed_newcomers = False
 
@@ -339,8 +340,20 @@ class Session(asyncio.Protocol):
             raise Refused("join a job first")
         return self.world
 
+    def _store(self) -> Store:
+        return self._shared_store or self._joined().store
+
+    def _on_share_store(self, request: Message) -> None:
+        """Give a further connection the store of the world that has this id, which only its ranks know."""
+        identity = get(request, "world", bytes)
+        for world in self.registry.worlds:
+            if any(place["world"] == identity for place in world.workers.values()):
+                self._shared_store = world.store
+                return self.send({})
+        raise Refused("that job has ended")
+
     def _on_store(self, request: Message) -> None:
-        store, key = self._joined().store, get(request, "key", str)
+        store, key = self._store(), get(request, "key", str)
         result: Any = None
         match get(request, "action", str):
             case "set":
@@ -357,12 +370,20 @@ class Session(asyncio.Protocol):
                 result = key in store.values
             case "count":
                 result = len(store.values)
+            case "list":
+                result = list(store.values)
+            case "push":
+                store.push(key, get(request, "value", bytes))
+            case "pop":
+                result = store.pop(key)
+            case "length":
+                result = store.length(key)
             case _:
                 raise ProtocolError("unknown store action")
         self.send({"result": result})
 
     def _on_get(self, request: Message) -> None:
-        store, key = self._joined().store, get(request, "key", str)
+        store, key = self._store(), get(request, "key", str)
         milliseconds = get(request, "milliseconds", int)
         store.watch(key, self._answer)
         if key not in store.values:
@@ -376,7 +397,7 @@ class Session(asyncio.Protocol):
     def _end_wait(self) -> None:
         if self._awaited is not None and self._timer:
             self._timer.cancel()
-            self._joined().store.unwatch(self._awaited, self._answer)
+            self._store().unwatch(self._awaited, self._answer)
             self._awaited = self._timer = None
 
 

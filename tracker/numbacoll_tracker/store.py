@@ -51,6 +51,29 @@ class Store:
         self._total -= self._cost(key, value)
         return value is not None
 
+    # A queue's key holds its entries, each after its length, and is absent while it is empty.
+
+    def _entries(self, key: str) -> list[bytes]:
+        entries, rest = [], memoryview(self.values.get(key, b""))
+        while rest:
+            if (end := 4 + int.from_bytes(rest[:4])) > len(rest):
+                raise Refused(f"key {key!r} does not hold a queue")
+            entries.append(bytes(rest[4:end]))
+            rest = rest[end:]
+        return entries
+
+    def push(self, key: str, value: bytes) -> None:
+        self.set(key, self.values.get(key, b"") + len(value).to_bytes(4) + value)
+
+    def pop(self, key: str) -> bytes | None:
+        if not (entries := self._entries(key)):
+            return None
+        self.set(key, self.values[key][4 + len(entries[0]) :]) if entries[1:] else self.delete(key)
+        return entries[0]
+
+    def length(self, key: str) -> int:
+        return len(self._entries(key))
+
     def watch(self, key: str, waiter: Callable[[bytes], None]) -> None:
         check_entry(key, b"")
         if key in self.values:

@@ -1,11 +1,12 @@
 """Binds the calls that Python puts together from parts, and programs, whose steps are bound already."""
 
+import functools
 from typing import Any
 
 from ...jit.functions import callback, compiled, inline, preloaded
 from ...pyobjects import capi as py
 from ...pyobjects.arena import adopt
-from ...pyobjects.work import add_python
+from ...pyobjects.work import add_check, add_python
 from ...transport.steps import Step
 from ..call import LOCAL, OUTSIDE, STARTED, Call, operation, sign
 
@@ -63,11 +64,29 @@ def _python_step(call: Call) -> None:
     _note_program(call)
 
 
+@callback
+def _with_dispatcher(call: Call, function: Any) -> Any:
+    return functools.partial(function, call.comm_state.owner.value)
+
+
+@compiled
+def _python_collective(call: Call) -> None:
+    """Bind a collective that Python makes when its turn comes, from the parts that a `Dispatcher` has.
+
+    The arguments are a text, its signature, and a function that takes the dispatcher.
+    """
+    call.text = call.args[0]
+    sign(call, py.as_word(call.args[1]))
+    add_check(call)
+    add_python(call, adopt(call.arena, _with_dispatcher(call, call.args[2])))
+
+
 IN_PYTHON = operation("a call", _in_python, not_recordable=OUTSIDE)
 LOCALLY = operation("a call", _in_python, LOCAL, OUTSIDE)
 AGREE = operation("agree", _agree)  # takes a signature
 PROGRAM = operation("program", _program, not_recordable=OUTSIDE)
 PYTHON_STEP = operation("program", _python_step, not_recordable=OUTSIDE)
+PYTHON_COLLECTIVE = operation("a collective", _python_collective, not_recordable=OUTSIDE)
 FAIL_CHECK = operation(
     "fail check", _fail_check
 )  # takes part in the check, so that no rank is left waiting, and fails it

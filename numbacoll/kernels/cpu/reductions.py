@@ -71,6 +71,24 @@ def _named_record(name: ops.Name) -> Op:
     return record
 
 
+class _Disguised(str):
+    """It equals an op's name, and reads as another."""
+
+    label: str
+
+    def __str__(self) -> str:
+        return self.label
+
+
+@functools.cache
+def sum_known_as(label: str) -> str:
+    """Give what to pass as `op` for a sum that the caller will finish, and that ranks compare by `label`."""
+    name: Any = _Disguised("sum")
+    name.label, key = label, f"\0{label}"
+    OPS_BY_NAME[key] = _new_record(_owned(name, name)).address
+    return key
+
+
 def record_of(op: ops.BoundOp) -> Op:
     """Give an op's record. A reducer's lives only as long as the `BoundReducer`."""
     if isinstance(op, str):

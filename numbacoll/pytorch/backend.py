@@ -1,0 +1,52 @@
+"""`CpuBackend`: the back end as PyTorch has it from 2.14, where it can stand beside NCCL in one group."""
+
+import datetime
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from .core import GroupCore
+from .failures import Identity
+from .methods import NAME, GroupMethods
+from .work import see_through_holders
+
+see_through_holders()
+
+
+class CpuBackend(GroupMethods, c10d.Backend):
+    _may_be_traced = False
+
+    def __init__(self, core: GroupCore) -> None:
+        super().__init__(core.identity.rank, core.identity.size)
+        self.core = core
+        self._options = c10d.Backend.Options(
+            NAME, datetime.timedelta(seconds=core.comm._channel.timeout or 0)
+        )
+
+    def register_with(self, group: dist.ProcessGroup) -> None:
+        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, self)
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    @property
+    def supports_splitting(self) -> bool:
+        return True
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Do nothing, since only a new group's own members take part in forming it."""
+
+    def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "CpuBackend | None":
+        if (parent := self.core.identity).rank not in ranks:
+            return None
+        identity = Identity(opts.group_name, [parent.ranks[rank] for rank in ranks], ranks.index(parent.rank))
+        return CpuBackend(self.core.part(store, identity, opts._timeout.total_seconds()))
+
+    def get_error(self) -> Any:
+        return (
+            c10d.ErrorType.COMM_ERROR if self.core.comm._channel.liveness.failure else c10d.ErrorType.SUCCESS
+        )
