@@ -1,6 +1,7 @@
 """`CpuBackend`: the back end as PyTorch has it from 2.14, where it can stand beside NCCL in one group."""
 
 import datetime
+import weakref
 from typing import Any
 
 import torch
@@ -15,19 +16,29 @@ from .work import see_through_holders
 see_through_holders()
 
 
-class CpuBackend(GroupMethods, c10d.Backend):
+class _Backend(GroupMethods, c10d.Backend):
     _may_be_traced = False
 
+
+class GroupsBackend(_Backend):
+    """It serves the calls that reach a whole group in Python by way of PyTorch's dispatcher."""
+
+    def __init__(self, group: Any, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self._group = weakref.ref(group)
+        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, self)
+
+    core: Any = property(lambda self: self._group().core)
+
+
+class CpuBackend(_Backend):
     def __init__(self, core: GroupCore) -> None:
         super().__init__(core.identity.rank, core.identity.size)
         self.core = core
         self._options = c10d.Backend.Options(
             NAME, datetime.timedelta(seconds=core.comm._channel.timeout or 0)
         )
-
-    def register_with(self, group: dist.ProcessGroup) -> None:
-        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
-        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, self)
 
     @property
     def options(self) -> Any:

@@ -1,8 +1,9 @@
 """Gives the callbacks of a group's futures the same place among its calls on every rank.
 
 Left to itself, a callback runs before the calls that were started after its future's, or after them, as the
-timing has it. So it waits for all that were started before it was attached. Only PyTorch's own type of
-future can carry an error to C++, and so that type's two methods are wrapped. Other futures pass through.
+timing has it. So it waits for all that were started before it was attached. On a future that has finished it
+runs at once, as torchft relies on; its calls then take that same place. Only PyTorch's own type of future can
+carry an error to C++, and so that type's two methods are wrapped. Other futures pass through.
 """
 
 import functools
@@ -30,9 +31,8 @@ def _after_barrier(attach: Callable[..., Any]) -> Callable[..., Any]:
     def method(future: Any, callback: Callable[[Any], Any]) -> Any:
         if (barrier := _barriers.get(future)) is None:
             return attach(future, callback)
-        chained = (
-            attach(last, lambda _: callback(future)) if (last := barrier()) else attach(future, callback)
-        )
+        last = None if future.done() else barrier()
+        chained = attach(last, lambda _: callback(future)) if last else attach(future, callback)
         return chained and in_order(chained, barrier)
 
     return method

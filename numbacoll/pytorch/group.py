@@ -42,6 +42,10 @@ class _WholeGroup(GroupMethods, dist.ProcessGroup):
     def __init__(self, rank: int, size: int, store: dist.Store) -> None:
         super().__init__(rank, size)
         self._store, self._name, self._description = store, "", ""
+        if HAS_BACKENDS:
+            from .backend import GroupsBackend
+
+            self._backend = GroupsBackend(self, rank, size)
 
     def getGroupName(self) -> str:
         return self._name
@@ -74,11 +78,6 @@ class Group(_WholeGroup):
     def __init__(self, core: GroupCore, store: dist.Store) -> None:
         super().__init__(core.identity.rank, core.identity.size, store)
         self.core = core
-        if HAS_BACKENDS:  # for the calls that come through the dispatcher
-            from .backend import CpuBackend
-
-            self._backend = CpuBackend(core)
-            self._backend.register_with(self)
 
 
 class ReconfigurableGroup(_WholeGroup):

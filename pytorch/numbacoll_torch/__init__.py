@@ -56,7 +56,9 @@ def register() -> None:
         return
     dist.Backend.register_backend(_NAME.lower(), _create, extended_api=True, devices=["cpu"])
     if hasattr(dist.Backend, "_ensure_backend_registered"):  # from 2.14, Gloo is a plug-in too
-        dist.Backend._plugins.update({name.upper(): dist.Backend._plugins[_NAME] for name in _names()})
+        for name in _names():  # DDP's C++ would cast a back end of Gloo's type to Gloo's class
+            dist.Backend._plugins[name.upper()] = dist.Backend._plugins[_NAME]
+            dist.Backend.backend_type_map[name] = dist.ProcessGroup.BackendType.CUSTOM
         return
     plugins = dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     plugins.ours = plugins.pop(_NAME)

@@ -1,5 +1,7 @@
 """Back ends as plug-ins, and the conformance suite."""
 
+import concurrent.futures
+import datetime
 import os
 import subprocess
 import sys
@@ -89,4 +91,27 @@ def test_the_store_works_through_pytorchs_own_wrappers():
         b"5",
     ]
     assert store.delete_key("key") and not store.check(["key"]) and store.check(["n"])
+    tracker_store.close()
+
+
+def test_the_store_keeps_pytorchs_contract_for_timeouts_clones_and_queues():
+    import torch.distributed as dist
+
+    tracker_store = TrackerStore(timeout=5)
+    tracker_store.set_timeout(datetime.timedelta(seconds=0.05))
+    for call in (lambda: tracker_store.wait(["absent"]), lambda: tracker_store.queue_pop("absent")):
+        with pytest.raises(dist.DistStoreError, match="absent"):
+            call()
+    with pytest.raises(dist.QueueEmptyError):
+        tracker_store.queue_pop("absent", block=False)
+    tracker_store.set_timeout(datetime.timedelta(seconds=20))
+    store = dist.PrefixStore("p", tracker_store)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(store.clone().get, "late")
+        store.multi_set(["early", "late"], ["1", "2"])
+        assert waiting.result() == b"2" and sorted(store.list_keys()) == ["early", "late"]
+    for value in ("a", "", "c"):
+        tracker_store.queue_push("queue", value)
+    assert tracker_store.queue_len("queue") == 3
+    assert [tracker_store.queue_pop("queue") for _ in range(3)] == [b"a", b"", b"c"]
     tracker_store.close()

@@ -98,7 +98,7 @@ def test_bad_hosts_are_refused_before_any_login(script, tmp_path, apart, ssh, op
 def test_ranks_get_the_directory_the_variables_and_their_arguments_as_text(script, tmp_path, apart, ssh):
     job = script("""
 with nc.init() as comm:
-    names = "HOST", "NUMBACOLL_MINE", "LOCAL_RANK", "PRIVATE"
+    names = "HOST", "NUMBACOLL_MINE", "LOCAL_RANK", "GROUP_RANK", "PRIVATE"
     print(comm.allreduce(1), os.getcwd(), sys.executable, ascii(sys.argv[1:]), *map(os.environ.get, names))
     print("to", "stderr", file=sys.stderr)
 """)
@@ -109,9 +109,9 @@ with nc.init() as comm:
     )
     common = f"3 {tmp_path} {sys.executable} {arguments!a}"
     assert result.returncode == 0 and sorted(result.stdout.splitlines()) == [
-        f"[0] {common} b `; 0 None",
-        f"[1] {common} b `; 1 None",
-        f"[2] {common} a `; 0 None",
+        f"[0] {common} b `; 0 0 None",
+        f"[1] {common} b `; 1 0 None",
+        f"[2] {common} a `; 0 1 None",
     ]
     assert sorted(result.stderr.splitlines()) == [f"[{rank}] to stderr" for rank in range(3)]
     assert not re.search("the-token|touch", (tmp_path / "lines").read_text())

@@ -109,6 +109,14 @@ with nc.init() as comm:
     assert result.returncode == 0 and "restart 2 of 3" in result.stderr and "restart 3" not in result.stderr
 
 
+def test_ranks_get_torchruns_variables(script):
+    names = "ROLE_RANK ROLE_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE TORCHELASTIC_RESTART_COUNT"
+    names += " TORCHELASTIC_MAX_RESTARTS TORCHELASTIC_RUN_ID"
+    path = script(f"print(*(os.environ[name] for name in {names.split()}))")
+    result = command("run", "-n", 2, "--max-restarts", 3, "--job", "mine", path)
+    assert sorted(result.stdout.splitlines()) == ["[0] 0 2 0 1 0 3 mine", "[1] 1 2 0 1 0 3 mine"]
+
+
 def test_each_host_starts_its_share(make_hosts, script):
     path = script("with nc.init() as comm: print(comm.rank, comm.local_rank, comm.allreduce(1))")
     hosts = make_hosts(2)

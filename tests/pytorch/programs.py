@@ -124,6 +124,44 @@ def pipeline(group):
     return losses, [parameter.grad for parameter in layer.parameters()]
 
 
+def sparse_gradients(group):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Embedding(20, 3, sparse=True), process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        model(torch.tensor([step, RANK, RANK, 19 - RANK])).square().sum().backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def compiled(group):
+    torch.compiler.reset()
+    return train(torch.compile(DistributedDataParallel(Net(), process_group=group), backend="aot_eager"), 3)
+
+
+def checkpoints(group):
+    """It saves in the background while it trains on, and loads into a fresh model."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, backend = DeviceMesh.from_group(group, "cpu"), dist.get_backend(group)
+    model, fresh = (fully_shard(Net(seed).extra, mesh=mesh) for seed in (0, 1))
+    whole = Net(2).extra.state_dict() if RANK == 0 else {}
+    set_model_state_dict(model, whole, options=StateDictOptions(True, broadcast_from_rank0=True))
+    folder = f"{os.environ['CHECKPOINTS']}/{backend}"
+    saving = dcp.async_save(
+        model.state_dict(), checkpoint_id=folder, process_group=dist.new_group(backend=backend)
+    )
+    model(batch(0)).sum().backward()
+    saving.result()
+    dcp.load(state := fresh.state_dict(), checkpoint_id=folder, process_group=group)
+    loaded = {name: x.full_tensor() for name, x in state.items()}
+    torch.testing.assert_close(loaded, Net(2).extra.state_dict(), rtol=0, atol=0)
+    return loaded, model.weight.grad.full_tensor()
+
+
 if __name__ == "__main__":
     assert "numbacoll" not in sys.modules
     dist.init_process_group("numbacoll")

@@ -49,6 +49,13 @@ def a_callbacks_calls_have_their_place_where_it_is_attached(rank, size):
         assert [x[0].item() for x in tensors] == [size * 10.0**power for power in range(7)], seed
 
 
+def a_callback_on_a_finished_future_runs_at_once(rank, size):
+    (first := dist.all_reduce(torch.ones(1), async_op=True)).wait()
+    time.sleep(0.2 * (rank == 1))
+    second = dist.all_reduce(torch.ones(1), async_op=True)
+    assert first.get_future().then(lambda future: future.value()).done() and second.wait()
+
+
 def writes_raise_versions_and_leave_the_graph_as_gloo_does(rank, size):
     weight = torch.ones(2, requires_grad=True)
     dist.all_reduce(loss := (weight * 3).sum())
@@ -144,6 +151,7 @@ def test_started_calls_and_messages(in_a_group):
         calls_keep_their_order,
         a_callback_may_make_a_call_and_wait_for_it,
         a_callbacks_calls_have_their_place_where_it_is_attached,
+        a_callback_on_a_finished_future_runs_at_once,
         writes_raise_versions_and_leave_the_graph_as_gloo_does,
         messages_match_by_tag_and_source,
         a_ring_in_one_batch,

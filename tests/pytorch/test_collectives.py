@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 SIZES = (1, 7, 3000, 200_003)  # with the check, on the board, and in several chunks
+HALVES_AND_MORE = (torch.bfloat16, torch.float32, torch.float16, torch.int32)
 FOLDS = {
     ReduceOp.SUM: torch.add,
     ReduceOp.PRODUCT: torch.mul,
@@ -67,6 +68,32 @@ def halves_are_rounded_once(rank, size):
         for op, factor in ((ReduceOp.SUM, 1), (dist._make_nccl_premul_sum(3.0), 3)):
             dist.all_reduce(x := torch.full((5000,), values[rank], dtype=dtype), op)
             same(x, torch.full((5000,), factor * math.fsum(values)).to(dtype))
+
+
+def integer_averages_are_truncated(rank, size):
+    for length, make in both_ways():
+        expected = total(size, size * length, torch.int64).div(size, rounding_mode="trunc")
+        make(dist.all_reduce, x := given(rank, size * length, torch.int64), ReduceOp.AVG)
+        same(x, expected)
+        make(dist.reduce_scatter_single, x[:length], given(rank, size * length, torch.int64), ReduceOp.AVG)
+        same(x[:length], expected.chunk(size)[rank])
+        make(dist.reduce, x := given(rank, size * length, torch.int64), 1, ReduceOp.AVG)
+        same(x, expected if rank == 1 else given(rank, size * length, torch.int64))
+
+
+def sparse_sums_have_the_bits_of_dense_ones(rank, size):
+    for seed, (_, make) in enumerate(list(both_ways()) * 3):
+        generator, dtype = torch.Generator().manual_seed(seed * size + rank), HALVES_AND_MORE[seed % 4]
+        share = 0 if seed % 5 == 0 or (seed + rank) % 3 == 0 else 0.5  # some ranks have no rows, or all
+        rows = torch.rand(9, 1, generator=generator) < share
+        dense = (100 * torch.randn(9, 4, generator=generator) * rows).to(dtype)
+        x, op = dense.to_sparse(1 + seed % 2), ReduceOp.AVG if seed % 4 < 2 else ReduceOp.SUM
+        make(dist.all_reduce, x, op)
+        dist.all_reduce(dense, op)
+        same(x.to_dense(), dense)
+    repeated = torch.sparse_coo_tensor([[1, 1, rank]], [1.0, 2.0, 4.0], (3,), check_invariants=True)
+    dist.all_reduce(repeated)
+    assert repeated.is_coalesced() and repeated.to_dense().tolist() == [4, 3 * size + 4, 4 * (size == 3)]
 
 
 def reduce_scatters(rank, size):
@@ -160,7 +187,8 @@ def objects(rank, size):
 def groups(rank, size):
     group = dist.new_group([0, size - 1], group_desc="ends")
     if rank in (0, size - 1):
-        assert (dist.get_backend(group), group.name(), group.group_desc) == ("numbacoll", "numbacoll", "ends")
+        assert (dist.get_backend(group), group.group_desc) == ("numbacoll", "ends")
+        assert group._get_backend(torch.device("cpu")).name() == "numbacoll"
         dist.broadcast(x := torch.tensor([rank]), size - 1, group)
         assert x == size - 1
         dist.destroy_process_group(group)
@@ -191,6 +219,7 @@ def functional(rank, size):
 
 CHECKS = [
     *(reductions, halves_are_rounded_once, reduce_scatters, moves, all_to_alls),
+    *(integer_averages_are_truncated, sparse_sums_have_the_bits_of_dense_ones),
     *(coalesced, objects, groups, short_forms, functional),
 ]
 

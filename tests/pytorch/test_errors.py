@@ -32,6 +32,11 @@ def mismatches(rank, size):
     fails(nc.MismatchError, "root=2", [2], dist.broadcast, torch.ones(1), 2 * odd)
     fails(nc.MismatchError, "barrier", [2], dist.barrier if odd else lambda: dist.all_reduce(torch.ones(1)))
     fails(nc.MismatchError, r"float32\[5\]", [2], dist.all_gather, [x.clone() for _ in range(size)], x)
+    fails(
+        nc.MismatchError, "avg", [2], dist.all_reduce, torch.tensor(1), ReduceOp.AVG if odd else ReduceOp.SUM
+    )
+    fails(nc.MismatchError, "sparse", [2], dist.all_reduce, torch.eye(2).to_sparse() if odd else torch.eye(2))
+    fails(nc.MismatchError, r"sparse float32\[3, 3\]", [2], dist.all_reduce, torch.eye(2 + odd).to_sparse())
     with pytest.raises(RuntimeError, match="MismatchError"):
         dist.all_reduce(x, async_op=True).get_future().then(lambda future: future.value()).wait()
 
@@ -60,10 +65,10 @@ def _on_a_gpu():
 
 def bad_arguments(rank, size):
     cases = [
-        (TypeError, "it is sparse", torch.eye(2).to_sparse(), ReduceOp.SUM),
+        (TypeError, "only SUM and AVG", torch.eye(2).to_sparse(), ReduceOp.MAX),
         (TypeError, "is on cuda:0", _on_a_gpu(), ReduceOp.SUM),
         (TypeError, "needs integers", torch.ones(2), ReduceOp.BAND),
-        (TypeError, "needs floats", torch.ones(2, dtype=torch.int64), ReduceOp.AVG),
+        (TypeError, "needs floats", torch.ones(2, dtype=torch.bool), ReduceOp.AVG),
         (ValueError, "has no op", torch.ones(2), ReduceOp.RedOpType(9)),
     ]
     for kind, reason, x, op in cases:
@@ -88,10 +93,11 @@ def bad_arguments(rank, size):
 
 
 def bad_messages(rank, size):
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))  # the dispatcher would keep these from it
     if rank == 0:
         dist.send(torch.ones(3), 1)
         with pytest.raises(TypeError, match="sparse"):
-            dist.send(torch.eye(2).to_sparse(), 1)
+            backend.send([torch.eye(2).to_sparse()], 1, 0)
         fails(nc.MismatchError, "is on meta", [0, 1], dist.isend, torch.ones(1 << 20), 1)
         with pytest.raises(ValueError, match="tag=-1"):
             dist.send(torch.ones(1), 1, tag=-1)
@@ -99,7 +105,7 @@ def bad_messages(rank, size):
         fails(nc.MismatchError, r"sends float32\[3\]", [0, 1], dist.irecv, torch.ones(4), 0)
         fails(nc.MismatchError, "sparse", [0, 1], dist.irecv, torch.ones(4), 0)
         with pytest.raises(TypeError, match="is on meta"):
-            dist.recv(torch.ones(1 << 20, device="meta"), 0)
+            backend.recv([torch.ones(1 << 20, device="meta")], 0, 0)
 
 
 def a_subgroup_names_global_ranks(rank, size):
@@ -109,6 +115,16 @@ def a_subgroup_names_global_ranks(rank, size):
             dist.all_reduce(torch.ones(1), ReduceOp.BOR, group)
     elif rank == 1:
         fails(nc.MismatchError, "At fault: global rank 2", [2], dist.all_reduce, torch.ones(1), group=group)
+
+
+def options_that_would_be_dropped(rank, size):
+    with pytest.raises(ValueError, match="takes no pg_options"):
+        dist.new_group(pg_options=dist.ProcessGroupGloo._Options())
+    with pytest.raises(ValueError, match="not those of cuda"):
+        dist.new_group(backend="cuda:numbacoll")
+    (options := dist.BroadcastOptions()).rootTensor = 1
+    with pytest.raises(ValueError, match="rootTensor must be 0"):
+        dist.group.WORLD.broadcast([torch.ones(1)], options)
 
 
 def a_late_rank(rank, size):
@@ -127,7 +143,13 @@ def a_late_rank(rank, size):
 
 
 def test_errors_name_the_rank_and_leave_the_group_working(in_a_group):
-    checks = [mismatches, sizes_that_only_two_ranks_know, bad_arguments, bad_messages]
+    checks = [
+        mismatches,
+        sizes_that_only_two_ranks_know,
+        bad_arguments,
+        bad_messages,
+        options_that_would_be_dropped,
+    ]
     assert len(in_a_group(3, *checks, a_subgroup_names_global_ranks, a_late_rank)) == 3
 
 
@@ -140,8 +162,9 @@ def test_a_death_is_named_in_a_backward_pass_and_in_a_receive(start_ranks, tmp_p
         comm.close()
         if comm.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises(RuntimeError, match=r"RankFailedError: rank 1 \(.*\) died"):
+        with pytest.raises(RuntimeError, match=r"RankFailedError: rank 1 \(.*\) died") as caught:
             loss.backward()
+        assert type(caught.value) is RuntimeError  # as the manual says
         fails(nc.RankFailedError, "died", [1], dist.irecv, torch.ones(1), 1)
         dist.destroy_process_group()
         return "named"

@@ -4,6 +4,7 @@ import copy
 import os
 import statistics
 import tempfile
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -78,20 +79,75 @@ def _training(comm: nc.Communicator, options: Namespace, groups: list[Any]) -> l
     return rows
 
 
+def _making_groups(comm: nc.Communicator, backend: str) -> float:
+    """Give the CPU time, of all its threads, that a rank spends on a new group and its first call."""
+    import torch
+    import torch.distributed as dist
+
+    groups, began = [], time.process_time()
+    for _ in range(20):
+        groups.append(dist.new_group(backend=backend))
+        dist.all_reduce(x := torch.ones(1), group=groups[-1])
+        assert x == 2
+    seconds = time.process_time() - began
+    for group in groups:
+        dist.destroy_process_group(group)
+    return 1e6 * comm.allreduce(seconds, "avg") / len(groups)
+
+
+def _taken_from_python(comm: nc.Communicator, group: Any, size: int) -> float:
+    """Give the time that a loop in Python loses for each call that it starts, and leaves to finish."""
+    import torch
+    import torch.distributed as dist
+
+    xs = [torch.ones(size // 4) for _ in range(20)]
+
+    def timed(starts: bool) -> float:
+        comm.barrier()
+        works, began = [], time.perf_counter()
+        for x in xs:
+            works += [dist.all_reduce(x, group=group, async_op=True)] if starts else []
+            for _ in range(200_000):
+                pass
+        for work in works:
+            work.wait()
+        return time.perf_counter() - began
+
+    busy, alone = map(min, zip(*((timed(True), timed(False)) for _ in range(3))))
+    assert all((x == 8).all() for x in xs)
+    return 1e6 * comm.allreduce(busy - alone, "avg") / len(xs)
+
+
+def _overheads(comm: nc.Communicator, options: Namespace, groups: list[Any]) -> list[list[Any]]:
+    cases: dict[str, Callable[[int], float]] = {
+        "CPU time to make a group": lambda i: _making_groups(comm, ("numbacoll", "gloo")[i])
+    }
+    for size in (1 << 10, 1 << 20):
+        name = f"Time that a started call of {size_name(size)} takes from a busy Python thread"
+        cases[name] = lambda i, size=size: _taken_from_python(comm, groups[i], size)
+    rows = []
+    for name, measure in cases.items():
+        rounds = [(measure(0), measure(1)) for _ in range(options.rounds)]
+        ours, gloo = map(statistics.median, zip(*rounds))
+        rows.append([name, ours, gloo, ours / gloo])
+    return rows
+
+
 def _measure(comm: nc.Communicator, options: Namespace, store: str) -> list[list[list[Any]]]:
     import torch.distributed as dist
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("numbacoll", f"file://{store}", rank=comm.rank, world_size=2)
     groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
-    tables = [measure(comm, options, groups) for measure in (_all_reduce, _training)]
+    tables = [measure(comm, options, groups) for measure in (_all_reduce, _training, _overheads)]
     dist.destroy_process_group()
     return tables
 
 
 def pytorch(options: Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        calls, steps = nc.spawn(_measure, 2, (options, f"{folder}/store"))[0]
+        calls, steps, overheads = nc.spawn(_measure, 2, (options, f"{folder}/store"))[0]
     table("`dist.all_reduce` on two ranks, in µs", ["Size", "numbacoll", "Gloo", "Ratio"], calls)
     heading = ["Step", "With no communication", "numbacoll adds", "Gloo adds", "Our share of that"]
     table("A transformer of 3.2 million parameters on two ranks, in ms", heading, steps)
+    table("Overheads on two ranks, in µs", ["Cost", "numbacoll", "Gloo", "Our share of that"], overheads)
