@@ -19,12 +19,26 @@ see_through_holders()
 class _Backend(GroupMethods, c10d.Backend):
     _may_be_traced = False
 
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        super().__init__(rank, size)
+        self._options = c10d.Backend.Options(NAME, datetime.timedelta(seconds=timeout))
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+
+# In PyTorch 2.14, reading such a property that a subclass lacks recurses until the process crashes.
+for _name, _member in vars(c10d.Backend).items():
+    if _name.startswith("supports_") and isinstance(_member, property):
+        setattr(_Backend, _name, property(lambda self: False))
+
 
 class GroupsBackend(_Backend):
     """It serves the calls that reach a whole group in Python by way of PyTorch's dispatcher."""
 
     def __init__(self, group: Any, rank: int, size: int) -> None:
-        super().__init__(rank, size)
+        super().__init__(rank, size, 0)
         self._group = weakref.ref(group)
         group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, self)
@@ -34,15 +48,8 @@ class GroupsBackend(_Backend):
 
 class CpuBackend(_Backend):
     def __init__(self, core: GroupCore) -> None:
-        super().__init__(core.identity.rank, core.identity.size)
+        super().__init__(core.identity.rank, core.identity.size, core.comm._channel.timeout or 0)
         self.core = core
-        self._options = c10d.Backend.Options(
-            NAME, datetime.timedelta(seconds=core.comm._channel.timeout or 0)
-        )
-
-    @property
-    def options(self) -> Any:
-        return self._options
 
     @property
     def supports_splitting(self) -> bool:

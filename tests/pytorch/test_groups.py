@@ -51,7 +51,7 @@ def subgroups_take_no_thread_and_need_only_their_members(rank, size):
 
 
 def a_group_can_be_split(rank, size):
-    if HAS_BACKENDS:
+    if torch.__version__ >= "2.16":  # before, PyTorch splits only a GPU's groups
         group = dist.split_group(split_ranks=[[0, 2], [1]])
         dist.all_reduce(x := torch.tensor(rank + 1), group=group)
         assert x == (2 if rank == 1 else 4)
