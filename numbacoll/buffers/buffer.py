@@ -55,6 +55,15 @@ def element_named(name: str) -> ElementType:
     return element_of(dtypes.named(name))
 
 
+class Runs(Struct):
+    """A pattern of runs of bytes, which repeats for as long as its buffer lasts."""
+
+    count: int
+    starts: Words  # from the pattern's origin
+    ends: Words  # for each run, the bytes of all up to and including it
+    period: int  # from one origin to the next
+
+
 class Buffer(Struct):
     """To the engine it is `size` bytes in C order. An offset into a null buffer is an address."""
 
@@ -69,6 +78,7 @@ class Buffer(Struct):
     part_count: int
     parts: "Array[Buffer]"
     part_ends: Words
+    runs: Runs  # if it has these, they take the place of its strides
     is_untouched: bool  # it is large and new, and Linux has yet to give it pages
 
     # The rest is for the callers of the engine.

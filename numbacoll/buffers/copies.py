@@ -127,21 +127,44 @@ def _move_strided(buffer: Buffer, position: int, flat: int, length: int, inward:
         flat += size * count
 
 
-@compiled
-def _move_joined(buffer: Buffer, position: int, flat: int, length: int, inward: bool) -> None:
-    index, beyond = 0, buffer.part_count
-    while index < beyond:  # find the first part that ends after the position
+@inline
+def _first_beyond(ends: Words, count: int, position: int) -> int:
+    index, beyond = 0, count
+    while index < beyond:
         middle = (index + beyond) >> 1
-        if buffer.part_ends[middle] > position:
+        if ends[middle] > position:
             beyond = middle
         else:
             index = middle + 1
+    return index
+
+
+@compiled
+def _move_runs(buffer: Buffer, position: int, flat: int, length: int, inward: bool) -> None:
+    runs, end = buffer.runs, flat + length
+    whole = runs.ends[runs.count - 1]
+    origin, position = buffer.data + position // whole * runs.period, position % whole
+    index = _first_beyond(runs.ends, runs.count, position)
+    skipped = position - (runs.ends[index - 1] if index else 0)
+    while flat < end:
+        start, size = origin + runs.starts[index] + skipped, min(runs.ends[index] - position, end - flat)
+        copy_bytes(start if inward else flat, flat if inward else start, size)
+        position, flat, index, skipped = position + size, flat + size, index + 1, 0
+        if index == runs.count:
+            origin, position, index = origin + runs.period, 0, 0
+
+
+@compiled
+def _move_joined(buffer: Buffer, position: int, flat: int, length: int, inward: bool) -> None:
+    index = _first_beyond(buffer.part_ends, buffer.part_count, position)
     end = position + length
     while position < end:
         part, part_end = buffer.parts[index], buffer.part_ends[index]
         offset, size = position - (part_end - part.size), min(end, part_end) - position
         if part.contiguous:
             copy_memory(part.data + offset if inward else flat, flat if inward else part.data + offset, size)
+        elif part.runs:
+            _move_runs(part, offset, flat, size, inward)
         else:
             _move_strided(part, offset, flat, size, inward)
         position, flat, index = position + size, flat + size, index + 1
@@ -167,6 +190,8 @@ def read(buffer: Buffer, offset: int, flat: int, length: int) -> None:
         copy_memory(flat, address_in(buffer, offset), length)
     elif buffer.part_count:
         _move_joined(buffer, offset, flat, length, False)
+    elif buffer.runs:
+        _move_runs(buffer, offset, flat, length, False)
     else:
         _move_strided(buffer, offset, flat, length, False)
 
@@ -182,6 +207,8 @@ def write(buffer: Buffer, offset: int, flat: int, length: int, non_temporal: boo
         copy_memory(address_in(buffer, offset), flat, length)
     elif buffer.part_count:
         _move_joined(buffer, offset, flat, length, True)
+    elif buffer.runs:
+        _move_runs(buffer, offset, flat, length, True)
     else:
         _move_strided(buffer, offset, flat, length, True)
 

@@ -146,6 +146,7 @@ class Call(StepList):
     pytree: PyTree
     has_scalars: bool  # or anything else whose result is a new object
     pickles: bool
+    is_raw: bool  # its objects are bytes that the caller has encoded
     codec: PyObject  # its `compress`, if any
     is_for_pytorch: bool  # as with PyTorch's own back ends, it leaves the graph as it is
     ranking: Ranking  # of the pytree's leaves

@@ -106,6 +106,8 @@ class Dispatcher:
         self.call = from_python.blocking.builtin(comm_state.address)
         self.inner = from_python.inner.builtin(comm_state.address)
         self.unusable: str | None = None
+        # An adapter may set this. It gets a call's error, and whether that is of a collective.
+        self.reword: Callable[[Any, bool], Any] = lambda error, is_collective: error
         self.communicator: Callable[[], object] = lambda: None  # a weak reference; see `lifetime`
         connections.describe_call, connections.caller_is_waiting = (
             self._describe_wait,
@@ -236,8 +238,9 @@ class Dispatcher:
 
     def unavailable(self) -> errors.Error:
         if self.unusable:
-            return errors.Error(f"the communicator {self.unusable}")
-        return errors.Busy("the communicator is in use by another thread; it serves one at a time")
+            return self.reword(errors.Error(f"the communicator {self.unusable}"), True)
+        busy = errors.Busy("the communicator is in use by another thread; it serves one at a time")
+        return self.reword(busy, True)
 
     def failure(self) -> errors.Error:
         """Give the first cause, once the communicator has failed."""
@@ -281,7 +284,7 @@ class Dispatcher:
             self.background.failed(call, error if own else self.failure())
         elif self.channel.liveness.failure:
             self.background.failure_is_known = True
-        return error
+        return error if is_queued else self.reword(error, call.operation.scope == COLLECTIVE)
 
     def _stop_messages(self) -> None:
         self.connections.stop()
@@ -361,7 +364,7 @@ class Dispatcher:
 
     def close(self) -> None:
         """Close it, on the thread that has its lock. It raises `Busy` if another is waiting for a message."""
-        self._finish_overtaken_sends()
+        self._finish_last_sends()
         self._exclude_visitors()
         self._read_last_messages()
         self._disown("is closed")
@@ -371,9 +374,8 @@ class Dispatcher:
         self.router.close()
         self.channel.close()
 
-    def _finish_overtaken_sends(self) -> None:
-        """Wait for small sends that a later one has passed, since their caller may take them to have gone."""
-        if not self.channel.status.failed.value and (sends := self.connections.overtaken_sends()):
+    def _finish_last_sends(self) -> None:
+        if not self.channel.status.failed.value and (sends := self.request_table.last_sends()):
             addresses = Words.of([send.address for send in sends])
             try:
                 self.call(handles.LAST_WAIT, addresses.address, len(sends))

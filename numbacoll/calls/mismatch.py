@@ -59,19 +59,21 @@ def of_message(notes: Mapping[int, str], name: Callable[[int], str]) -> Mismatch
 def of_sizes(
     number: int,
     call: str,
-    sent: Sequence[Sequence[int]],
-    expected: Sequence[Sequence[int]],
+    sent: Sequence[Sequence[tuple[int, str]]],
+    expected: Sequence[Sequence[tuple[int, str]]],
     name: Callable[[int], str],
 ) -> MismatchError:
-    """Make the error for counts that do not match. Each table has a rank's counts by peer.
+    """Make the error for counts that do not match. Each table has a rank's counts and dtypes by peer.
 
     At fault are the ranks that are in every bad pair; else all.
     """
     pairs = [(a, b) for a, row in enumerate(sent) for b, count in enumerate(row) if count != expected[b][a]]
-    lines = [
-        f"\n  {name(a)} sends {sent[a][b]} elements to {name(b)}, which expects {expected[b][a]}"
-        for a, b in pairs[:_MAX_LINES]
-    ]
+    lines = []
+    for a, b in pairs[:_MAX_LINES]:
+        (count, dtype), (wanted, wanted_dtype) = sent[a][b], expected[b][a]
+        differ = bool(count and wanted) and dtype != wanted_dtype
+        own, other = f" of {dtype}" * differ, f" of {wanted_dtype}" * differ
+        lines.append(f"\n  {name(a)} sends {count} elements{own} to {name(b)}, which expects {wanted}{other}")
     faulty = set.intersection(*map(set, pairs)) or set().union(*pairs)
     return MismatchError(f"ranks disagree on collective #{number}, {call}{''.join(lines)}", faulty)
 

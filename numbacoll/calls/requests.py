@@ -43,6 +43,9 @@ class RequestTable:
         self._comm_state, self._messenger, self._background = comm_state, messenger, background
         self.channel = messenger.channel
         self.losses: list[str] = []
+        # As in MPI: any number of sends may lack a handle, the close waits for all, and polling never raises
+        # for a peer that has closed.
+        self.is_patient = False
         self._untaken = 0  # messages that came to receives whose handles were then dropped
         self._sent: MessageHandle[None] = MessageHandle()
         self._sent._call, self._sent._owner = [], self
@@ -73,7 +76,7 @@ class RequestTable:
 
     def cannot_come(self, held: list[Any]) -> bool:
         """Tell whether every rank that could finish a message has left."""
-        if not (departed := self.channel.liveness.departed):
+        if self.is_patient or not (departed := self.channel.liveness.departed):
             return False
         peer = request.peer if (request := _request_in(held)) and not request.done.value else NO_PEER
         return len(departed) == self.channel.size - 1 if peer == ANY_SOURCE else peer in departed
@@ -101,6 +104,15 @@ class RequestTable:
             posted.list_posted(self._comm_state, PyObject(id(found)))
         return found
 
+    def unfinished(self) -> list[Request]:
+        return [request for held in self._posted() if not (request := _request_in(held)).done.value]
+
+    def last_sends(self) -> list[Request]:
+        """List the sends that the close waits for. Their caller may take overtaken ones to have gone."""
+        if self.is_patient:
+            return [request for request in self.unfinished() if not request.flags & RECEIVES]
+        return self._messenger.overtaken_sends()
+
     def note_errors(self) -> None:
         """Let go of the messages that have finished, and keep their errors."""
         for held in reversed(self._posted()):
@@ -121,7 +133,7 @@ class RequestTable:
                 middle = middle or (held if total > DROPPED_BYTES // 2 else [])
         held_bytes = self._comm_state.posted_bytes
         self._comm_state.review_at = held_bytes + max(_REVIEW_BYTES, held_bytes // 2)
-        kept[:] = [middle] * (total > DROPPED_BYTES)
+        kept[:] = [middle] * (total > DROPPED_BYTES and not self.is_patient)
         return _request_in(middle if kept else [])
 
     def close(self) -> None:

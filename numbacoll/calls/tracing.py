@@ -8,7 +8,7 @@ from ..pyobjects import capi as py
 from ..system.linux import lock, now
 from ..tracing.events import EVENTS, NO_PEER, Track
 from ..transport import steps
-from .call import COLLECTIVE, IN_STEP, MESSAGE, OPEN, POSTED, REQUEST, STARTED, Call, CommState
+from .call import COLLECTIVE, IN_STEP, MESSAGE, OPEN, REQUEST, STARTED, Call, CommState
 
 _SPARE_EVENTS = 256
 _POLL, _NAMED_BY_ARGUMENT = text("done"), text("a call")
@@ -71,7 +71,7 @@ def _record(track: Track, call: Call, began: int, failed: bool) -> None:
 def _of_python(call: Call, body: int) -> None:
     """Run and trace a call from Python.
 
-    A started call is timed when it runs, and an isend that does not go at once, when it is posted.
+    A started call is timed when it runs. One that gives False with no steps will be made again otherwise.
     """
     if call.mode == STARTED or call.operation.name == _POLL:
         call_at(body, call)
@@ -79,7 +79,7 @@ def _of_python(call: Call, body: int) -> None:
     track = call.comm_state.track
     began = _begin(track, call)
     failed = fails(body, call)
-    if call.mode != POSTED or call.result != py.FALSE:
+    if call.first or call.result != py.FALSE:
         _record(track, call, began, failed)
     if failed:
         unwind()

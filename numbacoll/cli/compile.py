@@ -18,6 +18,7 @@ from ..jit.declarations import Declaration
 from ..jit.functions import compiled
 from ..kernels.cpu import reductions
 from ..kernels.cpu.wire_formats import BITS, wire_format
+from ..mpi import bind_collectives, bind_messages  # noqa: F401
 from ..numerics import dtypes, ops
 from ..recovery import loop  # noqa: F401
 from ..system import cores

@@ -83,7 +83,11 @@ def _terminate(number: int, frame: Any) -> NoReturn:
 @click.option("--ssh", default="ssh", metavar="COMMAND", help="What logs in to a host, with any options.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.option(
-    "--as", "stands_for", type=click.Choice(["gloo"]), help="Serve a program that asks for this library."
+    "--as",
+    "stands_for",
+    type=click.Choice(["gloo", "mpi4py"]),
+    multiple=True,
+    help="Serve a program that asks for this library.",
 )
 @click.option(
     "--stdin", type=click.IntRange(0), metavar="RANK", help="Give this rank the terminal, for a debugger."
@@ -127,7 +131,7 @@ def run(
     host_file: str | None,
     ssh: str,
     is_module: bool,
-    stands_for: str | None,
+    stands_for: tuple[str, ...],
     stdin: int | None,
     max_restarts: int,
     max_failures: int,
@@ -160,7 +164,7 @@ def run(
         range(count or 0), command, stdin, max_failures, max_replacements, grace, None, console
     )
     env = {"NUMBACOLL_TRACE": os.path.abspath(trace)} if trace else {}
-    env |= {"NUMBACOLL_AS": stands_for} if stands_for else {}
+    env |= {"NUMBACOLL_AS": ",".join(stands_for)} if stands_for else {}
     try:
         with contextlib.ExitStack() as cleanup:
             if trace:  # held open, so that restarts add to it; mended in the end, if a rank died writing

@@ -1,7 +1,7 @@
 """The program that each of `numbacoll run`'s processes runs: the user's script, and a note of its failure.
 
-It is run by path and imports nothing of ours, so a script pays only for what it imports itself. The script
-takes this very module over, so that it is `__main__` to the end of the interpreter's shutdown.
+It is run by path and imports nothing of ours unasked, so a script pays only for what it imports itself. The
+script takes this very module over, so that it is `__main__` to the end of the interpreter's shutdown.
 """
 
 import builtins
@@ -63,6 +63,8 @@ def main(names: dict[str, Any]) -> None:
     names.clear()
     names.update(kept, __doc__=None, __loader__=None, __builtins__=builtins)
     try:
+        if "mpi4py" in os.environ.get("NUMBACOLL_AS", "").lower():
+            importlib.import_module("numbacoll.mpi.substitution").install()
         _run(mode, names)
     except SystemExit as leaving:
         code = leaving.code

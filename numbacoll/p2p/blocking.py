@@ -15,6 +15,7 @@ from . import matching
 from .protocol import (
     ANY_SOURCE,
     AWAITS,
+    BY_BYTES,
     RECEIVES,
     TWO_WAY,
     VIA_BACKEND,
@@ -45,6 +46,7 @@ class MessageStep(Step):
     dst: int
     src: int
     tag: int
+    receive_tag: int  # only if it goes by bytes; once it has run, that of the message
     flags: int
     text: int  # of a refusal
     text_bytes: int
@@ -54,6 +56,7 @@ class MessageStep(Step):
     by_host: bool  # it has one, but its payloads take our own links all the same
     sender: int  # once it has run: the rank that it received from
     received: Buffer
+    length: int  # of what it received, if it goes by bytes
 
 
 class MessageDisagreement(Exception):
@@ -74,7 +77,8 @@ def _request_for(step: MessageStep, request: Request, receives: bool) -> Request
     if step.transfer and not step.by_host:
         flags |= VIA_BACKEND | (TWO_WAY if step.src == step.dst else 0)
     if receives:
-        fill(request, step.target, peer, step.tag, flags & ~AWAITS | RECEIVES)
+        tag = step.receive_tag if flags & BY_BYTES else step.tag
+        fill(request, step.target, peer, tag, flags & ~AWAITS | RECEIVES)
     else:
         fill(request, step.source, peer, step.tag, flags)
     if receives or step.transfer:
@@ -96,7 +100,7 @@ def _post_both(matcher: Matcher, send: Request, receive: Request) -> None:
     """Post the receive first, so that a peer with both requests hears of it before the envelope."""
     if receive:
         _note_balance(matcher, receive)
-        receive.paired_send = send
+        receive.paired_send = NO_REQUEST if receive.flags & BY_BYTES else send
         matching.post_receive(matcher, receive, True)
     if send:
         _note_balance(matcher, send)
@@ -150,7 +154,7 @@ def _await_requests(
         elif hasty and _FIRST_PROBE << probes >= SECOND:
             break
         else:
-            if _is_only_poster(waiter):
+            if not requests[0].flags & BY_BYTES and _is_only_poster(waiter):
                 locked(matcher, address_of(_send_deadlock_probes), send.address, receive.address)
             probes += _FIRST_PROBE << probes < SECOND
         seen = atomic_load(matcher.events)
@@ -264,3 +268,6 @@ def exchange(waiter: Waiter, step: MessageStep) -> None:
     if _has(send, MISMATCHED) or _has(receive, MISMATCHED):
         disagree(waiter, send, receive)
     step.received = receive.buffer if receive else NO_BUFFER
+    if receive and receive.flags & BY_BYTES:
+        step.sender, step.receive_tag = receive.matched_peer, receive.matched_tag
+        step.length = receive.matched_length

@@ -12,6 +12,7 @@ from ..numerics.dtypes import DType
 from .protocol import (
     ANY_SOURCE,
     ANY_TAG,
+    BYTES,
     NO_ELEMENT,
     OBJECT,
     PICKLED,
@@ -57,6 +58,13 @@ def _describe(flags: int, array: str, peer: int, tag: int) -> str:
 def text_of(request: Request) -> str:
     if request.flags & REFUSED:
         return ctypes.string_at(request.text, request.text_bytes).decode(errors="replace")
+    if request.signature == BYTES:
+        size = (
+            f"{'up to ' * bool(request.flags & RECEIVES)}{request.buffer.size} bytes"
+            if request.buffer
+            else ""
+        )
+        return _describe(request.flags & RECEIVES, size or "an object", request.peer, request.tag)
     has_array = request.buffer and not request.flags & OBJECT
     array = views.text_of(request.buffer) if has_array else "a NumPy array"
     return _describe(request.flags, array, request.peer, request.tag)
@@ -66,6 +74,8 @@ def text_of_peers(header: Header, rank: int) -> str:
     """Describe the request in a header that has come to that rank."""
     if header.flags & REFUSED:
         return _text_in(header)
+    if header.signature == BYTES:
+        return _describe(header.flags & RECEIVES, f"{header.length} bytes", rank, header.tag)
     _, _, shape, dtype = envelope_of(0, header)
     array = "a NumPy array"
     if shape is not None and dtype is not None:

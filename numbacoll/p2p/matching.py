@@ -14,6 +14,7 @@ from ..system.linux import free
 from .protocol import (
     ANY_SOURCE,
     AWAITS,
+    BY_BYTES,
     CLEAR_TO_SEND,
     CREDIT,
     DATA,
@@ -63,6 +64,7 @@ def _tick(matcher: Matcher) -> int:
 @inline
 def _decide(matcher: Matcher, request: Request, header: Header, agrees: bool) -> None:
     request.matched_peer, request.matched_tag = request.peer_state.peer, header.tag
+    request.matched_length = header.length
     if not agrees:
         _note_mismatch(matcher, request, header)
     is_two_way = request.flags & header.flags & TWO_WAY != 0
@@ -98,18 +100,22 @@ def _bind(request: Request, state: PeerState) -> None:
 
 @compiled
 def on_clear_to_send(matcher: Matcher, state: PeerState, header: Header) -> None:
-    """Handle a CLEAR_TO_SEND, or a READY_TO_RECEIVE, which is kept if its send is yet to be posted."""
+    """Handle a CLEAR_TO_SEND, or a READY_TO_RECEIVE, which is kept if its send is yet to be posted.
+
+    Bytes that do not fit are dropped, which is an error only for the receiver.
+    """
     request = numbered(state.uncleared, header.number)
     agrees = bool(request) and request.signature == header.signature
+    fits = agrees and (not request.flags & BY_BYTES or request.buffer.size <= header.length)
     if header.kind == READY_TO_RECEIVE and header.number == state.numbered:
         copy_bytes(state.ready.address, header.address, Header.BYTES)
-    elif header.kind == CLEAR_TO_SEND or (agrees and tags_match(header.tag, request.tag)):
+    elif header.kind == CLEAR_TO_SEND or (fits and tags_match(header.tag, request.tag)):
         assert request
         lists.remove(state.uncleared, request)
         state.last_through = max(state.last_through, request.number)
         _make_room(request, header)
         _decide(matcher, request, header, agrees)
-        if agrees and not request.flags & EAGER and not request.via_backend:
+        if fits and not request.flags & EAGER and not request.via_backend:
             queue(state, request.closing, request, DATA, request.number)
         finish_part(matcher, request)
 
@@ -136,7 +142,8 @@ def post_send(matcher: Matcher, request: Request) -> None:
     fits = not request.buffer or (request.buffer.size <= EAGER_BYTES and has_credit(matcher, state))
     request.flags |= EAGER if fits and not request.flags & VIA_BACKEND else AWAITS
     request.parts = 1
-    request.is_busy = matcher.transport.unfinished.value > 1 and not request.flags & OBJECT
+    may_wait = not request.flags & OBJECT or request.flags & (BY_BYTES | EAGER) == BY_BYTES
+    request.is_busy = matcher.transport.unfinished.value > 1 and may_wait
     charge(state, request)
     queue(state, request.opening, request, ENVELOPE, request.number)
     if request.flags & AWAITS:
@@ -168,6 +175,7 @@ def accept(matcher: Matcher, state: PeerState, request: Request, header: Header)
         _bind(request, state)
     _make_room(request, header)
     agrees, request.number = request.signature == header.signature, header.number
+    agrees = agrees and (not request.flags & BY_BYTES or header.length <= request.buffer.size)
     _decide(matcher, request, header, agrees)
     state.served = request.stamp
     _give_credit(matcher, state, header)

@@ -62,6 +62,7 @@ class Messenger(Connections):
         self.describe_call: Callable[[Waiter], tuple[str, str | None]] = lambda waiter: ("joining", None)
         self.caller_is_waiting: Callable[[Waiter], bool] = lambda waiter: True
         self.has_background_messages: Callable[[], bool] = lambda: False
+        self.other_threads_seconds = OTHER_THREADS_SECONDS
         self._registry = _registries.get(channel.job) or _registries.setdefault(channel.job, Registry.new())
         self.matcher = matcher = Matcher.new()
         matcher.transport, matcher.registry = transport, self._registry
@@ -132,7 +133,7 @@ class Messenger(Connections):
             return len(others) <= 1
         if self._other_posters() & {thread.ident for thread in threading.enumerate()}:
             return False
-        return not others or seconds > OTHER_THREADS_SECONDS
+        return not others or seconds > self.other_threads_seconds
 
     def _needs(self, waiter: Waiter, requests: list[Request]) -> Needs:
         peers = [request.peer_state.peer if request.peer_state else request.peer for request in requests]

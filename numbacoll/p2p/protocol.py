@@ -5,7 +5,7 @@ from ..jit.structs import Int32, UInt8, UInt16, Words
 from ..transport.link import Preamble
 
 ANY_SOURCE = -2
-ANY_TAG, OWN_TAG = -1, -2  # the latter is for numbacoll's own messages, which the former does not match
+ANY_TAG, OWN_TAG = -1, -2  # from the latter down, they are numbacoll's own, which the former does not match
 MAX_TAG = 2**31 - 1
 
 EAGER_BYTES = 64 << 10  # up to here, a payload may go with its envelope
@@ -28,6 +28,8 @@ RECEIVES = 16
 OBJECT = 32
 PICKLED = 64
 REFUSED = 128  # its argument was bad, and its text says why
+BY_BYTES = 256  # a receive takes any message that fits into it; only the signature carries this one
+BYTES = OBJECT | BY_BYTES  # the flags of such a request, and its signature
 
 
 class Header(Preamble):

@@ -12,6 +12,7 @@ from ..transport.steps import Step
 from . import matching
 from .protocol import (
     ANY_SOURCE,
+    BYTES,
     EAGER,
     EAGER_BYTES,
     ENVELOPE,
@@ -48,6 +49,7 @@ class ProbeStep(Step):
     src: int  # once it has run: that of the message
     tag: int
     waits: bool
+    own_tag: int  # if it is not 0, the message gets this tag, so that no other receive takes it
     found: Header  # a copy, for the caller to free
 
 
@@ -56,7 +58,7 @@ def fill(request: Request, buffer: Buffer, peer: int, tag: int, flags: int) -> N
     """Describe a request. With no array, its signature matches nothing, until a receive has made room."""
     request.buffer, request.peer, request.tag, request.flags = buffer, peer, tag, flags
     if flags & OBJECT and (buffer or flags & RECEIVES):
-        request.signature = flags & (OBJECT | PICKLED)
+        request.signature = flags & (BYTES | PICKLED)
     else:
         request.signature = signature_of(buffer) << 1 | 1 if buffer else flags & RECEIVES | 2
 
@@ -223,6 +225,7 @@ def _look_for(matcher: Matcher, step: ProbeStep) -> None:
         size = header_bytes(header.ndim, header.text_bytes)
         step.src, step.found = state.peer, Header(allocate(size))
         copy_bytes(step.found.address, header.address, size)
+        header.tag = step.own_tag if step.own_tag else header.tag
 
 
 @compiled

@@ -55,6 +55,7 @@ class Request(ListItem):
     match: int
     matched_peer: int
     matched_tag: int
+    matched_length: int
     via_backend: bool  # both requests are VIA_BACKEND
     is_symmetric: bool  # both of its call's requests meet one call of the peer's
     held: int  # where the payload waits for the paired send

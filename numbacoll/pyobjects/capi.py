@@ -127,6 +127,10 @@ def is_subtype(kind: PyObject, parent: PyObject) -> Int32: ...
 def get_attribute(thing: PyObject, name: PyObject) -> PyObject: ...
 
 
+@external("PyObject_SetAttr", failure=-1)
+def set_attribute(thing: PyObject, name: PyObject, value: PyObject) -> Int32: ...
+
+
 @external("PyType_GenericAlloc")
 def allocate_object(kind: PyObject, items: int) -> PyObject:
     """Allocate an object of a type, or give null if that raises."""
@@ -274,6 +278,14 @@ def new_bytearray(start: int, size: int) -> PyObject: ...
 
 @external("PyByteArray_AsString")
 def bytearray_start(data: PyObject) -> int: ...
+
+
+@external("PyByteArray_Size")
+def bytearray_size(data: PyObject) -> int: ...
+
+
+@external("PyMemoryView_FromObject", failure=0)
+def memoryview_of(thing: PyObject) -> PyObject: ...
 
 
 @external("PyMemoryView_FromMemory", failure=0)

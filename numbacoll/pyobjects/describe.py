@@ -85,7 +85,7 @@ def _read_ndarray(arena: Arena, buffer: Buffer, x: PyObject) -> None:
 
 
 @inline
-def _integer_attribute(thing: PyObject, name: PyObject) -> int:
+def integer_attribute(thing: PyObject, name: PyObject) -> int:
     value = py.get_attribute(thing, name)
     word = py.as_word(value)
     py.decref(value)
@@ -124,8 +124,8 @@ def _read_device_layout(arena: Arena, buffer: Buffer, array: PyObject) -> None:
 @compiled
 def _read_cupy(arena: Arena, buffer: Buffer) -> None:
     memory = py.get_attribute(buffer.given, _DATA)
-    buffer.data, buffer.writeable = _integer_attribute(memory, _PTR), True
-    buffer.device, buffer.device_index = _CUDA, _integer_attribute(memory, _DEVICE_ID)
+    buffer.data, buffer.writeable = integer_attribute(memory, _PTR), True
+    buffer.device, buffer.device_index = _CUDA, integer_attribute(memory, _DEVICE_ID)
     py.decref(memory)
     _read_device_layout(arena, buffer, buffer.given)
 

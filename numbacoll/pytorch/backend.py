@@ -49,7 +49,7 @@ class GroupsBackend(_Backend):
 class CpuBackend(_Backend):
     def __init__(self, core: GroupCore) -> None:
         super().__init__(core.identity.rank, core.identity.size, core.comm._channel.timeout or 0)
-        self.core = core
+        self.core, core.backend = core, self  # PyTorch 2.14 does not keep it alive, and an open core stays
 
     @property
     def supports_splitting(self) -> bool:

@@ -18,6 +18,8 @@ bases: list["GroupCore"] = []  # the open groups within which later ones can for
 
 
 class GroupCore:
+    backend: object = None
+
     def __init__(self, comm: Communicator, identity: Identity, owns_comm: bool = True) -> None:
         self.comm, self.identity, self._owns_comm = comm, identity, owns_comm
         self.queue, self.messages = GroupQueue(comm._dispatcher, identity), GroupMessages(comm, identity)

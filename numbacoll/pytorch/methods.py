@@ -7,6 +7,7 @@ from typing import Any
 from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import profiler
 
+from ..calls.bind import composite
 from ..calls.bind.addressing import ANY
 from . import plans
 from .compilers import eager, refuse_tracing
@@ -42,7 +43,7 @@ def _collective(name: str, planner: Callable[..., plans.BoundCall]) -> Callable[
             seconds = timeout.total_seconds() if timeout else seconds
             plan = planner(queue.identity, *args, **keywords)
         except Exception as error:
-            plan = plans.refusal(name, error)
+            plan = plans.BoundCall([], composite.refusal(name, error))
         make = queue.run if is_started is False else queue.start
         if not profiler._is_profiler_enabled:
             return make(plan, seconds)

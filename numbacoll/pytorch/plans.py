@@ -5,13 +5,13 @@ an op or a root for the options.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ..calls.bind import composite, pytorch, pytorch_vector
+from ..calls.bind import pytorch, pytorch_vector
 from ..calls.operations import BARRIER
 from ..kernels.cpu.reductions import sum_known_as
 from . import sparse
@@ -34,15 +34,6 @@ class BoundCall(NamedTuple):
     results: list[Tensor]
     call: tuple[Any, ...]  # a method, and its arguments
     finish: Callable[[], None] | None = None  # it completes the results, once the call has run
-
-
-def refusal(name: str, error: Exception) -> BoundCall:
-    """Make a call that raises the error, and tells the other ranks."""
-
-    def refuse(call: object) -> NoReturn:
-        raise error
-
-    return BoundCall([], (composite.IN_PYTHON, name, refuse))
 
 
 def plain(tensor: Tensor) -> Tensor:

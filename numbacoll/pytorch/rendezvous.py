@@ -195,17 +195,11 @@ def join_within(
 
     The `key` must be new to the store.
     """
-    node, channel = Node(None, base.channel.node), None
-    try:
-        contexts = _contexts(store, key, identity, node.context, base.channel, ranks, timeout)
-        channel = base.channel_among(node, ranks, contexts, f"group {identity.name}")
-        channel.timeout = timeout
-        return Communicator(base.form_part(channel, ranks))
-    except BaseException as error:
-        with contextlib.closing(channel or node):
-            if channel:
-                channel.give_up(error)
-        raise
+
+    def meet(own: int) -> tuple[list[int], list[int]]:
+        return ranks, _contexts(store, key, identity, own, base.channel, ranks, timeout)
+
+    return Communicator(base.part(meet, f"group {identity.name}", timeout))
 
 
 def join(store: dist.Store, identity: Identity, timeout: float, job: Job, label: str) -> Communicator:

@@ -266,6 +266,16 @@ def word_of_process(pid: int, address: int) -> int:
     return found.value
 
 
+def can_read(address: int) -> bool:
+    """Tell whether this process may read the byte at an address, without the risk of a crash."""
+    reading, writing = os.pipe()
+    try:
+        return _libc.write(writing, _Long(address), _Long(1)) == 1
+    finally:
+        os.close(reading)
+        os.close(writing)
+
+
 def boot() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text()
 

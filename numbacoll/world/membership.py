@@ -58,6 +58,25 @@ class Membership:
             form(channel, self.options, inherited, complete=True), self.options, parent_ranks=ranks
         )
 
+    def part(
+        self, meet: Callable[[int], tuple[list[int], list[int]]], label: str, timeout: float | None
+    ) -> "Membership":
+        """Form a communicator of some of these ranks, while the rest do nothing.
+
+        `meet` takes this rank's context in it, and gives the members' ranks here and their contexts.
+        """
+        node, channel = Node(None, self.channel.node), None
+        try:
+            ranks, contexts = meet(node.context)
+            channel = self.channel_among(node, ranks, contexts, label)
+            channel.timeout = timeout
+            return self.form_part(channel, ranks)
+        except BaseException as error:
+            with contextlib.closing(channel or node):
+                if channel:
+                    channel.give_up(error)
+            raise
+
     def shrink(self, min_size: int | None) -> "Membership":
         """Form the world of the survivors. With no `min_size`, it takes a quorum."""
         return self.dispatcher.locally("shrink", lambda: self._reconfigure("shrink", min_size))

@@ -25,9 +25,10 @@ class _Plugins(dict[str, Any]):
 
 def _names() -> list[str]:
     """List the back ends that we answer for."""
-    if (other := os.environ.get("NUMBACOLL_AS", "").strip().lower()) not in ("", "gloo"):
-        raise ValueError(f"NUMBACOLL_AS must be gloo or empty, not {other!r}")
-    return [_NAME.lower(), *[other] * bool(other)]
+    others = set(os.environ.get("NUMBACOLL_AS", "").lower().replace(",", " ").split())
+    if unknown := others - {"gloo", "mpi4py"}:
+        raise ValueError(f"NUMBACOLL_AS may name gloo and mpi4py, but not {unknown.pop()!r}")
+    return [_NAME.lower(), *others & {"gloo"}]
 
 
 def _create(settings: Any, options: Any) -> Any:

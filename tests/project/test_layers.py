@@ -16,7 +16,7 @@ PACKAGE = Path(__file__).parents[2] / "numbacoll"
 LAYERS = """
 errors jit system pyobjects.capi pyobjects.capture_reader numerics arrays buffers kernels.cpu control
 transport
-p2p collectives pyobjects kernels backends fused tracing calls communicator world pytorch launch
+p2p collectives pyobjects kernels backends fused tracing calls communicator world pytorch mpi launch
 state checkpoint recovery bench testing __init__ cli __main__
 """.split()  # noqa: SIM905
 ENGINE = ("system", "buffers", "kernels.cpu", "control", "transport", "p2p", "collectives")
@@ -69,11 +69,13 @@ def test_the_algorithms_know_no_kind_of_link_between_hosts():
 
 
 def test_no_two_classes_share_a_name():
+    """Only those may whose names mpi4py's interface dictates."""
     names = [
         node.name
         for path in PACKAGE.rglob("*.py")
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+        if path.parent.name != "mpi" or node.name not in ("Group", "Message", "Op", "Request")
     ]
     assert {name for name in names if names.count(name) > 1} == set()
 

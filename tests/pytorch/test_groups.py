@@ -1,6 +1,7 @@
 """Making groups, beside other back ends and in Gloo's place, and changing their timeouts and members."""
 
 import datetime
+import gc
 import os
 import signal
 import subprocess
@@ -42,6 +43,7 @@ def a_mixed_string_makes_both_or_is_refused(rank, size):
 def subgroups_take_no_thread_and_need_only_their_members(rank, size):
     before = threading.active_count()
     groups = [dist.new_group([0, 2], use_local_synchronization=True) for _ in range(5 * (rank != 1))]
+    gc.collect()
     for group in groups:
         dist.all_reduce(x := torch.tensor(rank), group=group)
         assert x == 2

@@ -91,6 +91,7 @@ def _make_bytes(request: Request, header: Header) -> None:
     arena = Call(request.owner).arena
     room = adopt(arena, py.new_bytearray(0, header.length))
     request.buffer = raw_bytes(arena, py.bytearray_start(room), header.length)
+    request.buffer.given = room
 
 
 @compiled

@@ -1,7 +1,7 @@
 """Binds the calls that Python puts together from parts, and programs, whose steps are bound already."""
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 from ...jit.functions import callback, compiled, inline, preloaded
 from ...pyobjects import capi as py
@@ -90,6 +90,15 @@ PYTHON_COLLECTIVE = operation("a collective", _python_collective, not_recordable
 FAIL_CHECK = operation(
     "fail check", _fail_check
 )  # takes part in the check, so that no rank is left waiting, and fails it
+
+
+def refusal(name: str, error: Exception) -> tuple[Any, ...]:
+    """Give a collective, with its arguments, that raises the error and tells the other ranks."""
+
+    def refuse(call: object) -> NoReturn:
+        raise error
+
+    return IN_PYTHON, name, refuse
 
 
 def name_of(call: Call) -> str:

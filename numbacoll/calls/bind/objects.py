@@ -8,10 +8,10 @@ from ...collectives.vector import Exchange, block_for, includes
 from ...jit.functions import callback, compiled, inline, text
 from ...jit.intrinsics import address_of
 from ...jit.structs import PyObject
-from ...p2p.protocol import OBJECT, PICKLED
+from ...p2p.protocol import BYTES, OBJECT, PICKLED
 from ...pyobjects import capi as py
 from ...pyobjects import serialization
-from ...pyobjects.arena import adopt, raw_bytes
+from ...pyobjects.arena import adopt, keep, raw_bytes
 from ...transport.steps import EVERY_RANK
 from ..call import PICKLE, Call, argument, flag, operation, sign, take_root
 from .steps import add_data, add_sizes, one_for_each_rank
@@ -33,11 +33,15 @@ def _unpickled(data: Any) -> Any:
 
 @inline
 def encode(call: Call, value: PyObject) -> Buffer:
+    if call.is_raw:
+        return raw_bytes(call.arena, py.bytes_start(keep(call.arena, value)), py.bytes_size(value))
     return serialization.encode(call.arena, adopt(call.arena, _pickled(value)) if call.pickles else value)
 
 
 @inline
 def decode(call: Call, start: int, size: int) -> PyObject:
+    if call.is_raw:
+        return adopt(call.arena, py.new_bytes(start, size))
     value = serialization.decode(call.arena, start, size)
     return adopt(call.arena, _unpickled(value)) if call.pickles else value
 
@@ -45,6 +49,8 @@ def decode(call: Call, start: int, size: int) -> PyObject:
 @inline
 def message_flags(call: Call) -> int:
     """Give the flags of a message. They are in its signature, so only a rank that asks ever sees a pickle."""
+    if call.is_raw:
+        return BYTES
     call.pickles = flag(argument(call, call.operation.pickle), PICKLE)
     return OBJECT | (PICKLED if call.pickles else 0)
 
@@ -81,6 +87,7 @@ def _make_room(call: Call) -> None:
         if includes(exchange.sender, rank) and rank != me and not block.posted:
             is_pending, room = True, adopt(call.arena, py.new_bytearray(0, block.rows))
             block.buffer = raw_bytes(call.arena, py.bytearray_start(room), block.rows)
+            block.buffer.given = room
     if is_pending:
         add_data(call)
 
@@ -89,6 +96,8 @@ def _make_room(call: Call) -> None:
 def _object_of(call: Call, rank: int) -> PyObject:
     exchange = Exchange(call.argument)
     block = block_for(exchange, rank) if rank == call.engine.rank else exchange.receives[rank]
+    if call.is_raw and block.buffer and block.buffer.given:
+        return block.buffer.given
     return decode(call, block.buffer.data if block.buffer else block.posted + block.rows_before, block.rows)
 
 
@@ -118,9 +127,10 @@ def bind_gather(call: Call) -> None:
 
 @compiled
 def bind_scatter(call: Call) -> None:
+    """Bind a scatter; or for an operation with no root, one from every rank."""
     _take_options(call)
     exchange = _add_exchange(call, call.root, EVERY_RANK, False)
-    if call.engine.rank == call.root:
+    if includes(call.root, call.engine.rank):
         values = one_for_each_rank(call, argument(call, call.operation.x), _OBJS, _OBJECT)
         for rank in range(call.engine.size):
             _send(call, exchange, rank, py.tuple_item(values, rank))

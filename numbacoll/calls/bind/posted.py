@@ -10,7 +10,7 @@ from ...jit.functions import callback, compiled, inline
 from ...jit.intrinsics import address_of, atomic_load, call_at, unwind
 from ...jit.structs import PyObject
 from ...p2p.blocking import NO_PEER
-from ...p2p.protocol import OBJECT, RECEIVES, REFUSED
+from ...p2p.protocol import BYTES, OBJECT, RECEIVES, REFUSED
 from ...p2p.requests import fill, send_at_once
 from ...p2p.state import CANCELLED, MISMATCHED, Request
 from ...pyobjects import capi as py
@@ -62,7 +62,7 @@ def on_own_links(call: Call, buffer: Buffer, receives: bool) -> Buffer:
 
 
 @inline
-def _add_request(call: Call, buffer: Buffer, peer: int, tag: int, flags: int) -> Request:
+def add_request(call: Call, buffer: Buffer, peer: int, tag: int, flags: int) -> Request:
     if is_foreign(call, buffer) and not flags & OBJECT:
         buffer = on_own_links(call, buffer, flags & RECEIVES != 0)
     request = Request(allocate(call.arena, Request.BYTES))
@@ -81,7 +81,7 @@ def bind_isend(call: Call) -> None:
         else describe(call.arena, argument(call, call.operation.x), X, only_moves=True)
     )
     if source and call.is_on_heap:
-        _add_request(call, source, dst, tag, 0)
+        add_request(call, source, dst, tag, 0)
     elif not call.is_on_heap:
         call.stage, call.first_buffer = OPEN, source
         is_over = not source or (not is_foreign(call, source) and send_at_once(call.engine, source, dst, tag))
@@ -92,7 +92,7 @@ def bind_isend(call: Call) -> None:
 def bind_isend_object(call: Call) -> None:
     dst, tag, flags = dst_of(call), tag_of(call, True), objects.message_flags(call)
     if dst != NO_PEER:
-        _add_request(call, objects.encode(call, argument(call, call.operation.x)), dst, tag, flags)
+        add_request(call, objects.encode(call, argument(call, call.operation.x)), dst, tag, flags)
 
 
 @compiled
@@ -101,12 +101,10 @@ def bind_irecv(call: Call) -> None:
     src, tag, call.result = src_of(call), tag_of(call, False), argument(call, call.operation.out)
     flags = RECEIVES | (objects.message_flags(call) if call.operation.pickle else 0)
     if src != NO_PEER and call.result == py.NONE:
-        request = _add_request(call, NO_BUFFER, src, tag, flags)
+        request = add_request(call, NO_BUFFER, src, tag, flags)
         request.make_room, request.owner = address_of(make_room), call.address
     elif src != NO_PEER:
-        _add_request(
-            call, writeable(describe(call.arena, call.result, OUT, only_moves=True)), src, tag, flags
-        )
+        add_request(call, writeable(describe(call.arena, call.result, OUT, only_moves=True)), src, tag, flags)
 
 
 @compiled
@@ -114,7 +112,7 @@ def _bind_refusal(call: Call) -> None:
     """Take a bad message's place. For the array, it has the reason as bytes."""
     receives, reason = call.operation.src != 0, argument(call, call.operation.x)
     flags = REFUSED | (RECEIVES if receives else 0)
-    request = _add_request(
+    request = add_request(
         call, NO_BUFFER, src_of(call) if receives else dst_of(call), tag_of(call, not receives), flags
     )
     request.text, request.text_bytes = py.bytes_start(reason), py.bytes_size(reason)
@@ -157,10 +155,8 @@ def take_result(call: Call) -> None:
     if request.match == CANCELLED:
         call.result = py.NONE
     elif request.make_room:
-        buffer = request.buffer
-        call.result = (
-            objects.decode(call, buffer.data, buffer.size) if request.flags & OBJECT else buffer.given
-        )
+        buffer, is_encoded = request.buffer, request.flags & BYTES == OBJECT
+        call.result = objects.decode(call, buffer.data, buffer.size) if is_encoded else buffer.given
     call.is_taken = True
 
 

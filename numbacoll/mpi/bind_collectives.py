@@ -1,0 +1,212 @@
+"""Binds MPI's collectives. It needs the GIL.
+
+Those of fixed size take `sendbuf, recvbuf, op, root, note`, as the program gave them. Unless all is plain and
+right, the binder **declines**: the call does nothing and gives False. `plans` then checks the arguments, and
+makes the call again with `Span`s. A note is None, or a text for a mismatch, and its hash.
+"""
+
+from ..buffers.buffer import NO_BUFFER, Buffer, Buffers
+from ..calls.bind import objects
+from ..calls.bind.fixed import is_own_row, take_exclusive
+from ..calls.bind.given_counts import add_swap, moved_as, new_swap
+from ..calls.bind.steps import add_broadcast, add_collective, add_reduce, private_copy, receives
+from ..calls.call import OUTSIDE, Call, operation, sign, take_op
+from ..collectives.vector import Blocks
+from ..jit.functions import compiled, constant, inline, text
+from ..jit.intrinsics import on_stack
+from ..jit.structs import PyObject
+from ..pyobjects import capi as py
+from ..pyobjects.arena import allocate, join
+from ..pyobjects.describe import integer_attribute
+from ..transport import steps
+from .memory import IN_PLACE
+from .ops import Op
+from .spans import buffer_of_span, plain_buffer
+
+_IN_PLACE, _OP = constant("MPI in place", IN_PLACE), constant("MPI op", Op)
+_DTYPES, _ENGINES = text("_dtypes"), text("_engines")
+
+
+@inline
+def _decline(call: Call) -> None:
+    call.has_check, call.uncounted, call.result = False, False, py.FALSE
+
+
+@inline
+def _take_note(call: Call, note: PyObject) -> None:
+    if note != py.NONE:
+        call.text = py.tuple_item(note, 0)
+        sign(call, py.as_word(py.tuple_item(note, 1)))
+
+
+@inline
+def _take_root(call: Call) -> bool:
+    """Take the root if the operation has one, and tell whether it is good."""
+    if not call.operation.root:
+        return True
+    given = call.args[3]
+    call.root = py.as_checked_word(given, on_stack(py.Int32s, 1)) if py.type_of(given) == py.INT else -1
+    sign(call, call.root)
+    return 0 <= call.root < call.engine.size
+
+
+@inline
+def _apart(call: Call, source: Buffer, target: Buffer, may_coincide: bool) -> Buffer:
+    """Give the source, or a copy if writing the target could change it too early."""
+    if target and source.low < target.high and target.low < source.high and not may_coincide:
+        return private_copy(call, source)
+    return source
+
+
+@inline
+def _take_op(call: Call, source: Buffer) -> bool:
+    """Take the op, and tell whether the engine has it for that dtype."""
+    given = call.args[2]
+    if (
+        not py.is_subtype(py.type_of(given), _OP)
+        or not integer_attribute(given, _DTYPES) >> source.element.index & 1
+    ):
+        return False
+    name = py.get_attribute(given, _ENGINES)
+    take_op(call, name)
+    py.decref(name)
+    return True
+
+
+@inline
+def _add_reduction(call: Call) -> bool:
+    kind, is_exclusive = call.operation.kind, call.operation.exclusive != 0
+    blocks = call.engine.size if kind == steps.REDUCE_SCATTER else 1
+    if not _take_root(call):
+        return False
+    _take_note(call, call.args[4])
+    target = plain_buffer(call.arena, call.args[1], True, 1) if receives(call) else NO_BUFFER
+    source = target if call.args[0] == _IN_PLACE else plain_buffer(call.arena, call.args[0], False, blocks)
+    if not source or (receives(call) and not target) or not _take_op(call, source):
+        return False
+    if target and (target.element != source.element or target.size * blocks != source.size):
+        return False
+    call.first_buffer = source
+    sign(call, source.element.signature)
+    sign(call, source.size)
+    if kind == steps.SCAN:
+        take_exclusive(call, is_exclusive)
+    coincide = bool(target) and source.data == target.data and source.runs == target.runs and blocks == 1
+    step = add_reduce(call, _apart(call, source, target, coincide), target)
+    if kind == steps.REDUCE_SCATTER:
+        step.kind, step.rows = kind, blocks
+    return True
+
+
+@compiled
+def _bind_reduction(call: Call) -> None:
+    if not _add_reduction(call):
+        _decline(call)
+
+
+@inline
+def _sign_moved(call: Call, buffer: Buffer) -> None:
+    call.first_buffer = buffer
+    sign(call, moved_as(buffer.element) if buffer.size else 0)
+    sign(call, buffer.size)
+
+
+@compiled
+def _bind_broadcast(call: Call) -> None:
+    buffer = (
+        plain_buffer(call.arena, call.args[0], call.engine.rank != call.root, 1)
+        if _take_root(call)
+        else NO_BUFFER
+    )
+    if buffer:
+        _sign_moved(call, buffer)
+        add_broadcast(call, buffer)
+    else:
+        _decline(call)
+
+
+@inline
+def _add_gather(call: Call) -> bool:
+    kind, size = call.operation.kind, call.engine.size
+    blocks = size if kind == steps.ALLTOALL else 1
+    source = plain_buffer(call.arena, call.args[0], False, blocks) if _take_root(call) else NO_BUFFER
+    target = plain_buffer(call.arena, call.args[1], True, size) if source and receives(call) else NO_BUFFER
+    if not source or (receives(call) and not target):
+        return False
+    if target and (
+        target.size * blocks != source.size * size
+        or (source.size and moved_as(target.element) != moved_as(source.element))
+    ):
+        return False
+    _sign_moved(call, source)
+    is_in_place = kind == steps.GATHER and bool(target) and is_own_row(call, source, target)
+    add_collective(call, kind, _apart(call, source, target, is_in_place), target)
+    return True
+
+
+@compiled
+def _bind_gather(call: Call) -> None:
+    """Bind a gather, an allgather or an alltoall."""
+    if not _add_gather(call):
+        _decline(call)
+
+
+@compiled
+def _take_blocks(call: Call, blocks: Blocks, given: PyObject) -> None:
+    """Fill the blocks from a dict, which has a list of spans for each of some ranks."""
+    cursor = on_stack(py.DictCursor)
+    while py.advance_cursor(given, cursor):
+        block, count = blocks[py.as_word(cursor.key)], py.list_size(cursor.item)
+        parts = Buffers(allocate(call.arena, 8 * count))
+        for i in range(count):
+            parts[i] = buffer_of_span(call.arena, py.list_item(cursor.item, i))
+        block.buffer = join(call.arena, parts, count)
+        block.rows = block.buffer.size
+
+
+@compiled
+def _bind_swap(call: Call) -> None:
+    """Bind a collective with given counts. It takes the sends, the receives and a note."""
+    swap = new_swap(call)
+    _take_blocks(call, swap.sends, call.args[0])
+    _take_blocks(call, swap.receives, call.args[1])
+    _take_note(call, call.args[2])
+    add_swap(call, swap)
+
+
+@compiled
+def _bind_objects(call: Call) -> None:
+    """Bind a collective of pickles. It takes those, any root, and a note."""
+    call.is_raw = True
+    _take_note(call, call.args[2])
+    if call.operation.kind == steps.BROADCAST:
+        objects.bind_broadcast(call)
+    elif call.operation.kind == steps.GATHER:
+        objects.bind_gather(call)
+    else:
+        objects.bind_scatter(call)
+
+
+def _operation(name: str, binder: compiled[[Call], None], kind: int, parameters: str = "") -> int:
+    return operation(name, binder, not_recordable=OUTSIDE, parameters=parameters.split(), kind=kind)
+
+
+def swap_named(name: str) -> int:
+    return _operation(name, _bind_swap, steps.VECTOR)
+
+
+ALLREDUCE = _operation("Allreduce", _bind_reduction, steps.REDUCE)
+REDUCE = _operation("Reduce", _bind_reduction, steps.REDUCE, "root")
+SCAN = _operation("Scan", _bind_reduction, steps.SCAN)
+EXSCAN = _operation("Exscan", _bind_reduction, steps.SCAN, "exclusive")
+REDUCE_SCATTER = _operation("Reduce_scatter", _bind_reduction, steps.REDUCE_SCATTER)
+BCAST = _operation("Bcast", _bind_broadcast, steps.BROADCAST, "root")
+ALLGATHER = _operation("Allgather", _bind_gather, steps.GATHER)
+GATHER = _operation("Gather", _bind_gather, steps.GATHER, "root")
+ALLTOALL = _operation("Alltoall", _bind_gather, steps.ALLTOALL)
+
+BCAST_OBJECT = _operation("bcast", _bind_objects, steps.BROADCAST, "obj root")
+GATHER_OBJECT = _operation("gather", _bind_objects, steps.GATHER, "obj root")
+ALLGATHER_OBJECT = _operation("allgather", _bind_objects, steps.GATHER, "obj")
+SCATTER_OBJECT = _operation("scatter", _bind_objects, steps.VECTOR, "objs root")
+ALLTOALL_OBJECT = _operation("alltoall", _bind_objects, steps.VECTOR, "objs")
