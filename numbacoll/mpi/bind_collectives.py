@@ -1,6 +1,6 @@
 """Binds MPI's collectives. It needs the GIL.
 
-Those of fixed size take `sendbuf, recvbuf, op, root, note`, as the program gave them. Unless all is plain and
+The commonest take `sendbuf, recvbuf, op, root, note`, as the program gave them. Unless all is plain and
 right, the binder **declines**: the call does nothing and gives False. `plans` then checks the arguments, and
 makes the call again with `Span`s. A note is None, or a text for a mismatch, and its hash.
 """
@@ -8,10 +8,10 @@ makes the call again with `Span`s. A note is None, or a text for a mismatch, and
 from ..buffers.buffer import NO_BUFFER, Buffer, Buffers
 from ..calls.bind import objects
 from ..calls.bind.fixed import is_own_row, take_exclusive
-from ..calls.bind.given_counts import add_swap, moved_as, new_swap
+from ..calls.bind.given_counts import Swap, add_swap, moved_as, new_swap
 from ..calls.bind.steps import add_broadcast, add_collective, add_reduce, private_copy, receives
 from ..calls.call import OUTSIDE, Call, operation, sign, take_op
-from ..collectives.vector import Blocks
+from ..collectives.vector import Blocks, includes
 from ..jit.functions import compiled, constant, inline, text
 from ..jit.intrinsics import on_stack
 from ..jit.structs import PyObject
@@ -21,10 +21,12 @@ from ..pyobjects.describe import integer_attribute
 from ..transport import steps
 from .memory import IN_PLACE
 from .ops import Op
-from .spans import buffer_of_span, plain_buffer
+from .plain_buffers import natural, plain_blocks, plain_buffer
+from .spans import buffer_of_span
 
 _IN_PLACE, _OP = constant("MPI in place", IN_PLACE), constant("MPI op", Op)
 _DTYPES, _ENGINES = text("_dtypes"), text("_engines")
+_GATHERS, _SCATTERS, _SCATTERS_EVENLY, _SWAPS = range(4)  # the kinds of a plain swap
 
 
 @inline
@@ -44,8 +46,7 @@ def _take_root(call: Call) -> bool:
     """Take the root if the operation has one, and tell whether it is good."""
     if not call.operation.root:
         return True
-    given = call.args[3]
-    call.root = py.as_checked_word(given, on_stack(py.Int32s, 1)) if py.type_of(given) == py.INT else -1
+    call.root = natural(call.args[3])
     sign(call, call.root)
     return 0 <= call.root < call.engine.size
 
@@ -166,12 +167,63 @@ def _take_blocks(call: Call, blocks: Blocks, given: PyObject) -> None:
 
 @compiled
 def _bind_swap(call: Call) -> None:
-    """Bind a collective with given counts. It takes the sends, the receives and a note."""
+    """Bind a collective with given counts. It takes the sends, the receives, a note, and any root."""
     swap = new_swap(call)
+    if call.args[3] != py.NONE:
+        call.root = natural(call.args[3])
+        sign(call, call.root)
     _take_blocks(call, swap.sends, call.args[0])
     _take_blocks(call, swap.receives, call.args[1])
     _take_note(call, call.args[2])
     add_swap(call, swap)
+
+
+@inline
+def _one_block(call: Call, spec: PyObject, writes: bool, blocks: Blocks) -> Buffer:
+    """Make a buffer the block for the root, or with no root, for every rank."""
+    buffer = plain_buffer(call.arena, spec, writes, 1)
+    for rank in range(call.engine.size if buffer else 0):
+        if includes(call.root, rank):
+            blocks[rank].buffer, blocks[rank].rows = buffer, buffer.size
+    return buffer
+
+
+@inline
+def _equal_blocks(call: Call, spec: PyObject, blocks: Blocks) -> Buffer:
+    buffer = plain_buffer(call.arena, spec, False, call.engine.size)
+    for rank in range(call.engine.size if buffer else 0):
+        block, size = blocks[rank], buffer.size // call.engine.size
+        block.buffer, block.offset, block.rows = buffer, rank * size, size
+    return buffer
+
+
+@inline
+def _fill_swap(call: Call, swap: Swap) -> bool:
+    kind, size, has_all = call.operation.kind, call.engine.size, receives(call)
+    source, target = NO_BUFFER, NO_BUFFER
+    if kind == _GATHERS:
+        source = _one_block(call, call.args[0], False, swap.sends)
+    elif has_all and kind == _SCATTERS_EVENLY:
+        source = _equal_blocks(call, call.args[0], swap.sends)
+    elif has_all:
+        source = plain_blocks(call.arena, call.args[0], False, swap.sends, size)
+    if kind == _SCATTERS or kind == _SCATTERS_EVENLY:
+        target = _one_block(call, call.args[1], True, swap.receives)
+    elif has_all:
+        target = plain_blocks(call.arena, call.args[1], True, swap.receives, size)
+    if source and target:
+        return source.high <= target.low or target.high <= source.low
+    return not has_all and (bool(source) or bool(target))
+
+
+@compiled
+def _bind_plain_swap(call: Call) -> None:
+    """Bind a collective with given counts as the program has made it, or decline it."""
+    swap = new_swap(call)
+    if _take_root(call) and _fill_swap(call, swap):
+        add_swap(call, swap)
+    else:
+        _decline(call)
 
 
 @compiled
@@ -204,6 +256,13 @@ BCAST = _operation("Bcast", _bind_broadcast, steps.BROADCAST, "root")
 ALLGATHER = _operation("Allgather", _bind_gather, steps.GATHER)
 GATHER = _operation("Gather", _bind_gather, steps.GATHER, "root")
 ALLTOALL = _operation("Alltoall", _bind_gather, steps.ALLTOALL)
+
+# Each has the name, and so the signature, of the swap that `plans` makes in its place.
+GATHERV = _operation("Gatherv", _bind_plain_swap, _GATHERS, "root")
+ALLGATHERV = _operation("Allgatherv", _bind_plain_swap, _GATHERS)
+SCATTER = _operation("Scatter", _bind_plain_swap, _SCATTERS_EVENLY, "root")
+SCATTERV = _operation("Scatterv", _bind_plain_swap, _SCATTERS, "root")
+ALLTOALLV = _operation("Alltoallv", _bind_plain_swap, _SWAPS)
 
 BCAST_OBJECT = _operation("bcast", _bind_objects, steps.BROADCAST, "obj root")
 GATHER_OBJECT = _operation("gather", _bind_objects, steps.GATHER, "obj root")

@@ -27,7 +27,8 @@ from ..transport import steps
 from .constants import ANY_SOURCE, ANY_TAG, ERR_RANK, ERR_TAG, PROC_NULL
 from .contexts import Peers
 from .exceptions import MPIError
-from .spans import buffer_of_span, plain_buffer, span_of
+from .plain_buffers import plain_buffer
+from .spans import buffer_of_span, span_of
 from .status import Status
 
 _STATUS = constant("MPI status", Status)

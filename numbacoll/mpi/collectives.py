@@ -65,13 +65,13 @@ class CollectiveCalls(PointToPoint):
     _, Ibarrier, Barrier_init = forms("Barrier", plans.barrier)
     _bcast, Ibcast, Bcast_init = forms("Bcast", plans.bcast)
     _gather, Igather, Gather_init = forms("Gather", plans.gather)
-    Gatherv, Igatherv, Gatherv_init = forms("Gatherv", plans.gatherv)
-    Scatter, Iscatter, Scatter_init = forms("Scatter", plans.scatter)
-    Scatterv, Iscatterv, Scatterv_init = forms("Scatterv", plans.scatterv)
+    _gatherv, Igatherv, Gatherv_init = forms("Gatherv", plans.gatherv)
+    _scatter, Iscatter, Scatter_init = forms("Scatter", plans.scatter)
+    _scatterv, Iscatterv, Scatterv_init = forms("Scatterv", plans.scatterv)
     _allgather, Iallgather, Allgather_init = forms("Allgather", plans.allgather)
-    Allgatherv, Iallgatherv, Allgatherv_init = forms("Allgatherv", plans.allgatherv)
+    _allgatherv, Iallgatherv, Allgatherv_init = forms("Allgatherv", plans.allgatherv)
     _alltoall, Ialltoall, Alltoall_init = forms("Alltoall", plans.alltoall)
-    Alltoallv, Ialltoallv, Alltoallv_init = forms("Alltoallv", plans.alltoallv)
+    _alltoallv, Ialltoallv, Alltoallv_init = forms("Alltoallv", plans.alltoallv)
     Alltoallw, Ialltoallw, Alltoallw_init = forms("Alltoallw", plans.alltoallw)
     _reduce, Ireduce, Reduce_init = forms("Reduce", plans.reduce)
     _allreduce, Iallreduce, Allreduce_init = forms("Allreduce", plans.allreduce)
@@ -102,6 +102,26 @@ class CollectiveCalls(PointToPoint):
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
         if self._quick(ALLTOALL, sendbuf, recvbuf) is False:
             self._alltoall(sendbuf, recvbuf)
+
+    def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        if self._quick(bind.GATHERV, sendbuf, recvbuf, None, root) is False:
+            self._gatherv(sendbuf, recvbuf, root)
+
+    def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        if self._quick(bind.SCATTER, sendbuf, recvbuf, None, root) is False:
+            self._scatter(sendbuf, recvbuf, root)
+
+    def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        if self._quick(bind.SCATTERV, sendbuf, recvbuf, None, root) is False:
+            self._scatterv(sendbuf, recvbuf, root)
+
+    def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
+        if self._quick(bind.ALLGATHERV, sendbuf, recvbuf) is False:
+            self._allgatherv(sendbuf, recvbuf)
+
+    def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
+        if self._quick(bind.ALLTOALLV, sendbuf, recvbuf) is False:
+            self._alltoallv(sendbuf, recvbuf)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> None:
         if self._quick(REDUCE, sendbuf, recvbuf, op, root, None) is False:
@@ -142,10 +162,13 @@ class CollectiveCalls(PointToPoint):
         return [(load or pickle.loads)(got[rank]) for rank in senders]
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
-        part = self._checked("bcast", Rooted.of, context := self._valid(), root)
-        data = self._checked("bcast", pickle.dumps, obj) if part.is_root else b""
+        if not (context := self._valid()).is_inter and type(root) is int and root in context.local:
+            data = self._checked("bcast", pickle.dumps, obj) if root == context.rank else b""
+            return pickle.loads(self._call(bind.BCAST_OBJECT, data, root, None))
+        part = self._checked("bcast", Rooted.of, context, root)
         if not context.is_inter:
-            return pickle.loads(self._call(bind.BCAST_OBJECT, data, part.peer, None))
+            return CollectiveCalls.bcast(self, obj, int(root))
+        data = self._checked("bcast", pickle.dumps, obj) if part.is_root else b""
         sends = dict.fromkeys(context.remote, data)
         return next(iter(self._swap_pickles("bcast()", sends, [part.peer] * (part.peer is not None))), None)
 

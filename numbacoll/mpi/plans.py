@@ -40,7 +40,11 @@ def note(text: str) -> tuple[str, int]:
 
 
 def _swap(
-    text: str, sends: Iterable[tuple[int, Span]], receives: Iterable[tuple[int, Span]]
+    name: str,
+    sends: Iterable[tuple[int, Span]],
+    receives: Iterable[tuple[int, Span]],
+    root: int | None = None,
+    text: str = "",
 ) -> tuple[Any, ...]:
     """Make the call that moves spans to and from the engine's ranks. Those of one rank are joined."""
     sent: dict[int, list[Span]] = {}
@@ -55,7 +59,7 @@ def _swap(
             span = copies.get(id(span)) or copies.setdefault(id(span), span.packed())
         if span.size:
             sent.setdefault(rank, []).append(span)
-    return _swap_named(text.partition("(")[0]), sent, received, note(text)
+    return _swap_named(name), sent, received, note(text) if text else None, root
 
 
 class Rooted(NamedTuple):
@@ -63,19 +67,19 @@ class Rooted(NamedTuple):
 
     is_root: bool
     peer: int | None  # the root, as the engine's rank, if this rank has a block for it or from it
-    text: str  # for the note
+    root: int | None  # for the check, if all ranks give the same
 
     @classmethod
     def of(cls, context: CommContext, root: int) -> "Rooted":
         root = operator.index(root)
         if context.is_inter and root in (ROOT, PROC_NULL):
-            return cls(root == ROOT, None, "")
+            return cls(root == ROOT, None, None)
         if not 0 <= root < len(context.remote):
             raise MPIError(
                 ERR_ROOT, f"root={root} is out of range; the ranks are 0 to {len(context.remote) - 1}"
             )
         peer = context.remote[root]
-        return cls(peer == context.comm.rank, peer, "" if context.is_inter else f"root={root}")
+        return cls(peer == context.comm.rank, peer, None if context.is_inter else root)
 
 
 def require_one_group(context: CommContext, what: str) -> None:
@@ -126,7 +130,7 @@ def bcast(context: CommContext, buf: Any, root: int = 0) -> CollectivePlan:
         return CollectivePlan((bind.BCAST, span_of(buf, not part.is_root), None, None, part.peer, None))
     sends = zip(context.remote, itertools.repeat(span_of(buf, False))) if part.is_root else ()
     return CollectivePlan(
-        _swap("Bcast()", sends, [] if part.peer is None else [(part.peer, span_of(buf, True))])
+        _swap("Bcast", sends, [] if part.peer is None else [(part.peer, span_of(buf, True))])
     )
 
 
@@ -140,7 +144,7 @@ def _gather(
         del receives[part.peer]
     elif part.peer is not None:
         sends = [(part.peer, span_of(sendbuf, False))]
-    return CollectivePlan(_swap(f"{name}({part.text})", sends, receives.items()))
+    return CollectivePlan(_swap(name, sends, receives.items(), part.root))
 
 
 def _own_block(context: CommContext, whole: Span) -> Span:
@@ -167,7 +171,7 @@ def _scatter(
         del sends[part.peer]
     elif part.peer is not None:
         receives = [(part.peer, span_of(recvbuf, True))]
-    return CollectivePlan(_swap(f"{name}({part.text})", sends.items(), receives))
+    return CollectivePlan(_swap(name, sends.items(), receives, part.root))
 
 
 def _allgather(
@@ -175,7 +179,7 @@ def _allgather(
 ) -> CollectivePlan:
     receives = dict(zip(context.remote, split(recvbuf, True, len(context.remote))))
     own = receives.pop(context.rank) if _in_place(context, sendbuf) else span_of(sendbuf, False)
-    return CollectivePlan(_swap(f"{name}()", [(rank, own) for rank in receives], receives.items()))
+    return CollectivePlan(_swap(name, [(rank, own) for rank in receives], receives.items()))
 
 
 def allgather(context: CommContext, sendbuf: Any, recvbuf: Any) -> CollectivePlan:
@@ -189,7 +193,7 @@ def allgather(context: CommContext, sendbuf: Any, recvbuf: Any) -> CollectivePla
 def _alltoall(name: str, split: Splitter, context: CommContext, sendbuf: Any, recvbuf: Any) -> CollectivePlan:
     receives = split(recvbuf, True, len(context.remote))
     sends = receives if _in_place(context, sendbuf) else split(sendbuf, False, len(context.remote))
-    return CollectivePlan(_swap(f"{name}()", zip(context.remote, sends), zip(context.remote, receives)))
+    return CollectivePlan(_swap(name, zip(context.remote, sends), zip(context.remote, receives)))
 
 
 def alltoall(context: CommContext, sendbuf: Any, recvbuf: Any) -> CollectivePlan:
@@ -223,10 +227,10 @@ def _among_neighbors(
         [span_of(sendbuf, False)] * len(targets) if "gather" in name else split(sendbuf, False, len(targets))
     )
     receives = topology.in_order_of_sending(list(zip(sources, split(recvbuf, True, len(sources)))))
-    sides = (
-        [(rank, span) for rank, span in side if rank != PROC_NULL] for side in (zip(targets, sends), receives)
+    sent, received = (
+        [own for own in side if own[0] != PROC_NULL] for side in (zip(targets, sends), receives)
     )
-    return CollectivePlan(_swap(f"Neighbor_{name}()", *sides))
+    return CollectivePlan(_swap(f"Neighbor_{name}", sent, received))
 
 
 neighbor_allgather = functools.partial(_among_neighbors, "allgather", equal_spans)
@@ -262,11 +266,17 @@ def _by_the_engine(
 
 
 def _in_python(
-    text: str, sends: Iterable[tuple[int, Span]], senders: Sequence[int], target: Span | None, op: Op
+    name: str,
+    sends: Iterable[tuple[int, Span]],
+    senders: Sequence[int],
+    target: Span | None,
+    op: Op,
+    root: int | None = None,
 ) -> CollectivePlan:
     """Plan a reduction that has no kernel. Each rank gets the values for its own result, and folds them."""
     combiner, rows = op._state, [Span.new(target.items, target.typemap) for _ in senders] if target else []
-    call = _swap(text.replace("(", f"({combiner.label}, ", 1).replace(", )", ")"), sends, zip(senders, rows))
+    text = f"{name}({combiner.label}{'' if root is None else f', root={root}'})"
+    call = _swap(name, sends, zip(senders, rows), root, text)
     has_result = target is not None and target.size and rows
     return CollectivePlan(
         call, (lambda: copy(target, combiner.reduce(rows))) if target and has_result else None
@@ -285,7 +295,7 @@ def allreduce(context: CommContext, sendbuf: Any, recvbuf: Any, op: Op = SUM) ->
     source, target = _operands(context, sendbuf, recvbuf)
     if _has_kernel(context, op, source):
         return _by_the_engine(bind.ALLREDUCE, source, target, op)
-    return _in_python("Allreduce()", [(rank, source) for rank in context.remote], context.remote, target, op)
+    return _in_python("Allreduce", [(rank, source) for rank in context.remote], context.remote, target, op)
 
 
 def reduce(context: CommContext, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> CollectivePlan:
@@ -299,7 +309,7 @@ def reduce(context: CommContext, sendbuf: Any, recvbuf: Any, op: Op = SUM, root:
     if (part.is_root or part.peer is not None) and _has_kernel(context, op, source):
         return _by_the_engine(bind.REDUCE, source, target, op, part.peer)
     sends = [] if part.peer is None else [(part.peer, source)]
-    return _in_python(f"Reduce({part.text})", sends, context.remote, target, op)
+    return _in_python("Reduce", sends, context.remote, target, op, part.root)
 
 
 def _scan(
@@ -314,8 +324,8 @@ def _scan(
     if _has_kernel(context, op, source):
         return _by_the_engine(bind.EXSCAN if is_exclusive else bind.SCAN, source, target, op)
     sends = [(rank, source) for rank in context.local[context.rank + is_exclusive :]]
-    text = "Exscan()" if is_exclusive else "Scan()"
-    return _in_python(text, sends, context.local[: context.rank + 1 - is_exclusive], target, op)
+    name = "Exscan" if is_exclusive else "Scan"
+    return _in_python(name, sends, context.local[: context.rank + 1 - is_exclusive], target, op)
 
 
 scan, exscan = functools.partial(_scan, False), functools.partial(_scan, True)
@@ -330,7 +340,7 @@ def _reduce_scatter(
         raise ValueError(f"the counts add up to {starts[-1]}, but the send buffer has {source.items} items")
     if not _has_kernel(context, op, source):
         sends = zip(context.remote, map(source.part, starts, counts))
-        return _in_python("Reduce_scatter()", sends, context.remote, target, op)
+        return _in_python("Reduce_scatter", sends, context.remote, target, op)
     require_alike(source.part(0, counts[context.rank]), target)
     if len(set(counts)) == 1:
         return _by_the_engine(bind.REDUCE_SCATTER, source, target, op)

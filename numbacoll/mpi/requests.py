@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from .. import errors
 from ..calls.background import Handle, call_in
+from ..calls.handles import WAIT_ALL
 from ..calls.requests import wait_any
 from ..p2p import state as p2p
 from .constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, PROC_NULL, SUCCESS, UNDEFINED
@@ -109,6 +110,23 @@ def _all(requests: Sequence["Request"], statuses: Sequence[Status | None], keeps
     return results
 
 
+def _wait_plainly(requests: Sequence["Request"]) -> bool:
+    """Finish a halo exchange's requests in one call, or give False unless all are such, and succeed."""
+    handles = []
+    for request in requests:
+        if (state := request._state) is None or state.finish or not state.handle:
+            return False
+        handles.append(state.handle)
+    if not handles or not state.context.dispatcher.request_table.results_of(WAIT_ALL, tuple(handles)):
+        return False
+    for request in requests:
+        if (state := request._state) is not None and state.restart:
+            state.handle = None
+        else:
+            request._state = None
+    return True
+
+
 def _any(
     requests: Sequence["Request"], status: Status | None, waits: bool, keeps: bool = False
 ) -> tuple[int, bool, Any]:
@@ -175,7 +193,8 @@ class Request(Reference):
 
     @classmethod
     def Waitall(cls, requests: Sequence[Self], statuses: Statuses = None) -> bool:
-        _all(requests, _fitted(statuses, len(requests)))
+        if statuses is not None or not _wait_plainly(requests):
+            _all(requests, _fitted(statuses, len(requests)))
         return True
 
     @classmethod

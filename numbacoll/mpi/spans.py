@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..buffers import copies
-from ..buffers.buffer import NO_BUFFER, OPAQUE, Buffer, ElementType
-from ..jit.functions import compiled, constant, inline, text
+from ..buffers.buffer import Buffer, ElementType
+from ..jit.functions import compiled, inline
 from ..jit.intrinsics import on_stack
 from ..jit.structs import PyObject, Words
 from ..pyobjects import capi as py
-from ..pyobjects.arena import Arena, adopt, allocate_unset, keep, raw_bytes, release
-from ..pyobjects.describe import NDARRAY, X, describe, integer_attribute
+from ..pyobjects.arena import Arena, allocate_unset, keep, raw_bytes, release
 from .constants import ERR_TRUNCATE
 from .datatypes import BY_CODE, BYTE, Datatype, integers
 from .exceptions import MPIError
@@ -175,16 +174,13 @@ def typed_spans(spec: Sequence[Any], writes: bool, blocks: int) -> list[Span]:
 
 # Compiled code, which needs the GIL
 
-SPAN, _DATATYPE, _RECORD = constant("MPI span", Span), constant("MPI datatype", Datatype), text("_record")
-_BYTEARRAY = constant("bytearray", bytearray)
-_BYTE = constant("MPI byte", BYTE)
-
 
 @inline
-def _as_vector(arena: Arena, buffer: Buffer, element: ElementType, size: int) -> Buffer:
+def as_vector(arena: Arena, buffer: Buffer, element: ElementType, size: int) -> Buffer:
     buffer.element, buffer.size, buffer.ndim = element, size, 1
-    buffer.shape = Words(allocate_unset(arena, 8))
-    buffer.shape[0] = size // element.size
+    buffer.shape = Words(allocate_unset(arena, 16))
+    buffer.shape[0], buffer.shape[1] = size // element.size, element.size
+    buffer.strides = Words(buffer.shape.address + 8)
     return buffer
 
 
@@ -197,62 +193,7 @@ def buffer_of_span(arena: Arena, span: PyObject) -> Buffer:
         buffer.low, buffer.high = start + min(last, 0) + record.low, start + max(last, 0) + record.high
         buffer.runs, buffer.contiguous = record.runs, not record.runs
         buffer.data = start if record.runs else buffer.low
-    return _as_vector(arena, buffer, record.element, items * record.size)
-
-
-@inline
-def _item(items: PyObject, index: int) -> PyObject:
-    return py.list_item(items, index) if py.type_of(items) == py.LIST else py.tuple_item(items, index)
-
-
-@inline
-def _record_of(datatype: PyObject) -> TypeRecord:
-    return TypeRecord(integer_attribute(datatype, _RECORD) if py.type_of(datatype) == _DATATYPE else 0)
-
-
-@inline
-def _memory(arena: Arena, x: PyObject, writes: bool) -> Buffer:
-    if py.type_of(x) == NDARRAY:
-        buffer = describe(arena, x, X, only_moves=True)
-        return buffer if buffer.contiguous and (buffer.writeable or not writes) else NO_BUFFER
-    if py.type_of(x) == py.BYTES and not writes:
-        return raw_bytes(arena, py.bytes_start(x), py.bytes_size(x))
-    if py.type_of(x) == _BYTEARRAY:
-        adopt(arena, py.memoryview_of(x))  # which keeps it from being resized
-        return raw_bytes(arena, py.bytearray_start(x), py.bytearray_size(x))
-    return NO_BUFFER
-
-
-@compiled
-def plain_buffer(arena: Arena, spec: PyObject, writes: bool, blocks: int) -> Buffer:
-    """Describe a `Span`, or one of the commonest forms of a buffer. For any other, give null."""
-    x, kind, count, record = spec, py.type_of(spec), -1, TypeRecord(0)
-    if kind == SPAN:
-        return buffer_of_span(arena, spec)
-    if kind == py.LIST or kind == py.TUPLE:
-        length = py.length_of(spec)
-        record = _record_of(_item(spec, length - 1)) if 2 <= length <= 3 else TypeRecord(0)
-        if not record or record.runs or record.low or not record.size:
-            return NO_BUFFER
-        if length == 3:
-            given = _item(spec, 1)
-            count = py.as_checked_word(given, on_stack(py.Int32s, 1)) if py.type_of(given) == py.INT else -1
-            if count < 0:
-                return NO_BUFFER
-        x = keep(arena, _item(spec, 0))  # the list may change while a call is pending
-    buffer = _memory(arena, x, writes)
-    if not buffer:
-        return NO_BUFFER
-    if not record and not buffer.element:
-        record = _record_of(_BYTE)
-    if not record and (not buffer.element or buffer.element.index == OPAQUE):
-        return NO_BUFFER
-    unit = blocks * (record.size if record else buffer.element.size)
-    if buffer.size % unit if count < 0 else count > buffer.size // unit:
-        return NO_BUFFER
-    size = buffer.size if count < 0 else count * unit
-    buffer.low, buffer.high = buffer.data, buffer.data + size
-    return _as_vector(arena, buffer, record.element if record else buffer.element, size)
+    return as_vector(arena, buffer, record.element, items * record.size)
 
 
 @compiled
@@ -292,4 +233,3 @@ def _unpack(self: Datatype, inbuf: Any, position: int, outbuf: Any, comm: Any) -
 
 
 Datatype.Pack, Datatype.Unpack = _pack, _unpack  # type: ignore[attr-defined]
-BYTE._committed()

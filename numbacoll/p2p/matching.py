@@ -139,7 +139,8 @@ def post_send(matcher: Matcher, request: Request) -> None:
     state = peer_state_of(matcher, request.peer)
     _bind(request, state)
     matcher.transport.unfinished.value += 1
-    fits = not request.buffer or (request.buffer.size <= EAGER_BYTES and has_credit(matcher, state))
+    may_go = has_credit(matcher, state) or request.flags & BY_BYTES != 0  # MPI programs rely on that
+    fits = not request.buffer or (request.buffer.size <= EAGER_BYTES and may_go)
     request.flags |= EAGER if fits and not request.flags & VIA_BACKEND else AWAITS
     request.parts = 1
     may_wait = not request.flags & OBJECT or request.flags & (BY_BYTES | EAGER) == BY_BYTES

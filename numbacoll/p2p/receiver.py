@@ -144,9 +144,9 @@ def _read_in_stages(matcher: Matcher, state: PeerState) -> int:
 
 
 @inline
-def _is_ready_for(matcher: Matcher, request: Request, header: Header) -> bool:
-    """Tell whether a peer's first posted receive takes that envelope, and need not wait for a paired send."""
-    if not request or matcher.wildcards.first or not tags_match(request.tag, header.tag):
+def _is_ready_for(request: Request, header: Header) -> bool:
+    """Tell whether a receive takes that envelope, and need not wait for a paired send."""
+    if not request or not tags_match(request.tag, header.tag):
         return False
     return not request.paired_send or request.paired_send.match != UNDECIDED
 
@@ -154,7 +154,8 @@ def _is_ready_for(matcher: Matcher, request: Request, header: Header) -> bool:
 @inline
 def _read_in_place(matcher: Matcher, state: PeerState, header: Header) -> int:
     """Handle a common record where it lies in a ring. Give the count of its bytes, or 0 for any other."""
-    is_envelope, request = header.kind == ENVELOPE, Request(state.posted.first.address)
+    is_envelope, posted = header.kind == ENVELOPE, state.posted if state.posted.first else matcher.wildcards
+    request = NO_REQUEST if state.posted.first and matcher.wildcards.first else Request(posted.first.address)
     size = header_bytes(header.ndim, header.text_bytes)
     whole = record_bytes(header) if is_envelope else size
     if header.source_address or whole > rings.RING_STEP or rings.passable(state.inflow, whole) < whole:
@@ -162,8 +163,8 @@ def _read_in_place(matcher: Matcher, state: PeerState, header: Header) -> int:
     if header.kind == READY_TO_RECEIVE or header.kind == CLEAR_TO_SEND:
         matching.on_clear_to_send(matcher, state, header)
         request = NO_REQUEST
-    elif is_envelope and header.flags & EAGER and _is_ready_for(matcher, request, header):
-        lists.remove(state.posted, request)
+    elif is_envelope and header.flags & EAGER and _is_ready_for(request, header):
+        lists.remove(posted, request)
         state.arrived, state.peer_awaits = state.arrived + 1, header.flags & AWAITS != 0
         matching.accept(matcher, state, request, header)
         if matching.may_write(request):
