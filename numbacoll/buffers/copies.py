@@ -1,4 +1,4 @@
-"""Copies ranges of a buffer's bytes, whether it is contiguous, strided or joined. None of it needs the GIL.
+"""Copies ranges of a buffer's bytes, be it contiguous, strided, in runs or joined. None of it needs the GIL.
 
 Offsets and lengths are in bytes. `flat` is the address of bytes that lie together.
 """

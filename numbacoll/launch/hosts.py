@@ -14,6 +14,7 @@ from numbacoll_tracker.protocol import Message, plain
 from numbacoll_tracker.release import RELEASE
 from numbacoll_tracker.settings import NetworkSettings
 
+from .. import errors
 from ..system import linux
 from . import attempts, torch_variables
 from .attempts import FailedRank, LocalLaunch, Stopped
@@ -152,9 +153,11 @@ def run(
 ) -> int:
     """Run the ranks, and all of them again after each failure. Give the status."""
     silence, restarts = NetworkSettings.of().silence, 0
-    with Tracker.on_all_addresses(
-        sockets.ports_in(None), os.environ.get("NUMBACOLL_TOKEN") or None
-    ) as tracker:
+    try:
+        tracker = Tracker.on_all_addresses(sockets.ports_in(None), os.environ.get("NUMBACOLL_TOKEN") or None)
+    except OSError as error:
+        raise errors.Error(f"the tracker cannot listen: {error}") from error
+    with tracker:
         while True:
             name = f"{job}-restart-{restarts}" if restarts else job
             own = {**env, "NUMBACOLL_JOB": name, "NUMBACOLL_RESTARTS": str(restarts)}

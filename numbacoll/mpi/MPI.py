@@ -10,7 +10,7 @@ from . import communicators as _communicators
 from . import datatypes as _datatypes
 from . import environment as _environment
 from . import exceptions as _exceptions
-from . import references as _references
+from . import handles as _handles
 from .communicators import Cartcomm, Comm, Distgraphcomm, Graphcomm, Intercomm, Intracomm, Topocomm
 from .constants import *  # noqa: F403
 from .environment import (
@@ -47,7 +47,7 @@ from .status import Status
 from .topologies import Compute_dims
 
 Exception, memory, Aint_add, Aint_diff = _exceptions.MPIError, buffer, _operator.add, _operator.sub
-globals().update(_references.predefined | _LEFT_OUT)
+globals().update(_handles.predefined | _LEFT_OUT)
 
 # `mpi4py.util`, `mpi4py.run` and other libraries ask for these.
 _typedict = _typedict_c = _datatypes.BY_CODE
@@ -72,12 +72,12 @@ def __getattr__(name: str) -> _Any:
         name in ("Datatype", "__pyx_capi__")
         and _sys._getframe(1).f_code.co_name == "_call_with_frames_removed"
     ):
-        _exceptions.refuse("mpi4py's C API, which this extension module imports,", _references.C_HANDLES)
+        _exceptions.refuse("mpi4py's C API, which this extension module imports,", _handles.C_HANDLES)
     if name == "Datatype":
         return _datatypes.Datatype
     if name == "__pyx_capi__":
         raise AttributeError(
-            f"mpi4py's C API is not implemented: numbacoll's MPI has no {_references.C_HANDLES}"
+            f"mpi4py's C API is not implemented: numbacoll's MPI has no {_handles.C_HANDLES}"
         )
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

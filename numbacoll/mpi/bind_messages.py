@@ -1,7 +1,7 @@
 """Binds MPI's messages, which match by bytes. Any thread may make these calls, and all of it needs the GIL.
 
-The arguments are a buffer, the peer, the tag, the address of the communicator's `Peers`, and for a receive or
-a probe, the status. A `Sendrecv` has the receive's, and then the send's first three.
+The arguments are a buffer, the peer, the tag, the address of the communicator's `PeerRange`, and for a
+receive or a probe, the status. A `Sendrecv` has the receive's, and then the send's first three.
 """
 
 import operator
@@ -25,7 +25,7 @@ from ..pyobjects.work import add_step
 from ..system.linux import free
 from ..transport import steps
 from .constants import ANY_SOURCE, ANY_TAG, ERR_RANK, ERR_TAG, PROC_NULL
-from .contexts import Peers
+from .contexts import PeerRange
 from .exceptions import MPIError
 from .plain_buffers import plain_buffer
 from .spans import buffer_of_span, span_of
@@ -78,8 +78,8 @@ def _word(given: PyObject) -> int:
 
 
 @inline
-def _peers(call: Call) -> Peers:
-    return Peers(py.as_word(call.args[3]))
+def _peers(call: Call) -> PeerRange:
+    return PeerRange(py.as_word(call.args[3]))
 
 
 @inline

@@ -36,9 +36,9 @@ from .contexts import CommContext, runtime
 from .datatypes import integers
 from .exceptions import MPIError, leave_out
 from .groups import Group, compare, members_of
+from .handles import referent
 from .info import INFO_NULL, Errhandler, Info
 from .messages import MEETING, PointToPoint, own_tag
-from .references import referent
 from .requests import COLLECTIVE, Pending, Request
 from .topologies import Grid, Neighborhood, WholeGraph
 

@@ -16,13 +16,13 @@ from ..world import joining
 from ..world.membership import Membership
 from .constants import ERR_OTHER, THREAD_MULTIPLE
 from .exceptions import MPIError, translated
+from .handles import Referent
 from .info import ERRORS_RETURN
-from .references import Referent
 
 _ABORT_SECONDS = 0.05  # for the reason to reach the other ranks
 
 
-class Peers(Struct):
+class PeerRange(Struct):
     """The engine's ranks that a communicator's ranks stand for in its calls."""
 
     first: int
@@ -42,7 +42,7 @@ class CommContext(Referent):
         self.rank, self.world_ranks = comm.rank - self.local.start, list(comm._channel.node.world_ranks)
         self.members = self.world_ranks[self.local.start : self.local.stop]
         self.remote_members = self.world_ranks[self.remote.start : self.remote.stop]
-        self.peers = Peers.new()
+        self.peers = PeerRange.new()
         self.peers.first, self.peers.count = self.remote.start, len(self.remote)
 
         self.name, self.errhandler = "", ERRORS_RETURN._state

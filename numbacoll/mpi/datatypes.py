@@ -10,7 +10,7 @@ import numpy as np
 from . import constants, typemaps
 from .constants import ERR_ARG, ERR_TYPE, ORDER_C, TYPECLASS_COMPLEX, TYPECLASS_INTEGER, TYPECLASS_REAL
 from .exceptions import MPIError, leave_out
-from .references import Attributed, predefined, referent
+from .handles import Attributed, predefined, referent
 from .typemaps import TypeMap, TypePart, spaced
 
 _COMBINERS = {n: name[9:] for name, n in vars(constants).items() if name.startswith("COMBINER_")}

@@ -15,9 +15,9 @@ from .communicators import COMM_SELF, COMM_WORLD
 from .constants import ERR_BUFFER, SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
 from .contexts import runtime
 from .exceptions import MPIError
+from .handles import Attributed
 from .info import INFO_NULL, Info
 from .memory import buffer, memory_of
-from .references import Attributed
 
 _LEVELS = ("single", "funneled", "serialized", "multiple")
 _attached: list[Any] = []

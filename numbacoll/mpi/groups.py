@@ -7,7 +7,7 @@ from .constants import ERR_ARG, ERR_GROUP, ERR_RANK, IDENT, PROC_NULL, SIMILAR, 
 from .contexts import runtime
 from .datatypes import integers
 from .exceptions import MPIError, leave_out
-from .references import Reference, Referent, referent
+from .handles import MpiHandle, Referent, referent
 
 
 class _Members(Referent):
@@ -32,7 +32,7 @@ def _listed(ranges: Iterable[Sequence[int]]) -> list[int]:
     return ranks
 
 
-class Group(Reference):
+class Group(MpiHandle):
     _kind, _error_class = "GROUP", ERR_GROUP
 
     @classmethod

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from .constants import ERR_ARG, ERR_ERRHANDLER, ERR_INFO, ERR_INFO_NOKEY
 from .exceptions import MPIError
-from .references import Reference, Referent
+from .handles import MpiHandle, Referent
 
 
 class _Hints(Referent):
@@ -13,7 +13,7 @@ class _Hints(Referent):
         self.values: dict[str, str] = {}
 
 
-class Info(Reference):
+class Info(MpiHandle):
     """It is also a mapping of text, which is empty if it is null."""
 
     _kind, _error_class = "INFO", ERR_INFO
@@ -105,7 +105,7 @@ class Info(Reference):
         self._values.clear()
 
 
-class Errhandler(Reference):
+class Errhandler(MpiHandle):
     _kind, _error_class = "ERRHANDLER", ERR_ERRHANDLER
 
     def Free(self) -> None:

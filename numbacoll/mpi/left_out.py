@@ -4,18 +4,18 @@ from typing import Any
 
 from .constants import ERR_FILE, ERR_SESSION, ERR_WIN
 from .exceptions import leave_out, left_out
-from .references import C_HANDLES, Reference
+from .handles import C_HANDLES, MpiHandle
 
 
-class Win(Reference):
+class Win(MpiHandle):
     _kind, _error_class = "WIN", ERR_WIN
 
 
-class File(Reference):
+class File(MpiHandle):
     _kind, _error_class = "FILE", ERR_FILE
 
 
-class Session(Reference):
+class Session(MpiHandle):
     _kind, _error_class = "SESSION", ERR_SESSION
 
 

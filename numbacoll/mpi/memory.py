@@ -13,7 +13,7 @@ from ..pyobjects import dlpack
 from ..pyobjects.capi import pointer_in
 from ..system import linux
 from .exceptions import refuse
-from .references import predefined
+from .handles import predefined
 
 ANYWHERE = 0, 1 << 63
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 4: "E", 5: "c", 6: "b"}  # "E" is bfloat16

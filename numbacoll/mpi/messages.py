@@ -11,8 +11,8 @@ from .bind_messages import IPROBE, PROBE, RECV, RECV_OBJECT, SEND, SENDRECV, Own
 from .constants import ANY_SOURCE, ANY_TAG, ERR_COMM, ERR_REQUEST, PROC_NULL
 from .contexts import CommContext, runtime
 from .exceptions import MPIError, leave_out
+from .handles import Attributed, MpiHandle, Referent
 from .pickling import pickle
-from .references import Attributed, Reference, Referent
 from .requests import RECEIVE, Pending, Prequest, Request
 from .requests import SEND as SENDING
 from .spans import span_of
@@ -54,6 +54,9 @@ class PointToPoint(Attributed):
         self._state, self._peers = state, state.peers.address if state else 0
         self._call: Callable[..., Any] = state.call if state else _is_null
         self._quick: Callable[..., Any] = state.call if state and not state.is_inter else _declined
+
+    def _valid(self) -> Any:
+        return self._state or _is_null()
 
     def _post(self, operation: int, buf: Any, peer: int, tag: int, kind: int, finish: Any = None) -> Request:
         context, request = self._state or self._valid(), object.__new__(Request)
@@ -206,7 +209,7 @@ class _Claim(Referent):
         self.context, self.source, self.tag, self.own = context, source, tag, own
 
 
-class Message(Reference):
+class Message(MpiHandle):
     _kind, _error_class = "MESSAGE", ERR_REQUEST
 
     @classmethod

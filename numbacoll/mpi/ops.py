@@ -11,8 +11,8 @@ from ..numerics.ops import TABLE
 from .constants import ERR_OP
 from .datatypes import Datatype
 from .exceptions import MPIError
+from .handles import MpiHandle, Referent, predefined, referent
 from .memory import buffer
-from .references import Reference, Referent, predefined, referent
 from .spans import Span, span_of
 from .typemaps import TypeMap
 
@@ -26,7 +26,7 @@ def fold(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
     return values[0]
 
 
-class Combiner(Referent):
+class OpDefinition(Referent):
     """What an `Op` refers to."""
 
     function: Any = None  # a program's own, which takes two buffers or objects, and a datatype
@@ -66,7 +66,7 @@ class Combiner(Referent):
         return right
 
 
-class Op(Reference):
+class Op(MpiHandle):
     _kind, _error_class = "OP", ERR_OP
 
     def _refer_to(self, state: Any) -> None:
@@ -83,9 +83,9 @@ class Op(Reference):
 
     @classmethod
     def Create(cls, function: Callable[[Any, Any, Any], Any], commute: bool = False) -> Self:
-        combiner = Combiner(lambda x, y: function(x, y, None))
-        combiner.function, combiner.commutes = function, bool(commute)
-        return cls._of(combiner)
+        definition = OpDefinition(lambda x, y: function(x, y, None))
+        definition.function, definition.commutes = function, bool(commute)
+        return cls._of(definition)
 
     def _recipe(self) -> tuple[Any, ...]:
         return type(self).Create, (self._state.function, self._state.commutes)
@@ -144,8 +144,8 @@ _PREDEFINED = {
     "NO_OP": (lambda x, y: x,),
 }
 for _name, _row in _PREDEFINED.items():
-    _combiner = Combiner(*_row)
-    _combiner.is_logical = _name in ("LAND", "LOR", "LXOR")
-    Op._predefine(_name, _combiner)
+    _definition = OpDefinition(*_row)
+    _definition.is_logical = _name in ("LAND", "LOR", "LXOR")
+    Op._predefine(_name, _definition)
 Op._predefine("OP_NULL")
 SUM: Op = predefined["SUM"]

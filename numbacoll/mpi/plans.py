@@ -19,10 +19,10 @@ from . import bind_collectives as bind
 from .constants import ERR_COMM, ERR_ROOT, ERR_TOPOLOGY, PROC_NULL, ROOT
 from .contexts import CommContext
 from .datatypes import integers
-from .exceptions import MPIError, refuse
+from .exceptions import MPIError
+from .handles import referent
 from .memory import IN_PLACE
 from .ops import SUM, Op, misfit, require_alike
-from .references import referent
 from .spans import Span, copy, equal_spans, is_in_place, span_of, typed_spans, vector_spans
 
 Splitter = Callable[[Any, bool, int], list[Span]]
@@ -245,10 +245,10 @@ neighbor_alltoallw = functools.partial(_among_neighbors, "alltoallw", typed_span
 
 def _has_kernel(context: CommContext, op: Op, span: Span) -> bool:
     """Check an op, and tell whether the engine can reduce that type with it."""
-    combiner = referent(op, Op)
-    combiner.check(span.typemap)
+    definition = referent(op, Op)
+    definition.check(span.typemap)
     return not context.is_inter and (
-        combiner.is_logical or op._dtypes >> span.typemap.record.element.index & 1 == 1
+        definition.is_logical or op._dtypes >> span.typemap.record.element.index & 1 == 1
     )
 
 
@@ -274,12 +274,12 @@ def _in_python(
     root: int | None = None,
 ) -> CollectivePlan:
     """Plan a reduction that has no kernel. Each rank gets the values for its own result, and folds them."""
-    combiner, rows = op._state, [Span.new(target.items, target.typemap) for _ in senders] if target else []
-    text = f"{name}({combiner.label}{'' if root is None else f', root={root}'})"
+    definition, rows = op._state, [Span.new(target.items, target.typemap) for _ in senders] if target else []
+    text = f"{name}({definition.label}{'' if root is None else f', root={root}'})"
     call = _swap(name, sends, zip(senders, rows), root, text)
     has_result = target is not None and target.size and rows
     return CollectivePlan(
-        call, (lambda: copy(target, combiner.reduce(rows))) if target and has_result else None
+        call, (lambda: copy(target, definition.reduce(rows))) if target and has_result else None
     )
 
 
@@ -358,23 +358,23 @@ def _reduce_scatter(
 
 
 def reduce_scatter_block(context: CommContext, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> CollectivePlan:
-    size = len(context.remote)
+    size = len(context.local)
     if _in_place(context, sendbuf):
         source = span_of(recvbuf, True, size)
         target = source.part(0, source.items // size)
     else:
         source, target = span_of(sendbuf, False, size), span_of(recvbuf, True)
+    if context.is_inter:
+        return _with_unknown_counts(context, source, target, op)
     return _reduce_scatter(context, source, target, [source.items // size] * size, op)
 
 
 def reduce_scatter(
     context: CommContext, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM
 ) -> CollectivePlan:
-    if context.is_inter:
-        refuse("Intercomm.Reduce_scatter", "such call between two groups; use Reduce_scatter_block")
     target = span_of(recvbuf, True)
-    source, size = target if is_in_place(sendbuf) else span_of(sendbuf, False), len(context.local)
-    if recvcounts is not None:
+    source, size = target if _in_place(context, sendbuf) else span_of(sendbuf, False), len(context.local)
+    if recvcounts is not None and not context.is_inter:
         counts = integers(recvcounts, size)
         if source is target:
             source, target = (
@@ -388,13 +388,13 @@ def reduce_scatter(
 
 
 def _with_unknown_counts(context: CommContext, source: Span, target: Span, op: Op) -> CollectivePlan:
-    """Plan a `Reduce_scatter` in which each rank knows only its own count. They are shared beside the sum."""
+    """Plan a `Reduce_scatter` whose ranks lack the others' counts. They are shared beside the sum."""
     whole, counts = Span.new(source.items, source.typemap), list[int]()
     (operation, *arguments), finish_whole = allreduce(context, source, whole, op)
     require_alike(source.part(0, target.items), target)
 
     def run(dispatcher: Any) -> None:
-        counts.extend(dispatcher.share("counts", target.items))
+        counts.extend(dispatcher.share("counts", target.items)[context.local.start : context.local.stop])
         dispatcher.inner(operation, *arguments)
 
     def finish() -> None:

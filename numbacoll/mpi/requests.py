@@ -11,7 +11,7 @@ from ..p2p import state as p2p
 from .constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, PROC_NULL, SUCCESS, UNDEFINED
 from .contexts import CommContext
 from .exceptions import MPIError, leave_out
-from .references import Reference, Referent
+from .handles import MpiHandle, Referent
 from .status import Status
 
 Statuses = list[Status] | None
@@ -153,7 +153,7 @@ def _all_if_done(requests: Sequence["Request"], statuses: Statuses, keeps: bool 
     return is_done, _all(requests, fitted, keeps) if is_done else None
 
 
-class Request(Reference):
+class Request(MpiHandle):
     """The methods in lower case also give the objects that have been received."""
 
     _kind, _error_class = "REQUEST", ERR_REQUEST

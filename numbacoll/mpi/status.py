@@ -5,7 +5,7 @@ from typing import Any, Self
 from .constants import ANY_SOURCE, ANY_TAG, SUCCESS, UNDEFINED
 from .datatypes import BYTE, Datatype
 from .exceptions import leave_out
-from .references import C_HANDLES, referent
+from .handles import C_HANDLES, referent
 
 _FIELDS = ("source", "tag", "error", "count", "cancelled")
 

@@ -26,7 +26,7 @@ from .constants import (
     ORDER_C,
 )
 from .exceptions import MPIError
-from .references import Referent
+from .handles import Referent
 
 Integers = NDArray[np.int64]
 
@@ -62,7 +62,10 @@ class TypePart(NamedTuple):
 
     def runs(self) -> tuple[Integers, Integers]:
         """List the starts and sizes of its runs."""
-        old, starts = self.old, np.array(self.starts, np.int64)
+        old, given = self.old, self.starts
+        starts = (
+            np.arange(given.start, given.stop, given.step) if isinstance(given, range) else np.array(given)
+        )
         lengths = np.broadcast_to(np.array(self.lengths, np.int64), starts.shape)
         if old.is_dense:
             return starts + old.true_lb, lengths * old.size

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 
@@ -93,6 +94,13 @@ def test_bad_hosts_are_refused_before_any_login(script, tmp_path, apart, ssh, op
     (tmp_path / "hosts").write_text("a\nb:2 binding=core\n")
     result = command("run", "--ssh", ssh(), *options, script(""), cwd=tmp_path, prefix=apart)
     assert result.returncode and text in result.stderr and not (tmp_path / "lines").exists()
+
+
+def test_ports_that_are_all_taken_give_one_line(script, ssh):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        env = {"NUMBACOLL_PORTS": "{0}-{0}".format(taken.getsockname()[1])}
+        result = command("run", "--hosts", "a", "--ssh", ssh(), script(""), env=env)
+    assert result.returncode == 1 and result.stderr.startswith("Error: the tracker cannot listen")
 
 
 def test_ranks_get_the_directory_the_variables_and_their_arguments_as_text(script, tmp_path, apart, ssh):

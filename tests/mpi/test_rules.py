@@ -213,8 +213,19 @@ def halves_are_rounded_once(MPI, comm):
         assert (outs[: 1 + (comm.rank == 3)] == 1 + 2 * step).all()
 
 
-def test_halves_have_the_defined_bits(with_mpi):
-    assert len(with_mpi(4, halves_are_rounded_once)) == 4
+def two_groups_scatter_each_others_sums(MPI, comm):
+    is_alone = comm.rank == 3
+    both = comm.Split(is_alone).Create_intercomm(0, comm, 0 if is_alone else 3)
+    x, expected = np.arange(6) * (comm.rank + 1), np.arange(6) * (6 if is_alone else 4)
+    both.Reduce_scatter_block(x, out := np.zeros(6 // both.size, int))
+    assert (out == np.split(expected, both.size)[both.rank]).all()
+    counts = [6] if is_alone else [1, 0, 5]
+    both.Ireduce_scatter(x, out := np.zeros(counts[both.rank], int), counts).Wait()
+    assert (out == np.split(expected, np.cumsum(counts))[both.rank]).all()
+
+
+def test_reductions_in_one_group_and_between_two(with_mpi):
+    assert len(with_mpi(4, halves_are_rounded_once, two_groups_scatter_each_others_sums)) == 4
 
 
 def the_rest_make_communicators_once_rank_0_has_finished(MPI, comm):

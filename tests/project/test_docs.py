@@ -25,6 +25,7 @@ PROTOCOLS = {
     "": RANKS,
     "gpu": RANKS,
     "torch": RANKS,
+    "deadlock": [*RANKS, "--as", "mpi4py"],
     "restarts": [*RANKS, "--max-restarts", "1"],
     "pytest": ["-m", "pytest"],
     "python": [],
@@ -42,7 +43,10 @@ def test_a_block_runs(request, tmp_path, how, code):
     prefix = request.getfixturevalue("make_hosts")(1).prefix(0) if how in ("cluster", "torch") else []
     line = [*prefix, sys.executable, *PROTOCOLS[how], "block.py"]
     result = subprocess.run(line, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == (how == "deadlock"), result.stdout + result.stderr
+    if how == "deadlock":
+        shown = re.findall(r"\) (waits for .*)", PAGES[0].read_text())
+        assert len(shown) == 2 and all(line in result.stderr for line in shown), result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -23,7 +23,7 @@ class Referent:
     constant = ""  # its name in `MPI`, if it is predefined
 
 
-class Reference:
+class MpiHandle:
     _state: Any = None  # its referent
     _constant = ""  # its name in `MPI`, if this very handle has one
     _kind: ClassVar[str]  # as in its null's name
@@ -31,7 +31,7 @@ class Reference:
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         (other,), self = (*args, *keywords.values()) or (None,), object.__new__(cls)
-        if other is not None and not (isinstance(other, Reference) and other._kind == cls._kind):
+        if other is not None and not (isinstance(other, MpiHandle) and other._kind == cls._kind):
             raise TypeError(f"{cls.__name__} cannot be made from {type(other).__name__}")
         self._refer_to(None if other is None else other._state)
         return self
@@ -59,7 +59,7 @@ class Reference:
         return self._state
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Reference) or other._kind != self._kind:
+        if not isinstance(other, MpiHandle) or other._kind != self._kind:
             return NotImplemented
         return self._state is other._state
 
@@ -102,7 +102,7 @@ class Reference:
             leave_out(cls, C_HANDLES, "fromhandle toint fromint py2f f2py")
 
 
-def referent(handle: Any, kind: type[Reference]) -> Any:
+def referent(handle: Any, kind: type[MpiHandle]) -> Any:
     """Check an argument's type, and give its referent."""
     if not isinstance(handle, kind):
         raise TypeError(f"expected an MPI.{kind.__name__}, not {type(handle).__name__}")
@@ -128,7 +128,7 @@ def _call_back(function: Callable[..., Any], *args: Any) -> Any:
         raise MPIError(ERR_OTHER, f"an attribute's callback has raised {error!r}") from error
 
 
-class Attributed(Reference):
+class Attributed(MpiHandle):
     """A handle whose referent has a `name`, and `attributes` by their keys."""
 
     def Get_name(self) -> str:
@@ -167,9 +167,9 @@ class Attributed(Reference):
     def Delete_attr(self, keyval: int) -> None:
         attributes, delete = self._valid().attributes, self._key(keyval).delete
         if keyval in attributes:
+            value = attributes.pop(keyval)
             if delete:
-                _call_back(delete, self, keyval, attributes[keyval])
-            del attributes[keyval]
+                _call_back(delete, self, keyval, value)
 
     def _copied_attributes(self) -> dict[int, Any]:
         copies = {}
