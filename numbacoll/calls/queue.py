@@ -250,7 +250,7 @@ def _serve(queue: CallQueue) -> None:
         if atomic_load(queue.finished) < started:
             if not _run_next(queue, True):
                 _await_runner(queue, started)
-        elif sleeps < _SHORT_SLEEPS:
+        elif sleeps < (1 if queue.leaves_core else _SHORT_SLEEPS):  # each interrupts a busy core
             futex_wait(queue.work.epoch, epoch, _SLEEP_NANOSECONDS)
         else:
             prepare_wait(queue.work)

@@ -96,26 +96,23 @@ def _making_groups(comm: nc.Communicator, backend: str) -> float:
 
 
 def _taken_from_python(comm: nc.Communicator, group: Any, size: int) -> float:
-    """Give the time that a loop in Python loses for each call that it starts, and leaves to finish."""
+    """Give the time that a loop in Python loses for each call that it starts, one every 3 ms.
+
+    The loop only reads the clock, and has lost any gap of over a microsecond.
+    """
     import torch
     import torch.distributed as dist
 
-    xs = [torch.ones(size // 4) for _ in range(20)]
-
-    def timed(starts: bool) -> float:
-        comm.barrier()
-        works, began = [], time.perf_counter()
-        for x in xs:
-            works += [dist.all_reduce(x, group=group, async_op=True)] if starts else []
-            for _ in range(200_000):
-                pass
-        for work in works:
-            work.wait()
-        return time.perf_counter() - began
-
-    busy, alone = map(min, zip(*((timed(True), timed(False)) for _ in range(3))))
-    assert all((x == 8).all() for x in xs)
-    return 1e6 * comm.allreduce(busy - alone, "avg") / len(xs)
+    xs, works, lost = [torch.ones(size // 4) for _ in range(50)], [], 0.0
+    comm.barrier()
+    for x in xs:
+        began = last = time.perf_counter()
+        works.append(dist.all_reduce(x, group=group, async_op=True))
+        while last < began + 0.003:
+            now = time.perf_counter()
+            lost, last = lost + (now - last if now - last > 1e-6 else 0), now
+    assert all(work.wait() for work in works) and all((x == 2).all() for x in xs)
+    return 1e6 * comm.allreduce(lost, "avg") / len(xs)
 
 
 def _overheads(comm: nc.Communicator, options: Namespace, groups: list[Any]) -> list[list[Any]]:
