@@ -35,7 +35,8 @@ def forms(name: str, planner: Callable[..., CollectivePlan]) -> tuple[Any, Any, 
 
     def blocking(self: PointToPoint, *args: Any, **keywords: Any) -> None:
         call, finish = _planned(name, planner, self._valid(), args, keywords)
-        self._call(*call)
+        is_declined = self._call(*call) is False
+        assert not is_declined
         if finish:
             finish()
 

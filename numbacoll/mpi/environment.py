@@ -10,6 +10,7 @@ from typing import Any
 
 from numbacoll_tracker.release import __version__
 
+from .. import errors
 from ..calls import at_exit
 from .communicators import COMM_SELF, COMM_WORLD
 from .constants import ERR_BUFFER, SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
@@ -61,6 +62,8 @@ def _end_at_exit(pid: int) -> None:
     if hasattr(sys, "ps1") or not hasattr(sys, "last_value"):
         try:
             Finalize()
+        except errors.Busy:
+            pass  # a daemon thread is still inside a call
         except MPIError as error:
             at_exit.fail(error)
 

@@ -127,6 +127,16 @@ else:
     assert result.stdout == "[0] last [5, 4, 3, 2, 1, 0]\n" and "Warning" not in result.stderr, result.stderr
 
 
+def test_a_daemon_thread_that_still_listens_does_not_fail_the_exit(script):
+    path = script(f"""{PRELUDE}import threading
+threading.Thread(target=comm.recv, args=(None, rank), daemon=True).start()
+time.sleep(0.3)
+comm.Barrier()
+""")
+    result = ours(2, path)
+    assert result.returncode == 0 and "Error" not in result.stderr, result.stderr
+
+
 def test_fatal_errors_end_the_job(script):
     path = script(f"""{PRELUDE}
 comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)
