@@ -128,5 +128,5 @@ class Store(torch.distributed.Store):
             other._client.close()
             _clones.remove(other)
 
-    # PyTorch's C++ side looks these up under its own names.
-    deleteKey, getNumKeys, listKeys = delete_key, num_keys, list_keys
+    # PyTorch's C++ side looks these up under its own names. It passes on neither `list_keys` nor queues.
+    deleteKey, getNumKeys = delete_key, num_keys

@@ -109,9 +109,14 @@ def test_the_store_keeps_pytorchs_contract_for_timeouts_clones_and_queues():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(store.clone().get, "late")
         store.multi_set(["early", "late"], ["1", "2"])
-        assert waiting.result() == b"2" and sorted(store.list_keys()) == ["early", "late"]
+        assert waiting.result() == b"2"
+    assert sorted(tracker_store.list_keys()) == ["p/early", "p/late"]
     for value in ("a", "", "c"):
         tracker_store.queue_push("queue", value)
     assert tracker_store.queue_len("queue") == 3
     assert [tracker_store.queue_pop("queue") for _ in range(3)] == [b"a", b"", b"c"]
+    # The manual says that PyTorch's wrappers pass neither of these on to a store written in Python.
+    for call in (store.list_keys, lambda: store.queue_push("queue", "d")):
+        with pytest.raises(NotImplementedError):
+            call()
     tracker_store.close()
