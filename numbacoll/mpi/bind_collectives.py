@@ -1,8 +1,8 @@
 """Binds MPI's collectives. It needs the GIL.
 
 The commonest take `sendbuf, recvbuf, op, root, note`, as the program gave them. Unless all is plain and
-right, the binder **declines**: the call does nothing and gives False. `plans` then checks the arguments, and
-makes the call again with `Span`s. A note is None, or a text for a mismatch, and its hash.
+right, the binder **declines**: the call does nothing and gives False. A planner then checks the arguments,
+and makes the call again with `Span`s. A note is None, or a text for a mismatch, and its hash.
 """
 
 from ..buffers.buffer import NO_BUFFER, Buffer, Buffers

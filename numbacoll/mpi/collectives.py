@@ -9,7 +9,7 @@ import msgpack
 from ..calls.bind import composite
 from ..calls.operations import BARRIER
 from . import bind_collectives as bind
-from . import plans
+from . import plans, reductions
 from .bind_collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BCAST, GATHER, REDUCE, SCAN
 from .constants import PROC_NULL
 from .contexts import CommContext
@@ -18,9 +18,8 @@ from .messages import REDUCING, PointToPoint, own_tag
 from .ops import SUM, Op, fold
 from .pickling import pickle
 from .plans import CollectivePlan, Rooted, note
+from .reductions import GATHERED_BYTES
 from .requests import COLLECTIVE, Pending, Prequest, Request
-
-_GATHERED_BYTES = 1 << 20  # up to here in all, each rank gets every object of a reduction, in one step
 
 
 def _planned(name: str, planner: Any, context: CommContext, args: Any, keywords: Any) -> CollectivePlan:
@@ -74,13 +73,13 @@ class CollectiveCalls(PointToPoint):
     _alltoall, Ialltoall, Alltoall_init = forms("Alltoall", plans.alltoall)
     _alltoallv, Ialltoallv, Alltoallv_init = forms("Alltoallv", plans.alltoallv)
     Alltoallw, Ialltoallw, Alltoallw_init = forms("Alltoallw", plans.alltoallw)
-    _reduce, Ireduce, Reduce_init = forms("Reduce", plans.reduce)
-    _allreduce, Iallreduce, Allreduce_init = forms("Allreduce", plans.allreduce)
-    _scan, Iscan, Scan_init = forms("Scan", plans.scan)
-    Exscan, Iexscan, Exscan_init = forms("Exscan", plans.exscan)
-    Reduce_scatter, Ireduce_scatter, Reduce_scatter_init = forms("Reduce_scatter", plans.reduce_scatter)
+    _reduce, Ireduce, Reduce_init = forms("Reduce", reductions.reduce)
+    _allreduce, Iallreduce, Allreduce_init = forms("Allreduce", reductions.allreduce)
+    _scan, Iscan, Scan_init = forms("Scan", reductions.scan)
+    Exscan, Iexscan, Exscan_init = forms("Exscan", reductions.exscan)
+    Reduce_scatter, Ireduce_scatter, Reduce_scatter_init = forms("Reduce_scatter", reductions.reduce_scatter)
     Reduce_scatter_block, Ireduce_scatter_block, Reduce_scatter_block_init = forms(
-        "Reduce_scatter_block", plans.reduce_scatter_block
+        "Reduce_scatter_block", reductions.reduce_scatter_block
     )
 
     def Barrier(self) -> None:
@@ -228,7 +227,7 @@ class CollectiveCalls(PointToPoint):
         rank, size = self._state.rank, len(self._state.local)
         data, tag = self._checked(name, pickle.dumps, obj), own_tag(REDUCING)
         text = f"{name}({_label(op)}{'' if root is None else f', root={root}'})"
-        if all(parts := self._all_pickles(data if len(data) * size <= _GATHERED_BYTES else b"", text)):
+        if all(parts := self._all_pickles(data if len(data) * size <= GATHERED_BYTES else b"", text)):
             return fold(op, list(map(pickle.loads, parts))) if root in (None, rank) else None
         value, distance = pickle.loads(data), 1
         while distance < size and not rank & distance:

@@ -3,6 +3,7 @@
 import pickle
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -226,6 +227,65 @@ def two_groups_scatter_each_others_sums(MPI, comm):
 
 def test_reductions_in_one_group_and_between_two(with_mpi):
     assert len(with_mpi(4, halves_are_rounded_once, two_groups_scatter_each_others_sums)) == 4
+
+
+def large_values_fold_as_small_ones_do(MPI, comm):
+    def mix(left, right, _):  # neither commutative nor associative, so it shows the tree
+        right = np.frombuffer(right, np.int64)
+        right *= 7
+        right += 3 * np.frombuffer(left, np.int64)
+
+    random, count, own = np.random.default_rng(comm.rank), 1 << 16, MPI.Op.Create(mix)
+    pairs = np.zeros(count, np.dtype([("value", "d"), ("index", "i")], align=True))
+    pairs["value"], pairs["index"] = random.integers(3, size=count), comm.rank
+    for x, datatype, op in [
+        (random.integers(1000, size=count), MPI.INT64_T, own),
+        (pairs, MPI.DOUBLE_INT, MPI.MAXLOC),
+        (random.random(count).astype(np.longdouble) / 3, MPI.LONG_DOUBLE, MPI.SUM),
+    ]:
+        expected, out, in_place, before = np.zeros_like(x), np.zeros_like(x), x.copy(), x.copy()
+        for part, result in zip(np.split(x, 16), np.split(expected, 16)):
+            comm.Allreduce([part, datatype], [result, datatype], op)
+        requests = [comm.Iallreduce([x, datatype], [out, datatype], op)]
+        MPI.Request.Waitall([*requests, comm.Iallreduce(MPI.IN_PLACE, [in_place, datatype], op)])
+        assert (out == expected).all() and (in_place == expected).all() and (x == before).all()
+        for root in (0, 1, comm.size - 1):
+            comm.Reduce([x, datatype], [out := np.zeros_like(x), datatype], op, root)
+            assert (out == (expected if comm.rank == root else np.zeros_like(x))).all()
+
+    x, out = np.ones(1 << 20, np.int64), np.zeros(1 << 20, np.int64)
+    odd = [x[:-1], out[:-1]] if comm.rank == 2 else [x, out]
+    assert fails(MPI, nc.MismatchError, MPI.ERR_NOT_SAME, r"int64\[1048575\]", comm.Allreduce, *odd, own) == [
+        2
+    ]
+    odd = [x[:1], out[:1]] if comm.rank == 2 else [x, out]
+    assert fails(MPI, nc.MismatchError, MPI.ERR_NOT_SAME, "mix", comm.Allreduce, *odd, own) == [2]
+    assert not out.any()
+    tracemalloc.start()
+    comm.Allreduce(x, out, own)
+    assert tracemalloc.get_traced_memory()[1] < 3.5 * x.nbytes  # two values, and the op's own product
+    tracemalloc.stop()
+
+
+def an_op_that_raises_in_the_tree_is_named(MPI, comm):
+    def divide(left, right, _):
+        return 1 / (comm.rank - 2)
+
+    comm, x = comm.Dup(), np.ones(1 << 17)
+    if comm.rank == 2:
+        with pytest.raises(ZeroDivisionError):
+            comm.Allreduce(MPI.IN_PLACE, x, MPI.Op.Create(divide))
+    else:
+        args = comm.Allreduce, MPI.IN_PLACE, x, MPI.Op.Create(divide)
+        assert fails(MPI, nc.AbortedError, MPI.ERR_PROC_ABORTED, "ZeroDivisionError", *args) == [2]
+    assert (x == 1).all()
+    MPI.COMM_WORLD.Barrier()
+
+
+@pytest.mark.parametrize("size", [4, 7])
+def test_large_reductions_with_no_kernel_go_up_the_fixed_tree(with_mpi, size):
+    checks = large_values_fold_as_small_ones_do, an_op_that_raises_in_the_tree_is_named
+    assert len(with_mpi(size, *checks)) == size
 
 
 def the_rest_make_communicators_once_rank_0_has_finished(MPI, comm):
