@@ -49,8 +49,14 @@ def _share_bytes(a: Buffer, b: Buffer) -> bool:
 
 
 @inline
+def bounds_overlap(a: Buffer, b: Buffer) -> bool:
+    """Tell whether two buffers may share a byte. Unlike `overlap`, it also takes buffers of runs."""
+    return a.low < b.high and b.low < a.high
+
+
+@inline
 def overlap(a: Buffer, b: Buffer) -> bool:
-    return a.low < b.high and b.low < a.high and a.device == b.device and _share_bytes(a, b)
+    return bounds_overlap(a, b) and a.device == b.device and _share_bytes(a, b)
 
 
 @compiled

@@ -114,6 +114,9 @@ class Background:
                 self._callbacks.setdefault(call.number, collections.deque()).append(callback)
         return is_in_time
 
+    def is_idle(self) -> bool:
+        return self._comm_state.queue.finished.value == self._comm_state.queue.started.value
+
     def last_started(self) -> list[Any] | None:
         """Give the newest started call, unless all have finished."""
         return next(iter(self._owners[-1:]), None)

@@ -9,7 +9,7 @@ from ..buffers.buffer import Buffer, Buffers
 from ..collectives.engine import Engine
 from ..jit import linker
 from ..jit.functions import Function, callback, compiled, inline, text
-from ..jit.intrinsics import mix, on_stack
+from ..jit.intrinsics import mix
 from ..jit.structs import Atomic, Inline, PyObject, Struct
 from ..kernels.cpu.reductions import Op
 from ..numerics import ops
@@ -218,7 +218,7 @@ def checked_peer(value: Any, label: Any, size: int) -> int:
 
 @inline
 def peer(call: Call, value: PyObject, label: PyObject) -> int:
-    rank = py.as_checked_word(value, on_stack(py.Int32s, 1)) if py.type_of(value) == py.INT else -1
+    rank = py.as_natural(value)
     return rank if 0 <= rank < call.engine.size else checked_peer(value, label, call.engine.size)
 
 

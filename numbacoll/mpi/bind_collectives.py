@@ -6,6 +6,7 @@ and makes the call again with `Span`s. A note is None, or a text for a mismatch,
 """
 
 from ..buffers.buffer import NO_BUFFER, Buffer, Buffers
+from ..buffers.overlap import bounds_overlap
 from ..calls.bind import objects
 from ..calls.bind.fixed import is_own_row, take_exclusive
 from ..calls.bind.given_counts import Swap, add_swap, moved_as, new_swap
@@ -21,7 +22,7 @@ from ..pyobjects.describe import integer_attribute
 from ..transport import steps
 from .memory import IN_PLACE
 from .ops import Op
-from .plain_buffers import natural, plain_blocks, plain_buffer
+from .plain_buffers import plain_blocks, plain_buffer
 from .spans import buffer_of_span
 
 _IN_PLACE, _OP = constant("MPI in place", IN_PLACE), constant("MPI op", Op)
@@ -46,7 +47,7 @@ def _take_root(call: Call) -> bool:
     """Take the root if the operation has one, and tell whether it is good."""
     if not call.operation.root:
         return True
-    call.root = natural(call.args[3])
+    call.root = py.as_natural(call.args[3])
     sign(call, call.root)
     return 0 <= call.root < call.engine.size
 
@@ -54,7 +55,7 @@ def _take_root(call: Call) -> bool:
 @inline
 def _apart(call: Call, source: Buffer, target: Buffer, may_coincide: bool) -> Buffer:
     """Give the source, or a copy if writing the target could change it too early."""
-    if target and source.low < target.high and target.low < source.high and not may_coincide:
+    if target and bounds_overlap(source, target) and not may_coincide:
         return private_copy(call, source)
     return source
 
@@ -170,7 +171,7 @@ def _bind_swap(call: Call) -> None:
     """Bind a collective with given counts. It takes the sends, the receives, a note, and any root."""
     swap = new_swap(call)
     if call.args[3] != py.NONE:
-        call.root = natural(call.args[3])
+        call.root = py.as_natural(call.args[3])
         sign(call, call.root)
     _take_blocks(call, swap.sends, call.args[0])
     _take_blocks(call, swap.receives, call.args[1])
@@ -212,7 +213,7 @@ def _fill_swap(call: Call, swap: Swap) -> bool:
     elif has_all:
         target = plain_blocks(call.arena, call.args[1], True, swap.receives, size)
     if source and target:
-        return source.high <= target.low or target.high <= source.low
+        return not bounds_overlap(source, target)
     return not has_all and (bool(source) or bool(target))
 
 

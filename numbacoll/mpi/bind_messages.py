@@ -8,6 +8,7 @@ import operator
 from typing import Any, NoReturn
 
 from ..buffers.buffer import NO_BUFFER, Buffer
+from ..buffers.overlap import bounds_overlap
 from ..calls.bind import posted
 from ..calls.bind.addressing import make_room
 from ..calls.bind.messages import add_message
@@ -174,12 +175,7 @@ def _bind_exchange(call: Call) -> None:
     dst, tag = _peer(call, call.args[6], False), _tag(call.args[7], False)
     _add_receive(call, _buffer(call, call.args[5], dst, False), dst, tag)
     step = MessageStep(call.argument)
-    if (
-        step.source
-        and step.target
-        and step.source.low < step.target.high
-        and step.target.low < step.source.high
-    ):
+    if step.source and step.target and bounds_overlap(step.source, step.target):
         step.source = buffer_of_span(call.arena, adopt(call.arena, _packed(call.args[5])))
 
 

@@ -8,6 +8,7 @@ import msgpack
 
 from ..calls.bind import composite
 from ..calls.operations import BARRIER
+from ..numerics.combining_tree import fold
 from . import bind_collectives as bind
 from . import plans, reductions
 from .bind_collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BCAST, GATHER, REDUCE, SCAN
@@ -15,7 +16,7 @@ from .constants import PROC_NULL
 from .contexts import CommContext
 from .info import Info
 from .messages import REDUCING, PointToPoint, own_tag
-from .ops import SUM, Op, fold
+from .ops import SUM, Op, described
 from .pickling import pickle
 from .plans import CollectivePlan, Rooted, note
 from .reductions import GATHERED_BYTES
@@ -226,7 +227,7 @@ class CollectiveCalls(PointToPoint):
         """Reduce within one group, for the root or for all. Large objects go up a tree of messages."""
         rank, size = self._state.rank, len(self._state.local)
         data, tag = self._checked(name, pickle.dumps, obj), own_tag(REDUCING)
-        text = f"{name}({_label(op)}{'' if root is None else f', root={root}'})"
+        text = described(name, op, root)
         if all(parts := self._all_pickles(data if len(data) * size <= GATHERED_BYTES else b"", text)):
             return fold(op, list(map(pickle.loads, parts))) if root in (None, rank) else None
         value, distance = pickle.loads(data), 1
@@ -255,7 +256,7 @@ class CollectiveCalls(PointToPoint):
 
     def _scanned(self, name: str, obj: Any, op: Any, count: int) -> Any:
         plans.require_one_group(self._state, "scans")
-        parts = self._all_pickles(self._checked(name, pickle.dumps, obj), f"{name}({_label(op)})")[:count]
+        parts = self._all_pickles(self._checked(name, pickle.dumps, obj), described(name, op))[:count]
         return fold(op, list(map(pickle.loads, parts))) if parts else None
 
     def scan(self, sendobj: Any, op: Any = SUM) -> Any:
@@ -263,7 +264,3 @@ class CollectiveCalls(PointToPoint):
 
     def exscan(self, sendobj: Any, op: Any = SUM) -> Any:
         return self._scanned("exscan", sendobj, op, self._valid().rank)
-
-
-def _label(op: Any) -> str:
-    return op._state.label if isinstance(op, Op) and op else getattr(op, "__name__", "a function")

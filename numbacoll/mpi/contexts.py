@@ -101,10 +101,9 @@ class CommContext(Referent):
         return made
 
     def is_idle(self) -> bool:
-        queue = self.dispatcher.comm_state.queue
         is_visited = self.dispatcher.comm_state.visitors.value
         return (
-            queue.finished.value == queue.started.value
+            self.dispatcher.background.is_idle()
             and not is_visited
             and not self.dispatcher.request_table.unfinished()
         )

@@ -1,12 +1,13 @@
 """`Op`: the predefined ones and a program's own, on objects and on spans."""
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
 from ..numerics import dtypes
+from ..numerics.combining_tree import fold
 from ..numerics.ops import TABLE
 from .constants import ERR_OP
 from .datatypes import Datatype
@@ -15,15 +16,6 @@ from .handles import MpiHandle, Referent, predefined, referent
 from .memory import buffer
 from .spans import Span, span_of
 from .typemaps import TypeMap
-
-T = TypeVar("T")
-
-
-def fold(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
-    """Combine values in numbacoll's fixed tree, in which an odd one out waits."""
-    while len(values) > 1:
-        values = [*map(combine, values[::2], values[1::2]), *values[len(values) & ~1 :]]
-    return values[0]
 
 
 class OpDefinition(Referent):
@@ -101,6 +93,12 @@ class Op(MpiHandle):
         require_alike(left, right)
         referent(self, Op).check(left.typemap)
         self._state.reduce([left, right])
+
+
+def described(name: str, op: Any, root: int | None = None) -> str:
+    """Word a reduction, for ranks to compare. One of objects may have any function as its op."""
+    label = op._state.label if isinstance(op, Op) and op else getattr(op, "__name__", "a function")
+    return f"{name}({label}{'' if root is None else f', root={root}'})"
 
 
 def misfit(source: Span, target: Span) -> ValueError:

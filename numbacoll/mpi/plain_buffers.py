@@ -3,7 +3,6 @@
 from ..buffers.buffer import NO_BUFFER, OPAQUE, Buffer
 from ..collectives.vector import Blocks
 from ..jit.functions import compiled, constant, inline, text
-from ..jit.intrinsics import on_stack
 from ..jit.structs import PyObject
 from ..pyobjects import capi as py
 from ..pyobjects.arena import Arena, adopt, keep, raw_bytes
@@ -56,12 +55,6 @@ def _typed_memory(arena: Arena, x: PyObject, record: TypeRecord, writes: bool) -
 
 
 @inline
-def natural(given: PyObject) -> int:
-    """Give a Python integer that fits a word, or a negative number for anything else."""
-    return py.as_checked_word(given, on_stack(py.Int32s, 1)) if py.type_of(given) == py.INT else -1
-
-
-@inline
 def _is_sequence(thing: PyObject) -> bool:
     return py.type_of(thing) == py.LIST or py.type_of(thing) == py.TUPLE
 
@@ -75,7 +68,7 @@ def plain_buffer(arena: Arena, spec: PyObject, writes: bool, blocks: int) -> Buf
     if _is_sequence(spec):
         length = py.length_of(spec)
         record = _record_of(_item(spec, length - 1)) if 2 <= length <= 3 else TypeRecord(0)
-        count = natural(_item(spec, 1)) if length == 3 else -1
+        count = py.as_natural(_item(spec, 1)) if length == 3 else -1
         if not record or (length == 3 and count < 0):
             return NO_BUFFER
         x = keep(arena, _item(spec, 0))  # the list may change while a call is pending
@@ -118,8 +111,8 @@ def plain_blocks(arena: Arena, spec: PyObject, writes: bool, blocks: Blocks, cou
     end = 0
     for rank in range(count if buffer else 0):
         items, start = (
-            natural(_item(counts, rank)),
-            end if places == py.NONE else natural(_item(places, rank)),
+            py.as_natural(_item(counts, rank)),
+            end if places == py.NONE else py.as_natural(_item(places, rank)),
         )
         if not (0 <= start <= buffer.shape[0] and 0 <= items <= buffer.shape[0] - start):
             return NO_BUFFER

@@ -17,7 +17,7 @@ from .contexts import CommContext
 from .datatypes import integers
 from .handles import referent
 from .memory import IN_PLACE
-from .ops import SUM, Op, require_alike
+from .ops import SUM, Op, described, require_alike
 from .plans import CollectivePlan, Rooted, note, require_one_group, swap, takes_in_place
 from .spans import Span, copy, is_in_place, span_of
 
@@ -46,10 +46,6 @@ def _by_the_engine(
     return CollectivePlan(call, (lambda: target.fill(results.astype(dtype))) if target else None)
 
 
-def _described(name: str, op: Op, root: int | None) -> str:
-    return f"{name}({op._state.label}{'' if root is None else f', root={root}'})"
-
-
 def _in_python(
     name: str,
     sends: Iterable[tuple[int, Span]],
@@ -60,11 +56,10 @@ def _in_python(
 ) -> CollectivePlan:
     """Plan a reduction that has no kernel. Each rank gets the values for its own result, and folds them."""
     definition, rows = op._state, [Span.new(target.items, target.typemap) for _ in senders] if target else []
-    call = swap(name, sends, zip(senders, rows), root, _described(name, op, root))
-    has_result = target is not None and target.size and rows
-    return CollectivePlan(
-        call, (lambda: copy(target, definition.reduce(rows))) if target and has_result else None
-    )
+    call = swap(name, sends, zip(senders, rows), root, described(name, op, root))
+    if not (target and target.size and rows):
+        return CollectivePlan(call)
+    return CollectivePlan(call, lambda: copy(target, definition.reduce(rows)))
 
 
 def _is_large(context: CommContext, source: Span) -> bool:
@@ -97,7 +92,7 @@ def _up_a_tree(
         if target:
             copy(target, value)
 
-    text = f"{_described(name, op, root)} {source.typemap.dtype}[{source.size // source.typemap.basic.size}]"
+    text = f"{described(name, op, root)} {source.typemap.dtype}[{source.size // source.typemap.basic.size}]"
     return CollectivePlan((composite.PYTHON_COLLECTIVE, *note(text), run))
 
 
@@ -228,5 +223,5 @@ def _with_unknown_counts(context: CommContext, source: Span, target: Span, op: O
             finish_whole()
         copy(target, whole.part(sum(counts[: context.rank]), target.items))
 
-    text = f"Reduce_scatter({op._state.label}) {source.typemap.dtype}[{source.items}]"
+    text = f"{described('Reduce_scatter', op)} {source.typemap.dtype}[{source.items}]"
     return CollectivePlan((composite.PYTHON_COLLECTIVE, *note(text), run), finish)

@@ -1,7 +1,9 @@
 """The fixed binary tree in which ranks' values combine, which makes every path give the same bits."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
+T = TypeVar("T")
 Subtree = tuple[int, int]  # the ranks from one up to another
 
 
@@ -10,6 +12,13 @@ def children(tree: Subtree) -> tuple[Subtree, Subtree]:
     low, high = tree
     middle = low + (1 << (high - low - 1).bit_length() - 1)
     return (low, middle), (middle, high)
+
+
+def fold(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
+    """Combine the ranks' values in Python. Neighbours pair up round after round, and an odd one out waits."""
+    while len(values) > 1:
+        values = [*map(combine, values[::2], values[1::2]), *values[len(values) & ~1 :]]
+    return values[0]
 
 
 def cover(host_of: Sequence[Hashable], tree: Subtree) -> list[Subtree]:

@@ -222,6 +222,12 @@ def as_checked_word(integer: PyObject, overflow: Int32s) -> int:
     """Give an integer as a word. `overflow[0]` becomes 0 if it fits, and otherwise its sign."""
 
 
+@inline
+def as_natural(thing: PyObject) -> int:
+    """Give an exact `int` that fits a word, or -1 for anything else."""
+    return as_checked_word(thing, on_stack(Int32s, 1)) if type_of(thing) == INT else -1
+
+
 @external("PyLong_AsUnsignedLongLong")
 def as_unsigned(integer: PyObject) -> int:
     """Give an integer as an unsigned word, or set an exception if it does not fit."""

@@ -116,7 +116,7 @@ class ReconfigurableGroup(_WholeGroup):
         if opts.hints:
             raise ValueError(f"the back end {NAME} takes no hints, such as {next(iter(opts.hints))!r}")
         self._used.add(opts.uuid)
-        is_busy = bool(self._core and not self._core.queue.is_idle())
+        is_busy = bool(self._core and not self._core.queue.background.is_idle())
         self.abort("it has gone on to other members") if is_busy else self.shutdown()
         identity = Identity(self._identity.name, list(range(len(handles))), handles.index(self._handle))
         store = dist.PrefixStore(f"reconfigure/{opts.uuid}", self._store)

@@ -28,10 +28,6 @@ class GroupQueue:
     def is_in_callback(self) -> bool:
         return self.background.calling_back == threading.get_ident()
 
-    def is_idle(self) -> bool:
-        queue = self.dispatcher.comm_state.queue
-        return queue.finished.value == queue.started.value
-
     def run(self, plan: BoundCall, seconds: float = 0) -> None:
         """Make a call and wait for it. Any `seconds` take the place of the group's timeout."""
         if seconds:

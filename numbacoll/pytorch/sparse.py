@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..calls.bind import composite
 from ..calls.dispatcher import Dispatcher
+from ..numerics.combining_tree import fold
 from ..numerics.ops import signature
 
 
@@ -29,9 +30,8 @@ def _reduce(x: Tensor, op: str, dispatcher: Dispatcher) -> None:
         union, places = torch.cat(indices).unique(dim=0, return_inverse=True)
         wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
         parts = [(own, rows.to(wide)) for own, rows in zip(places.split(list(map(len, indices))), values)]
-        while len(parts) > 1:  # the fixed tree, in which an odd one out waits
-            parts = [*map(_added, parts[::2], parts[1::2]), *parts[len(parts) & ~1 :]]
-        total = (parts[0][1] / len(values) if op == "avg" else parts[0][1]).to(x.dtype)
+        _, sums = fold(_added, parts)
+        total = (sums / len(values) if op == "avg" else sums).to(x.dtype)
         x.copy_(torch.sparse_coo_tensor(union.T, total, x.shape, is_coalesced=True, check_invariants=False))
 
 

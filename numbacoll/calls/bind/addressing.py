@@ -50,7 +50,7 @@ def tag_of(call: Call, sends: bool) -> int:
     value = argument(call, call.operation.tag)
     if value == _ANY and not sends:
         return ANY_TAG
-    tag = py.as_checked_word(value, on_stack(py.Int32s, 1)) if py.type_of(value) == py.INT else -1
+    tag = py.as_natural(value)
     return tag if 0 <= tag <= MAX_TAG else checked_tag(value)
 
 
