@@ -252,6 +252,9 @@ def large_values_fold_as_small_ones_do(MPI, comm):
         for root in (0, 1, comm.size - 1):
             comm.Reduce([x, datatype], [out := np.zeros_like(x), datatype], op, root)
             assert (out == (expected if comm.rank == root else np.zeros_like(x))).all()
+        share = np.array_split(expected, comm.size)[comm.rank]
+        comm.Reduce_scatter([x, datatype], [out := np.zeros_like(share), datatype], op=op)
+        assert (out == share).all()
 
     x, out = np.ones(1 << 20, np.int64), np.zeros(1 << 20, np.int64)
     odd = [x[:-1], out[:-1]] if comm.rank == 2 else [x, out]

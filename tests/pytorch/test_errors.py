@@ -125,6 +125,23 @@ def options_that_would_be_dropped(rank, size):
     (options := dist.BroadcastOptions()).rootTensor = 1
     with pytest.raises(ValueError, match="rootTensor must be 0"):
         dist.group.WORLD.broadcast([torch.ones(1)], options)
+    if hasattr(dist.AllreduceOptions(), "config"):  # after PyTorch 2.14
+        with pytest.raises(ValueError, match="takes no config"):
+            dist.all_reduce(torch.ones(1), config={"algorithm": "ring"})
+
+    def with_a_timeout(future):
+        dist.group.WORLD._get_backend(torch.device("cpu")).barrier(timeout=datetime.timedelta(seconds=5))
+
+    if rank:  # so rank 0's future is unfinished, and its callback runs in the queue
+        dist.recv(torch.ones(1), 0)
+    future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    if rank == 0:
+        future = future.then(with_a_timeout)
+        for peer in range(1, size):
+            dist.send(torch.ones(1), peer)
+        with pytest.raises(RuntimeError, match="cannot have a timeout of its own"):
+            future.wait()
+    dist.barrier()
 
 
 def a_late_rank(rank, size):

@@ -28,8 +28,10 @@ def a_mixed_string_makes_both_or_is_refused(rank, size):
     if not HAS_BACKENDS:
         with pytest.raises(ValueError, match=r"cannot share a group with cuda:nccl before PyTorch 2\.14"):
             dist.new_group(backend="cpu:numbacoll,cuda:nccl")
-        with pytest.raises(ValueError, match="cannot share a group with cuda:gloo"):
+        with pytest.raises(ValueError, match="cannot share a group with cuda:gloo") as caught:
             dist.new_group(backend="cuda:gloo,cpu:numbacoll")
+        dist.barrier()  # the traceback keeps this rank's Gloo, which another may still be connecting to
+        del caught
         return
     for text in ("cpu:numbacoll,cuda:gloo", "cuda:gloo,cpu:numbacoll"):
         group = dist.new_group(backend=text)
@@ -164,6 +166,11 @@ def test_a_group_is_reconfigured_without_a_rank_that_died(start_ranks, tmp_path)
             dist.all_reduce(x)
         with pytest.raises(ValueError, match="uuid 1 before"):
             dist._reconfigure(1, handles)
+        with pytest.raises(ValueError, match="takes no hints"):
+            dist._reconfigure(2, handles, hints={"order": "ring"})
+        for bad in (handles * 2, [handles[1]]):
+            with pytest.raises(ValueError, match="must all differ, and include this process's own"):
+                dist._reconfigure(2, bad)
         dist._reconfigure(2, [handles[2], handles[0]]).wait()
         dist.all_gather(parts := [torch.tensor(9), torch.tensor(9)], torch.tensor(rank))
         place = dist.get_rank(), dist.get_world_size()

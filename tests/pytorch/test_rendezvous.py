@@ -43,6 +43,13 @@ print(dist.group.WORLD.name(), dist.Backend.NUMBACOLL, [m for m in sys.modules i
     assert result.stdout.splitlines()[-1] == "gloo numbacoll ['numbacoll_torch']", result.stderr
 
 
+def test_an_unknown_library_to_stand_for_is_refused(monkeypatch):
+    monkeypatch.setenv("NUMBACOLL_AS", "gloo,nccl")
+    with pytest.raises(ValueError, match="NUMBACOLL_AS may name gloo and mpi4py, but not 'nccl'"):
+        dist.init_process_group("numbacoll", store=dist.HashStore(), rank=0, world_size=1)
+    assert not dist.is_initialized()
+
+
 def test_a_store_serves_again_after_meetings_that_failed_or_ended_and_leaves_no_thread():
     store, before = dist.HashStore(), threading.active_count()
     for rank in (0, 1, 2):
