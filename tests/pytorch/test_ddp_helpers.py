@@ -105,3 +105,20 @@ def test_a_communicators_group_shares_its_order_and_ends_with_it(run_ranks):
         return int(y), int(z), dist.is_initialized()
 
     assert run_ranks(work, 3) == [(1, 3, False), (1, 3, False), (2, 3, False)]
+
+
+def test_the_hook_needs_a_group_of_this_back_end(run_ranks, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def work(comm):
+        with pytest.raises(ValueError, match="there is no default process group"):
+            quantized_hook(None, None)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        ddp = DistributedDataParallel(torch.nn.Linear(1, 1))
+        ddp.register_comm_hook(None, quantized_hook)
+        with pytest.raises(TypeError, match="whose back end for the CPU is numbacoll"):
+            ddp(torch.ones(1)).backward()
+        dist.destroy_process_group()
+        return "refused"
+
+    assert run_ranks(work, 1) == ["refused"]

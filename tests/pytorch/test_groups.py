@@ -178,3 +178,25 @@ def test_a_group_is_reconfigured_without_a_rank_that_died(start_ranks, tmp_path)
         return *place, torch.stack(parts).tolist()
 
     assert start_ranks(work, 3).results(0, 2) == [(1, 2, [2, 0]), (0, 2, [2, 0])]
+
+
+@pytest.mark.slow
+def test_an_older_pytorch_is_refused():
+    program = "import torch; torch.__version__ = '2.12.1'; import numbacoll.pytorch.creation"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode and "needs PyTorch 2.13 or later, not 2.12.1" in result.stderr
+
+
+@pytest.mark.slow
+@needs_backends
+def test_mixed_groups_that_cannot_work_are_refused(run_ranks):
+    def work(comm):
+        dist.Backend.register_backend("other", lambda *args: None, devices=["cuda"])
+        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        with pytest.raises(ValueError, match="cannot tell numbacoll from cuda:other"):
+            dist.init_process_group("cpu:numbacoll,cuda:other", **alone)
+        with pytest.raises(ValueError, match="cannot share a group with cuda:gloo with enable_reconfigure"):
+            dist.init_process_group("cpu:numbacoll,cuda:gloo", enable_reconfigure=True, **alone)
+        return dist.is_initialized()
+
+    assert run_ranks(work, 1) == [False]
